@@ -1,0 +1,2 @@
+cmake_minimum_required(VERSION 3.18)
+project(stillshape NONE)

@@ -1,0 +1,1 @@
+"""Reading Hugging Face checkpoints without torch."""

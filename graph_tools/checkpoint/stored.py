@@ -1,0 +1,45 @@
+"""A tensor as it lies in a file. It is mapped only while it is read, so memory follows what is read."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from stillshape.arrays import Array, Floats
+from stillshape.errors import StillshapeError
+
+_STORAGE_TYPES = {"float64": "<f8", "float32": "<f4", "float16": "<f2", "bfloat16": "<u2"}
+
+
+def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    path: Path
+    dtype: str
+    offset: int  # bytes
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # elements
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype in _STORAGE_TYPES
+
+    @property
+    def extent(self) -> int:
+        """Elements from the first to the last, both included."""
+        return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+
+    def read(self, rows: Array, *, transposed: bool = False) -> Floats:
+        try:
+            flat = np.memmap(self.path, _STORAGE_TYPES[self.dtype], "r", self.offset, (self.extent,))
+        except (OSError, ValueError) as error:
+            raise StillshapeError(f"{self.path} is truncated or unreadable: {error}.") from None
+        view = np.lib.stride_tricks.as_strided(flat, self.shape, [stride * flat.itemsize for stride in self.strides])
+        values = np.ascontiguousarray((view.T if transposed else view)[rows])
+        if self.dtype == "bfloat16":
+            return np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
+        return values.astype(np.float32, copy=False)

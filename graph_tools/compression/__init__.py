@@ -1,0 +1,1 @@
+"""Making weights smaller, and laying them out as the kernels read them."""

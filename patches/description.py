@@ -1,0 +1,156 @@
+"""What a patch says about a model, in terms that every graph writer shares.
+
+Every model is this plain decoder, with the departures that `Architecture` lists:
+
+    x = embedding[token]  (-> project_in)  (+ positions[position])
+    for each layer, by `block`:
+        sequential    x += attention(attention_norm(x));  x += mlp(mlp_norm(x))
+        parallel      x += attention(attention_norm(x)) + mlp(mlp_norm(x))
+        shared_norm   x += attention(attention_norm(x)) + mlp(attention_norm(x))
+        post_norm     x = attention_norm(x + attention(x));  x = mlp_norm(x + mlp(x))
+    logits = head((project_out <-) (final_norm <-) x)
+
+    attention(x) = out(softmax(scale * q k^T) v), where q, k, v = qkv(x), then (q_norm, k_norm), then (rotary)
+    mlp(x) = down(activation(up(x))), or down(activation(gate(x)) * up(x)) when gated
+
+Tensors are named `MODULE.weight` and `MODULE.bias`, with `layers.N.` before a layer's modules. Any bias may be absent.
+Matrices are [outputs, inputs]. The rows of qkv are all query heads, then all key heads, then all value heads.
+With `tied_head` there is no `head.weight`: the head multiplies by `embedding.weight`.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Activation = Literal["gelu", "gelu_tanh", "quick_gelu", "relu", "relu2", "silu"]
+Block = Literal["sequential", "parallel", "shared_norm", "post_norm"]
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """With n frequencies, feature i of a head turns with feature i + n. Features from 2n on stay as they are."""
+
+    frequencies: tuple[float, ...]  # radians a position, exact in float32
+    scale: float = 1.0  # multiplies cosine and sine
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    name: str
+    vocabulary: int
+    max_positions: int
+    layers: int
+    hidden: int
+    intermediate: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    activation: Activation
+    norm: Literal["layer", "rms"]
+    norm_epsilon: float
+    tied_head: bool
+    block: Block = "sequential"
+    gated: bool = False
+    final_norm: bool = True
+    qk_norm: bool = False  # a norm over each query and key head
+    rotary: Rotary | None = None
+    learned_positions: bool = False
+    projected_embedding: int | None = None  # the embedding's width, where project_in and project_out exist
+    attention_scales: tuple[float, ...] = ()  # one a layer; none means 1 / sqrt(head_size)
+    windows: tuple[int, ...] = ()  # one a layer: positions that a token sees, its own included; 0 means all
+
+    def attention_scale(self, layer: int) -> float:
+        return self.attention_scales[layer] if self.attention_scales else float(self.head_size**-0.5)
+
+    def window(self, layer: int) -> int:
+        return self.windows[layer] if self.windows else 0
+
+    @property
+    def qkv_widths(self) -> tuple[int, int, int]:
+        return self.heads * self.head_size, self.kv_heads * self.head_size, self.kv_heads * self.head_size
+
+    def to_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> "Architecture":
+        fields = {name: tuple(value) if isinstance(value, list) else value for name, value in content.items()}
+        if rotary := content.get("rotary"):
+            fields["rotary"] = Rotary(tuple(rotary["frequencies"]), rotary["scale"])
+        return cls(**fields)  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class Part:
+    """Rows taken from one checkpoint tensor."""
+
+    name: str
+    shape: tuple[int, ...]  # expected, after any transposition
+    transposed: bool = False
+    rows: Sequence[int] | None = None  # which rows, in which order; None means all
+    fill: float | None = None  # set where the model has no such parameter: every value is this constant
+
+
+@dataclass
+class Description:
+    """An architecture, and for each of its tensors the parts to stack."""
+
+    architecture: Architecture
+    tensors: dict[str, list[Part]] = field(default_factory=dict)
+
+    def table(self, module: str, source: str, rows: int, width: int, *, skip: int = 0) -> None:
+        self.tensors[f"{module}.weight"] = [
+            Part(f"{source}.weight", (rows + skip, width), rows=range(skip, rows + skip))
+        ]
+
+    def norm(self, module: str, source: str, *, width: int | None = None, learned: bool = True) -> None:
+        shape = (width or self.architecture.hidden,)
+        self.tensors[f"{module}.weight"] = [Part(f"{source}.weight", shape, fill=None if learned else 1.0)]
+        if learned and self.architecture.norm == "layer":
+            self.tensors[f"{module}.bias"] = [Part(f"{source}.bias", shape)]
+
+    def linear(
+        self, module: str, source: str, *, bias: bool, transposed: bool = False, rows: Sequence[int] | None = None
+    ) -> None:
+        """A matrix that is one checkpoint matrix, perhaps with its rows in another order."""
+        self.stack(module, source, self.matrix_shape(module), bias=bias, transposed=transposed, rows=rows)
+
+    def stack(
+        self,
+        module: str,
+        source: str,
+        shape: tuple[int, int],
+        *,
+        bias: bool,
+        transposed: bool = False,
+        rows: Sequence[int] | None = None,
+    ) -> None:
+        """Append rows of a checkpoint matrix of this shape to the module's matrix."""
+        self.tensors.setdefault(f"{module}.weight", []).append(Part(f"{source}.weight", shape, transposed, rows))
+        if bias:
+            self.tensors.setdefault(f"{module}.bias", []).append(Part(f"{source}.bias", shape[:1], rows=rows))
+
+    def separate_qkv(self, layer: str, source: str, *, bias: bool) -> None:
+        """Attention whose checkpoint has q_proj, k_proj and v_proj."""
+        for letter, width in zip("qkv", self.architecture.qkv_widths, strict=True):
+            self.stack(f"{layer}.qkv", f"{source}.{letter}_proj", (width, self.architecture.hidden), bias=bias)
+
+    def embedding_and_head(self, embedding: str, head: str, *, head_bias: bool = False) -> None:
+        """The head is listed even when tied: whether it really is depends on the checkpoint."""
+        self.table("embedding", embedding, *self.matrix_shape("head"))
+        self.linear("head", head, bias=head_bias)
+
+    def matrix_shape(self, module: str) -> tuple[int, int]:
+        model = self.architecture
+        embedding = model.projected_embedding or model.hidden
+        return {
+            "qkv": (sum(model.qkv_widths), model.hidden),
+            "out": (model.hidden, model.qkv_widths[0]),
+            "gate": (model.intermediate, model.hidden),
+            "up": (model.intermediate, model.hidden),
+            "down": (model.hidden, model.intermediate),
+            "project_in": (model.hidden, embedding),
+            "project_out": (embedding, model.hidden),
+            "head": (model.vocabulary, embedding),
+        }[module.rpartition(".")[2]]

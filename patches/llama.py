@@ -1,0 +1,67 @@
+"""Llama and SmolLM2: RMS norms, rotary positions, grouped heads and a gated MLP. Other patches build on it."""
+
+import dataclasses
+
+from stillshape.patches.config import Config
+from stillshape.patches.description import Architecture, Description
+from stillshape.patches.rotary import read_rotary
+
+
+def describe(config: Config) -> Description:
+    architecture = read_architecture(config.with_defaults(max_position_embeddings=2048))
+    if config.get("sliding_window") is not None:
+        # transformers' Llama ignores a window in its mask but not in its cache. Within the window the two agree.
+        limit = min(architecture.max_positions, config.count("sliding_window"))
+        architecture = dataclasses.replace(architecture, max_positions=limit)
+    bias = config.flag("attention_bias", False)
+    return name_weights(architecture, qkv_bias=bias, out_bias=bias, mlp_bias=config.flag("mlp_bias", False))
+
+
+def read_architecture(
+    config: Config, *, partial_rotary: bool = False, rope_synonyms: dict[str, str] | None = None
+) -> Architecture:
+    hidden, heads = config.count("hidden_size"), config.count("num_attention_heads")
+    head_size = config.count("head_dim", hidden // heads)
+    rotary, max_positions = read_rotary(
+        config, head_size, config.count("max_position_embeddings"), partial=partial_rotary, synonyms=rope_synonyms
+    )
+    return Architecture(
+        name=config.get("model_type"),
+        vocabulary=config.count("vocab_size"),
+        max_positions=max_positions,
+        layers=config.count("num_hidden_layers"),
+        hidden=hidden,
+        intermediate=config.count("intermediate_size"),
+        heads=heads,
+        kv_heads=config.kv_heads(heads),
+        head_size=head_size,
+        activation=config.activation("hidden_act", "silu"),
+        norm="rms",
+        norm_epsilon=config.number("rms_norm_eps", 1e-6),
+        tied_head=config.flag("tie_word_embeddings", False),
+        gated=True,
+        rotary=rotary,
+    )
+
+
+def name_norms_and_head(architecture: Architecture) -> Description:
+    model = Description(architecture)
+    model.embedding_and_head("model.embed_tokens", "lm_head")
+    model.norm("final_norm", "model.norm")
+    for index in range(architecture.layers):
+        model.norm(f"layers.{index}.attention_norm", f"model.layers.{index}.input_layernorm")
+        model.norm(f"layers.{index}.mlp_norm", f"model.layers.{index}.post_attention_layernorm")
+    return model
+
+
+def name_weights(
+    architecture: Architecture, *, qkv_bias: bool = False, out_bias: bool = False, mlp_bias: bool = False
+) -> Description:
+    model = name_norms_and_head(architecture)
+    for index in range(architecture.layers):
+        layer, source = f"layers.{index}", f"model.layers.{index}"
+        model.separate_qkv(layer, f"{source}.self_attn", bias=qkv_bias)
+        model.linear(f"{layer}.out", f"{source}.self_attn.o_proj", bias=out_bias)
+        for name in "gate", "up", "down":
+            model.linear(f"{layer}.{name}", f"{source}.mlp.{name}_proj", bias=mlp_bias)
+    return model

@@ -1,0 +1,1 @@
+"""Text in, text out. Private: use `stillshape.TextGenerationPipeline`."""

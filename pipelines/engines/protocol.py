@@ -1,0 +1,56 @@
+"""What the scheduler needs from a way of running a model."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from stillshape.arrays import Floats
+
+
+class Segment(NamedTuple):
+    """Consecutive tokens of one sequence.
+
+    Positions before `start` are in the slot's cache already. Whatever the slot holds from `start` on is stale: a
+    segment that starts at 0 begins a new sequence, and one that starts early takes tokens back.
+    """
+
+    slot: int
+    start: int
+    token_ids: Sequence[int]
+    logit_rows: int  # logits are wanted after each of this many last tokens
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    """What the user asked for, checked and with defaults filled in."""
+
+    sequence_length: int
+    threads: int
+    slots: int | None = None  # None: the engine chooses
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """What one engine holds, and what one step may ask of it."""
+
+    slots: int
+    sequence_length: int
+    rows: int  # tokens in all the segments of a step
+    logit_rows: int  # at least `slots`
+    exact: bool  # a token's logits are bit-identical however its sequence was cut into steps
+    cache_bytes: int  # when every slot is full
+
+
+class Engine(Protocol):
+    """Used by one thread at a time. A forked child opens its own, and neither closes nor frees the inherited one."""
+
+    capacity: Capacity
+
+    def step(self, segments: Sequence[Segment]) -> Floats:
+        """Run segments of different slots. Returns [wanted rows, vocabulary] in order, valid until the next step."""
+
+    def copy_prefix(self, source: int, target: int, length: int) -> None:
+        """Give slot `target` the first `length` positions of slot `source`."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,35 @@
+"""Fast text generation on ordinary CPUs. The names here and in `stillshape.graph_tools` are the public API."""
+
+import importlib
+import os
+from typing import TYPE_CHECKING, Any
+
+from stillshape.errors import StillshapeError
+
+# ONNX Runtime reads this once, when it is first imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+if TYPE_CHECKING:
+    from stillshape.graph_tools.exporting import export
+    from stillshape.pipelines.inspection import inspect
+    from stillshape.pipelines.text_generation import TextGenerationPipeline
+
+__version__ = "0.1.0"
+__all__ = ["StillshapeError", "TextGenerationPipeline", "export", "inspect"]
+
+# Loaded on first use, so that running a model does not pay for importing the graph tools.
+_HOMES = {
+    "TextGenerationPipeline": "stillshape.pipelines.text_generation",
+    "export": "stillshape.graph_tools.exporting",
+    "inspect": "stillshape.pipelines.inspection",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'stillshape' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,90 @@
+"""The model folder format: a manifest beside the weights, the graph and the tokenizer. See docs/model-format.md."""
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from stillshape.errors import StillshapeError
+from stillshape.files import read_json, refuse_lfs_pointer, write_json
+
+FORMAT_VERSION = 1
+MANIFEST_FILE = "stillshape.json"
+TOKENIZER_FILE = "tokenizer.json"
+TOKENIZER_CONFIG_FILE = "tokenizer_config.json"
+CHAT_TEMPLATE_FILE = "chat_template.jinja"
+PRECISIONS = ("int8", "int4", "float16", "float32")
+
+
+@dataclass(frozen=True)
+class Manifest:
+    form: str
+    precision: str
+    source: str  # a hub id, or the source folder's name
+    vocabulary: int  # logits a token
+    max_positions: int  # the model's own limit on prompt plus new tokens
+    sequence_length: int | None  # used when the user gives none
+    end_token_ids: list[int]
+    details: dict[str, Any]  # belongs to the form
+    files: list[str] = dataclasses.field(default_factory=list)  # all that was written, so that nothing else is replaced
+
+
+@dataclass(frozen=True)
+class ModelFolder:
+    path: Path
+    manifest: Manifest
+
+    def require(self, name: str) -> Path:
+        """A file of this folder that must exist."""
+        path = self.path / name
+        if not path.exists():
+            raise StillshapeError(f"{self.path} is incomplete: {name} is missing. Export the model again.")
+        if path.is_file():
+            refuse_lfs_pointer(path)
+        return path
+
+
+def is_model_folder(path: Path) -> bool:
+    return (path / MANIFEST_FILE).is_file()
+
+
+def list_files(path: Path) -> list[str]:
+    return sorted(entry.relative_to(path).as_posix() for entry in path.rglob("*") if not entry.is_dir())
+
+
+def write_manifest(path: Path, manifest: Manifest) -> None:
+    """The last step of writing a folder: it records the files that are there."""
+    complete = dataclasses.replace(manifest, files=sorted({*list_files(path), MANIFEST_FILE}))
+    write_json(path / MANIFEST_FILE, {"format_version": FORMAT_VERSION, **dataclasses.asdict(complete)})
+
+
+def open_folder(path: Path) -> ModelFolder:
+    file = path / MANIFEST_FILE
+    content = read_json(file)
+    version = content.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise StillshapeError(
+            f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. Upgrade Stillshape."
+        )
+    for name, is_valid in _FIELD_CHECKS.items():
+        if name not in content or not is_valid(content[name]):
+            raise StillshapeError(f"{file} is damaged: {name!r} is missing or invalid. Export the model again.")
+    return ModelFolder(path, Manifest(**{field.name: content[field.name] for field in dataclasses.fields(Manifest)}))
+
+
+def _is_count(value: object, minimum: int = 1) -> bool:
+    return type(value) is int and minimum <= value < 2**31
+
+
+_FIELD_CHECKS = {
+    "format_version": _is_count,
+    "form": lambda value: isinstance(value, str),
+    "precision": lambda value: value in PRECISIONS,
+    "source": lambda value: isinstance(value, str),
+    "vocabulary": _is_count,
+    "max_positions": _is_count,
+    "sequence_length": lambda value: value is None or _is_count(value),
+    "end_token_ids": lambda value: isinstance(value, list) and all(_is_count(token, 0) for token in value),
+    "details": lambda value: isinstance(value, dict),
+    "files": lambda value: isinstance(value, list) and all(isinstance(name, str) for name in value),
+}

@@ -1,0 +1,132 @@
+"""Tiny random checkpoints of every architecture, saved by transformers, which is also their oracle."""
+
+import numpy as np
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+VOCABULARY = 301
+MAX_POSITIONS = 320
+END_TOKEN = "<|endoftext|>"
+END_TOKEN_ID = 256
+CHAT_TEMPLATE = (
+    "{% for message in messages %}[{{ message.role }}] {{ message.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+
+# No size is a multiple of the kernels' blocks.
+_GPT = {"n_embd": 72, "n_head": 4, "n_layer": 2, "n_inner": 100, "n_positions": MAX_POSITIONS}
+_SIZES = {"hidden_size": 72, "num_attention_heads": 6, "num_hidden_layers": 2, "max_position_embeddings": MAX_POSITIONS}
+_MLP = {**_SIZES, "intermediate_size": 100}
+_GROUPED = {**_MLP, "num_key_value_heads": 2}
+
+# name -> (model type, config). The plain name of each architecture is its usual published shape.
+ARCHITECTURES = {
+    "codegen": ("codegen", {**_GPT, "rotary_dim": 8}),
+    "gpt2": ("gpt2", _GPT),
+    "gpt_neox": ("gpt_neox", {**_MLP, "rotary_pct": 0.5}),
+    "gptj": ("gptj", {**_GPT, "rotary_dim": 8}),
+    "llama": ("llama", _GROUPED),
+    "mistral": ("mistral", {**_GROUPED, "sliding_window": 21}),
+    "opt": ("opt", {**_SIZES, "ffn_dim": 100}),
+    "phi": ("phi", _MLP),
+    "phi3": ("phi3", {**_GROUPED, "original_max_position_embeddings": MAX_POSITIONS}),
+    "qwen2": ("qwen2", {**_GROUPED, "tie_word_embeddings": True}),
+    "qwen3": ("qwen3", {**_GROUPED, "head_dim": 20}),
+}
+
+
+def _variant(name, **changes):
+    return name, {**ARCHITECTURES[name][1], **changes}
+
+
+def _rope(kind, **parameters):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **parameters}}
+
+
+_SHORT = {"original_max_position_embeddings": 64}
+VARIANTS = {
+    "gpt2-scales": _variant("gpt2", scale_attn_by_inverse_layer_idx=True, activation_function="quick_gelu"),
+    "gpt2-unscaled": _variant("gpt2", scale_attn_weights=False, tie_word_embeddings=False, layer_norm_epsilon=0.1),
+    "gpt_neox-sequential": _variant("gpt_neox", use_parallel_residual=False, attention_bias=False, rotary_emb_base=50),
+    "llama-biased": _variant("llama", attention_bias=True, mlp_bias=True, head_dim=16, hidden_act="relu2"),
+    "llama-dynamic": _variant("llama", **_rope("dynamic", factor=2.0)),
+    "llama-linear": _variant("llama", **_rope("linear", factor=2.0), rms_norm_eps=0.1, tie_word_embeddings=True),
+    "llama3": _variant("llama", **_rope("llama3", factor=5.0, low_freq_factor=1.0, high_freq_factor=4.0, **_SHORT)),
+    "opt-350m": _variant("opt", do_layer_norm_before=False, word_embed_proj_dim=40),
+    "opt-bare": _variant("opt", enable_bias=False, layer_norm_elementwise_affine=False, _remove_final_layer_norm=True),
+    "phi-qk-norm": _variant("phi", qk_layernorm=True, num_key_value_heads=3),
+    "phi3-longrope": _variant(
+        "phi3",
+        max_position_embeddings=4 * MAX_POSITIONS,
+        sliding_window=30,
+        **_rope("longrope", partial_rotary_factor=0.5, short_factor=[1.0, 1.5, 2.0], long_factor=[2.0, 4.0, 8.0]),
+    ),
+    "qwen2-window": _variant("qwen2", use_sliding_window=True, sliding_window=9, max_window_layers=1),
+    "qwen3-yarn": _variant("qwen3", attention_bias=True, **_rope("yarn", factor=5.0, **_SHORT)),
+}
+MODELS = ARCHITECTURES | VARIANTS
+
+
+def build_model(name, **changes):
+    """Weights are large and every norm and bias is random, since small or default ones hide faults."""
+    model_type, fields = MODELS[name]
+    tokens = {
+        "vocab_size": VOCABULARY,
+        "bos_token_id": END_TOKEN_ID,
+        "eos_token_id": END_TOKEN_ID,
+        "pad_token_id": None,
+    }
+    config = transformers.AutoConfig.for_model(model_type, **{**tokens, **fields, **changes})
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    generator = torch.Generator().manual_seed(0)
+    with torch.no_grad():
+        for key, parameter in model.named_parameters():
+            is_gain = parameter.ndim == 1 and key.endswith("weight")
+            parameter.copy_(torch.randn(parameter.shape, generator=generator) * 0.2 + float(is_gain))
+    return model
+
+
+def build_tokenizer():
+    """Byte-level: ids 0 to 255 are bytes, 256 ends the text, and the rest are pairs of letters."""
+    symbols = [*sorted(pre_tokenizers.ByteLevel.alphabet()), END_TOKEN]
+    merges = [(left, right) for left in "Ġetao" for right in "nsrhldcum"][: VOCABULARY - len(symbols)]
+    symbols += ["".join(pair) for pair in merges]
+    tokenizer = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, merges))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token=END_TOKEN, eos_token=END_TOKEN, chat_template=CHAT_TEMPLATE
+    )
+
+
+def save_checkpoint(model, folder, **options):
+    model.save_pretrained(folder, **options)
+    build_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def random_ids(count, seed=0):
+    return np.random.default_rng(seed).integers(0, END_TOKEN_ID, count).tolist()
+
+
+def reference_logits(model, token_ids):
+    with torch.no_grad():
+        return model(torch.tensor([token_ids]), use_cache=False).logits[0].float().numpy()
+
+
+def reference_greedy(model, token_ids, count, masked=(END_TOKEN_ID,)):
+    """`count` new tokens, each from a whole forward pass with no cache."""
+    sequence = list(token_ids)
+    for _ in range(count):
+        logits = reference_logits(model, sequence)[-1]
+        logits[list(masked)] = -np.inf
+        sequence.append(int(logits.argmax()))
+    return sequence[len(token_ids) :]
+
+
+def assert_logits_close(actual, expected, tolerance=1e-3):
+    """At every position, to `tolerance` of that position's range."""
+    assert actual.shape == expected.shape
+    error = np.abs(actual - expected).max(-1) / np.ptp(expected, axis=-1)
+    assert error.max() <= tolerance, f"position {error.argmax()} is off by {error.max():.2g} of its range"
