@@ -1,0 +1,1 @@
+"""Stillshape beside its peers. Not installed with the package; see docs/benchmarks.md."""

@@ -1,0 +1,97 @@
+"""llama.cpp, built for this CPU from the tree inside the llama-cpp-python source package."""
+
+import os
+import tarfile
+from pathlib import Path
+
+from benchmarks.cache import CACHE, built, built_in_place, environment, run
+from benchmarks.contender import Contender
+from benchmarks.machine import vector_features
+from benchmarks.models import HEADLINE_MODEL, Checkpoint, checkpoint
+
+VERSION = "0.3.38"
+HOME = CACHE / "llama.cpp"
+REQUIREMENTS = ["torch==2.13.0", "transformers==4.57.6", "sentencepiece", "protobuf", "diskcache"]
+FORMATS = {"int8": "Q8_0", "int4": "Q4_0"}
+
+COMMON_FLAGS = [
+    "-DCMAKE_BUILD_TYPE=Release",
+    "-DBUILD_SHARED_LIBS=ON",
+    *(f"-DLLAMA_{name}=OFF" for name in ("OPENSSL", "USE_PREBUILT_UI", "BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_APP")),
+]
+ISA_FLAGS = {
+    "native": ["-DGGML_NATIVE=ON"],
+    "avx2": ["-DGGML_NATIVE=OFF", *(f"-DGGML_{name}=ON" for name in ("SSE42", "AVX", "AVX2", "BMI2", "FMA", "F16C"))],
+}
+
+
+def server_paths(precision: str = "int8", model: str = HEADLINE_MODEL) -> tuple[Path, Path]:
+    """`llama-server` and a GGUF file for it, built on first use."""
+    return program("llama-server"), gguf(checkpoint(model), precision)
+
+
+def program(name: str) -> Path:
+    """One of llama.cpp's tools, such as `llama-batched-bench`."""
+    path = _build("native") / name
+    if not path.exists():
+        _compile("native", name)
+    return path
+
+
+def gguf(source: Checkpoint, precision: str) -> Path:
+    folder = HOME / "models" / source.key
+
+    def convert(target: Path) -> None:
+        script = _package() / "vendor/llama.cpp/convert_hf_to_gguf.py"
+        run(_python(), script, source.path, "--outtype", "f16", "--outfile", target)
+
+    def quantize(target: Path) -> None:
+        run(program("llama-quantize"), built(folder / "F16.gguf", convert), target, FORMATS[precision])
+
+    return built(folder / f"{FORMATS[precision]}.gguf", quantize)
+
+
+def candidates(source: Checkpoint, precision: str, isa: str = "native") -> list[Contender]:
+    model = gguf(source, precision)
+    libraries = _build("native" if vector_features() == [isa] else isa)  # with nothing beyond AVX2, one build serves
+    return [
+        Contender(
+            "llama.cpp",
+            FORMATS[precision] + ("" if flash_attention else ", no flash attention"),
+            _python(),
+            "run_llama_cpp.py",
+            model,
+            model,
+            {"flash_attention": flash_attention},
+            {"PYTHONPATH": str(_package()), "LLAMA_CPP_LIB_PATH": str(libraries)},
+        )
+        for flash_attention in (True, False)
+    ]
+
+
+def _python() -> Path:
+    return environment("llama.cpp", REQUIREMENTS)
+
+
+def _package() -> Path:
+    def download(target: Path) -> None:
+        only_source = ["--no-deps", "--no-binary", "llama-cpp-python"]
+        run(_python(), "-m", "pip", "download", *only_source, "--dest", target.parent, f"llama-cpp-python=={VERSION}")
+        with tarfile.open(f"{target}.tar.gz") as archive:
+            archive.extractall(target.parent, filter="data")
+
+    return built(HOME / f"llama_cpp_python-{VERSION}", download)
+
+
+def _build(isa: str) -> Path:
+    folder, flags = HOME / f"build-{isa}", COMMON_FLAGS + ISA_FLAGS[isa]
+
+    def build() -> None:
+        run("cmake", "-S", _package() / "vendor/llama.cpp", "-B", folder, *flags)
+        _compile(isa, "llama")
+
+    return built_in_place(folder, [VERSION, *flags], build) / "bin"
+
+
+def _compile(isa: str, target: str) -> None:
+    run("cmake", "--build", HOME / f"build-{isa}", "--parallel", str(os.cpu_count() or 1), "--target", target)

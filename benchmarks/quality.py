@@ -1,0 +1,127 @@
+"""How far a quantized model is from the float32 one: python -m benchmarks.quality MODEL --precision int8
+
+The text's first 16 windows of 512 tokens are each run from an empty cache, and the second half of each is scored, as
+llama.cpp's perplexity tool does. The reference is transformers in float32; its log-probabilities are cached.
+"""
+
+import argparse
+import hashlib
+import json
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.cache import CACHE, CHECKOUT, BenchmarkError, built
+from benchmarks.models import Checkpoint, checkpoint
+
+DEFAULT_TEXT = CHECKOUT.parent / "shared" / "data" / "wikitext2-test.txt"
+WINDOWS = 16
+WINDOW_TOKENS = 512
+SCORED_ROWS = slice(WINDOW_TOKENS // 2, WINDOW_TOKENS - 1)  # the last row predicts a token outside the window
+
+Logits = Callable[[list[int]], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Quality:
+    kl: float  # mean KL(reference || model), in nats
+    same_top_token: float
+    perplexity: float
+    reference_perplexity: float
+    tokens: int
+
+
+def log_softmax(logits: np.ndarray) -> np.ndarray:
+    shifted = logits.astype(np.float32) - logits.max(-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+
+
+def score(windows: Iterable[tuple[np.ndarray, np.ndarray, list[int]]]) -> Quality:
+    """Each item is the reference's log-probabilities, the model's logits (both [rows, vocabulary]) and the targets."""
+    columns = []
+    for reference, logits, targets in windows:
+        model, rows = log_softmax(logits), np.arange(len(targets))
+        kl = (np.exp(reference) * (reference - model)).sum(-1, dtype=np.float64)
+        same = reference.argmax(-1) == model.argmax(-1)
+        columns.append(np.stack([kl, same, -model[rows, targets], -reference[rows, targets]]))
+    table = np.concatenate(columns, axis=1)  # [4, tokens]
+    kl, same, loss, reference_loss = table.mean(1).tolist()
+    return Quality(kl, same, float(np.exp(loss)), float(np.exp(reference_loss)), table.shape[1])
+
+
+def measure(logits: Logits, source: Checkpoint, text: Path, windows: int = WINDOWS) -> Quality:
+    return score(
+        (reference_logprobs(source, window), logits(window)[SCORED_ROWS], window[SCORED_ROWS.start + 1 :])
+        for window in token_windows(source, text, windows)
+    )
+
+
+def token_windows(source: Checkpoint, text: Path, count: int) -> list[list[int]]:
+    from tokenizers import Tokenizer
+
+    if not text.is_file():
+        raise BenchmarkError(f"{text} is not a file: give WikiText-2's test set, or any long text, with --text")
+    needed = count * WINDOW_TOKENS
+    tokenizer = Tokenizer.from_file(str(source.path / "tokenizer.json"))
+    ids = tokenizer.encode(text.read_text(encoding="utf-8")[: needed * 16], add_special_tokens=False).ids
+    if len(ids) < needed:
+        raise BenchmarkError(f"{text} has {len(ids)} tokens, and {count} windows need {needed}")
+    return [ids[start : start + WINDOW_TOKENS] for start in range(0, needed, WINDOW_TOKENS)]
+
+
+def reference_logprobs(source: Checkpoint, window: list[int]) -> np.ndarray:
+    def compute(target: Path) -> None:
+        import torch
+
+        with torch.inference_mode():
+            logits = _reference_model(source)(torch.tensor([window])).logits[0, SCORED_ROWS]
+        np.save(target, log_softmax(logits.numpy()))
+
+    stamps = [(file.name, file.stat().st_mtime_ns) for file in sorted(source.path.glob("*.safetensors"))]
+    digest = hashlib.sha256(json.dumps([stamps, window]).encode()).hexdigest()[:16]
+    return np.load(built(CACHE / "reference" / source.key / f"{digest}.npy", compute))
+
+
+@cache
+def _reference_model(source: Checkpoint) -> Any:
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(source.path, dtype=torch.float32).eval()
+
+
+def main() -> None:
+    from stillshape import StillshapeError, TextGenerationPipeline
+
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", help="a hub id, a checkpoint, or a converted folder with --reference")
+    parser.add_argument("--precision", help="default: the pipeline's")
+    parser.add_argument("--reference", help="the checkpoint to compare with (default: MODEL)")
+    parser.add_argument("--text", type=Path, default=DEFAULT_TEXT)
+    parser.add_argument("--windows", type=int, choices=range(1, 257), metavar="N", default=WINDOWS)
+    parser.add_argument("--json", action="store_true")
+    arguments = parser.parse_args()
+    try:
+        pipe = TextGenerationPipeline(
+            model_path=arguments.model, precision=arguments.precision, sequence_length=WINDOW_TOKENS, slots=1
+        )
+        source = checkpoint(arguments.reference or arguments.model)
+        quality = measure(pipe.logits, source, arguments.text, arguments.windows)
+    except (BenchmarkError, StillshapeError) as error:
+        sys.exit(f"error: {error}")
+    if arguments.json:
+        print(json.dumps({"model": arguments.model, "precision": pipe.precision, **asdict(quality)}))
+    else:
+        print(
+            f"{arguments.model} {pipe.precision}: KL {quality.kl:.5f}, same top token {quality.same_top_token:.1%}, "
+            f"perplexity {quality.perplexity:.2f} (float32 {quality.reference_perplexity:.2f}), {quality.tokens} tokens"
+        )
+
+
+if __name__ == "__main__":
+    main()
