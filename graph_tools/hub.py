@@ -12,7 +12,7 @@ from huggingface_hub import constants
 from stillshape import cache
 from stillshape.errors import StillshapeError
 from stillshape.files import read_json
-from stillshape.graph_tools.source import WEIGHT_FILES
+from stillshape.graph_tools.source import DECODER_FILES, ONNX_FOLDERS, WEIGHT_FILES
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _SMALL_FILES = [
@@ -34,6 +34,10 @@ _WEIGHT_GROUPS = [
     ["pytorch_model.bin"],
     ["pytorch_model.bin.index.json", "pytorch_model-*.bin"],
 ]
+_ONNX_GROUPS = [
+    [graph, f"{graph}_data*", f"{graph}.data", "onnx/config.json"]
+    for graph in (Path(place, name).as_posix() for place in ONNX_FOLDERS for name in DECODER_FILES)
+]
 
 
 class HubSource:
@@ -45,19 +49,20 @@ class HubSource:
     def identity(self) -> str:
         return self._known_commit() or self.fetch().name
 
-    def fetch(self) -> Path:
+    def fetch(self, *, onnx: bool = False) -> Path:
         commit = self._known_commit()
-        if commit and cache.recall(["downloaded", self.name, commit]) and _has_weights(self._snapshot(commit)):
+        note = "downloaded onnx" if onnx else "downloaded"
+        if commit and cache.recall([note, self.name, commit]) and _has_weights(self._snapshot(commit), onnx):
             return self._snapshot(commit)
         try:
             with self._explained():
-                folder = self._download(commit)
+                folder = self._download(commit, _ONNX_GROUPS if onnx else _WEIGHT_GROUPS + _ONNX_GROUPS)
         except StillshapeError:
-            if commit and _has_weights(self._snapshot(commit)):
+            if commit and _has_weights(self._snapshot(commit), onnx):
                 return self._snapshot(commit)  # offline, but another library has downloaded it
             raise
         cache.remember(["commit", self.name, self._revision], folder.name)
-        cache.remember(["downloaded", self.name, folder.name], "yes")
+        cache.remember([note, self.name, folder.name], "yes")
         return folder
 
     def _snapshot(self, commit: str) -> Path:
@@ -71,13 +76,13 @@ class HubSource:
             return (self._local / "refs" / self._revision).read_text().strip()
         return cache.recall(["commit", self.name, self._revision])
 
-    def _download(self, commit: str | None) -> Path:
+    def _download(self, commit: str | None, groups: list[list[str]]) -> Path:
         revision = commit or self._revision
         info = huggingface_hub.model_info(self.name, revision=revision, timeout=30)
         files = [sibling.rfilename for sibling in info.siblings or []]
         if "config.json" not in files and any(name.endswith(".gguf") for name in files):
             raise StillshapeError(f"{self.name} holds GGUF files, which are not supported. Give the original model.")
-        weights = next((group for group in _WEIGHT_GROUPS if fnmatch.filter(files, group[0])), [])
+        weights = next((group for group in groups if fnmatch.filter(files, group[0])), [])
         folder = huggingface_hub.snapshot_download(self.name, revision=revision, allow_patterns=_SMALL_FILES + weights)
         return Path(str(folder))
 
@@ -104,9 +109,9 @@ class HubSource:
             raise StillshapeError(f"Model not found: {self.name} is not a folder here, and {cause}.") from None
 
 
-def _has_weights(snapshot: Path) -> bool:
-    for name in WEIGHT_FILES:
+def _has_weights(snapshot: Path, onnx: bool) -> bool:
+    for name in () if onnx else WEIGHT_FILES:
         if (snapshot / name).exists():
             shards = read_json(snapshot / name).get("weight_map", {}).values() if name.endswith(".json") else []
             return all((snapshot / needed).exists() for needed in ("config.json", *shards))
-    return False
+    return any((snapshot / group[0]).exists() for group in _ONNX_GROUPS)

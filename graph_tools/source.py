@@ -17,10 +17,12 @@ WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+DECODER_FILES = ("model.onnx", "decoder_with_past_model.onnx", "decoder_model_merged.onnx", "decoder_model.onnx")
+ONNX_FOLDERS = ("", "onnx")
 ModelPath = str | os.PathLike[str]
 
 _HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(?P<revision>\w[\w./-]*))?", re.ASCII)
-_MODEL_FILE = re.compile(r".*\.(json|txt|jinja|model|onnx|onnx_data|data)|model.*\.safetensors|pytorch_model.*\.bin")
+_CHECKPOINT_FILE = re.compile(r".*\.(json|txt|jinja|model)|model.*\.safetensors|pytorch_model.*\.bin")
 _ALWAYS_HASHED_BYTES = 1 << 22
 
 
@@ -32,8 +34,8 @@ class Source(Protocol):
     def identity(self) -> str:
         """The revision, or a hash of the content. Cheap and offline once the source has been seen."""
 
-    def fetch(self) -> Path:
-        """The folder, downloaded if need be."""
+    def fetch(self, *, onnx: bool = False) -> Path:
+        """The folder, downloaded if need be. Of a hub repository with both, the checkpoint or else the ONNX decoder."""
 
 
 @dataclass(frozen=True)
@@ -45,11 +47,14 @@ class LocalSource:
         return self.folder.resolve().name
 
     def identity(self) -> str:
-        files = sorted(path for path in self.folder.iterdir() if _MODEL_FILE.fullmatch(path.name) and path.is_file())
-        listing = "\n".join(f"{path.name} {file_digest(path)}" for path in files)
+        found = [path for place in ONNX_FOLDERS for path in (self.folder / place).glob("*") if path.is_file()]
+        # An ONNX graph may keep its weights in files of any name.
+        is_export = not has_checkpoint(self.folder) and any(path.suffix == ".onnx" for path in found)
+        files = sorted(path for path in found if is_export or _is_checkpoint_file(path, self.folder))
+        listing = "\n".join(f"{path.relative_to(self.folder)} {file_digest(path)}" for path in files)
         return hashlib.sha256(os.fsencode(listing)).hexdigest()
 
-    def fetch(self) -> Path:
+    def fetch(self, *, onnx: bool = False) -> Path:
         return self.folder
 
 
@@ -69,6 +74,14 @@ def find_source(model: ModelPath) -> Source:
     from stillshape.graph_tools.hub import HubSource
 
     return HubSource(hub_id["repository"], hub_id["revision"] or "main")
+
+
+def has_checkpoint(folder: Path) -> bool:
+    return any((folder / name).exists() for name in WEIGHT_FILES)
+
+
+def _is_checkpoint_file(path: Path, folder: Path) -> bool:
+    return path.parent == folder and bool(_CHECKPOINT_FILE.fullmatch(path.name))
 
 
 def require_config(folder: Path) -> None:

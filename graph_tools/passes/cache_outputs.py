@@ -1,0 +1,54 @@
+"""Returning only the cache rows that a step adds."""
+
+import onnx_graphsurgeon as gs
+
+from stillshape.errors import StillshapeError
+from stillshape.graph_tools.passes.editing import Builder, Change, producer
+from stillshape.graph_tools.passes.interface import read_interface
+from stillshape.graph_tools.portable.layout import CACHE_AXIS, present_name
+
+
+def trim_cache_outputs(graph: gs.Graph) -> Change:
+    """Make each `present` the new tokens' rows, not the whole cache again, and drop outputs that nothing needs."""
+    ports = read_interface(graph)
+    build = Builder(graph, "cache")
+    outputs, count = [ports.logits], 0
+    for past, present in zip(ports.past, ports.present, strict=True):
+        if join := appends_to_cache(past, present):
+            rows = join.inputs[1]
+            present.name = build.name(present.name)
+            shape = [*past.shape[:CACHE_AXIS], (ports.input_ids.shape or [None])[-1], past.shape[-1]]
+            present = build.cast(rows, past.dtype) if present.inputs[0].op == "Cast" else build("Identity", rows)
+            present.name, present.dtype, present.shape = present_name(past.name), past.dtype, shape
+            count += 1
+        elif not any(join.inputs[1] is tensor for join in _joins(past) for tensor in _operands(present)):
+            node = producer(present, through=["Identity", "Cast"])
+            raise StillshapeError(
+                f"{present.name} comes from {node.op if node else 'an input'}, not from appending to {past.name}. "
+                "A graph that manages its own cache, by a sliding window or a fused operator, cannot be padded."
+            )
+        outputs.append(present)
+    graph.outputs = outputs
+    graph.cleanup().toposort()
+    return Change(count, f"{count} cache outputs now hold the new rows only" if count else "no cache output to trim")
+
+
+def appends_to_cache(past: gs.Variable, present: gs.Variable) -> gs.Node | None:
+    """The Concat by which `present` is the whole of `past` and then new rows."""
+    node = producer(present, through=["Identity", "Cast"])
+    return next((join for join in _joins(past) if join is node), None)
+
+
+def _operands(tensor: gs.Tensor) -> list[gs.Tensor]:
+    return [operand for node in tensor.inputs for operand in node.inputs]
+
+
+def _joins(tensor: gs.Tensor) -> list[gs.Node]:
+    """The Concat nodes that append to a cache input."""
+    found = []
+    for node in tensor.outputs:
+        if node.op in ("Identity", "Cast"):
+            found += _joins(node.outputs[0])
+        elif node.op == "Concat" and len(node.inputs) == 2 and node.inputs[0] is tensor:
+            found += [node] if node.attrs["axis"] % 4 == CACHE_AXIS else []
+    return found

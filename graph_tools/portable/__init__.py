@@ -1,0 +1,1 @@
+"""The portable form: static, padding-aware graphs of standard ONNX operators."""

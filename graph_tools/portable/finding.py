@@ -1,0 +1,78 @@
+"""Finding the decoder in a folder that an exporter wrote, and its limits. Nothing here imports onnx."""
+
+import contextlib
+import mmap
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from stillshape.errors import StillshapeError
+from stillshape.files import read_json
+from stillshape.graph_tools.portable import wire
+from stillshape.graph_tools.source import DECODER_FILES, ONNX_FOLDERS, require_config
+
+_LIMIT_FIELDS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length", "seq_length", "n_ctx")
+_WINDOW_FIELDS = ("sliding_window", "window_size", "attention_chunk_size", "attention_window_size")
+_UNLIMITED = 1 << 20
+
+
+@dataclass(frozen=True)
+class OnnxExport:
+    graph: Path
+    home: Path  # the folder with config.json and the tokenizer
+    config: dict[str, Any]
+
+    @property
+    def max_positions(self) -> int:
+        return next(iter(self._counts(_LIMIT_FIELDS)), _UNLIMITED)
+
+    @property
+    def window(self) -> int | None:
+        """How far back some layer sees, if not to the start."""
+        layers = self.config.get("layer_types") or self.config.get("attention_layers")
+        all_full = isinstance(layers, list) and all(kind in ("full_attention", "global") for kind in layers)
+        if all_full or self.config.get("use_sliding_window") is False:
+            return None
+        return min(self._counts(_WINDOW_FIELDS), default=None)
+
+    def _counts(self, fields: tuple[str, ...]) -> list[int]:
+        return [value for value in map(self.config.get, fields) if type(value) is int and 0 < value < 2**31]
+
+
+def find_graph(folder: Path) -> Path | None:
+    """The first of the usual files that has a cache, else any of them, else a folder's only ONNX file."""
+    places = [folder / name for name in ONNX_FOLDERS]
+    found = [place / name for place in places for name in DECODER_FILES if (place / name).is_file()]
+    if found:
+        return next((path for path in found if _has_cache(path)), found[0])
+    others = sorted(path for place in places for path in place.glob("*.onnx"))
+    if len(others) > 1:
+        raise StillshapeError(
+            f"{folder} holds several ONNX files ({', '.join(path.name for path in others[:3])}) and none of "
+            f"{', '.join(DECODER_FILES)}. Put the decoder in a folder of its own, with config.json."
+        )
+    return others[0] if others else None
+
+
+def open_export(folder: Path) -> OnnxExport:
+    graph = find_graph(folder)
+    if graph is None:
+        raise StillshapeError(
+            f"{folder} holds no ONNX file. For a checkpoint, use `stillshape export --form portable`."
+        )
+    above = [folder.parent] if folder.name in ONNX_FOLDERS else []
+    home = next((place for place in (folder, graph.parent, *above) if (place / "config.json").exists()), folder)
+    require_config(home)
+    return OnnxExport(graph, home, read_json(home / "config.json"))
+
+
+def _has_cache(path: Path) -> bool:
+    """An unreadable file counts, so that it is the one reported."""
+    with (
+        contextlib.suppress(OSError, ValueError),
+        path.open("rb") as file,
+        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped,
+    ):
+        inputs = wire.Message.of(mapped).child(wire.MODEL_GRAPH).children(wire.GRAPH_INPUT)
+        return any("past" in port.child(1).text() for port in inputs)
+    return True

@@ -1,0 +1,42 @@
+"""Architectures that have no patch: optimum exports them with past, in a process of its own."""
+
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from stillshape.console import notice
+from stillshape.errors import StillshapeError
+
+_EXTRA = 'install the optimum extra (`pip install ".[optimum]"` in a Stillshape checkout), or put optimum-cli on the PATH'
+
+
+def export_with_optimum(checkpoint: Path, out: Path, unsupported: str) -> None:
+    """`unsupported` says why Stillshape cannot write this model itself."""
+    command = _find_optimum()
+    if command is None:
+        raise StillshapeError(f"{unsupported} To run others through ONNX, {_EXTRA}.")
+    notice("this architecture has no patch, so optimum is exporting it; that can take minutes")
+    arguments = ["export", "onnx", "--model", str(checkpoint), "--task", "text-generation-with-past", str(out)]
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}  # the checkpoint is here already
+    done = subprocess.run(
+        [*command, *arguments],
+        env=os.environ | offline,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        encoding="utf-8",
+        errors="replace",
+    )
+    if done.returncode:
+        last_words = done.stdout.strip().rpartition("\n")[2][:600] or f"exit status {done.returncode}"
+        raise StillshapeError(f"optimum could not export {checkpoint}: {last_words}")
+
+
+def _find_optimum() -> list[str] | None:
+    """A separate environment serves too, since optimum holds transformers at an old version."""
+    if importlib.util.find_spec("optimum") and importlib.util.find_spec("optimum.onnx"):
+        return [sys.executable, "-P", "-m", "optimum.commands.optimum_cli"]
+    return [found] if (found := shutil.which("optimum-cli")) else None

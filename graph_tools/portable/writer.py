@@ -1,0 +1,234 @@
+"""The plain decoder of `patches.description`, written in standard operators."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from stillshape.console import track
+from stillshape.errors import StillshapeError
+from stillshape.graph_tools.checkpoint.reader import Checkpoint
+from stillshape.graph_tools.passes.editing import Builder
+from stillshape.graph_tools.portable.int8 import Int8Matrix, store_int8
+from stillshape.graph_tools.portable.layout import (
+    ATTENTION_MASK,
+    CACHE_AXIS,
+    DEFAULT_SEQUENCE_LENGTH,
+    INPUT_IDS,
+    LOGITS,
+    POSITION_IDS,
+    Lengths,
+    default_chunk_length,
+    present_name,
+)
+from stillshape.graph_tools.portable.saving import WeightsFile, save
+
+DEFAULT_PRECISION = "float32"
+PRECISIONS = ("float32", "int8")
+
+_OPSET = 17  # the first with LayerNormalization; DeepSparse reads up to 18
+_MASKED = -1e30  # finite, so that a padding row that sees nothing holds no NaN
+
+
+def write(checkpoint: Checkpoint, folder: Path, precision: str, sequence_length: int | None) -> dict[str, Any]:
+    check_precision(precision)
+    length = sequence_length or min(checkpoint.architecture.max_positions, DEFAULT_SEQUENCE_LENGTH)
+    lengths, weights = Lengths(length, default_chunk_length(length)), WeightsFile(folder)
+    save(_Decoder(checkpoint, weights, precision, lengths).write(), weights, lengths)
+    return {}
+
+
+def check_precision(precision: str) -> None:
+    if precision not in PRECISIONS:
+        raise StillshapeError(
+            f"The portable form, which DeepSparse and OpenVINO run, is {' or '.join(PRECISIONS)}, not {precision}."
+        )
+
+
+class _Decoder:
+    """Hidden states are [batch * tokens, width]. No length is written into a node: each is read from an input."""
+
+    def __init__(self, checkpoint: Checkpoint, weights: WeightsFile, precision: str, lengths: Lengths) -> None:
+        self.checkpoint, self.model = checkpoint, checkpoint.architecture
+        self.weights, self.precision, self.lengths = weights, precision, lengths
+        self.graph = gs.Graph(name=self.model.name, opset=_OPSET)
+        self.op = Builder(self.graph, "inputs")
+        self.matrices: dict[str, gs.Constant | Int8Matrix] = {}
+        self.masks: dict[int, gs.Variable] = {}  # by window
+
+        self.ids, self.mask, self.positions = (
+            self.input(name, "int64") for name in (INPUT_IDS, ATTENTION_MASK, POSITION_IDS)
+        )
+        self.batch_and_tokens = self.op("Shape", self.ids)
+        self.turn = self.rotary_angles()
+
+    def write(self) -> gs.Graph:
+        model, op = self.model, self.op
+        x = self.lookup("embedding", self.ids)
+        if model.projected_embedding:
+            x = self.linear("project_in", x)
+        if model.learned_positions:
+            x = op("Add", x, op("Gather", self.vector("positions.weight"), op("Reshape", self.positions, [-1])))
+        for index in track(range(model.layers), "Writing layers"):
+            op.scope = f"layers.{index}"
+            x = self.layer(index, x)
+        op.scope = "head"
+        if model.final_norm:
+            x = self.norm("final_norm", x)
+        if model.projected_embedding:
+            x = self.linear("project_out", x)
+        logits = self.linear("head", x, "embedding" if model.tied_head else "head")
+        self.output(LOGITS, self.by_token(logits, model.vocabulary), (model.vocabulary,))
+        self.graph.outputs.insert(0, self.graph.outputs.pop())
+        return self.graph
+
+    def layer(self, index: int, x: gs.Variable) -> gs.Variable:
+        op, name, block = self.op, f"layers.{index}", self.model.block
+        if block == "post_norm":
+            x = self.norm(f"{name}.attention_norm", op("Add", x, self.attention(index, x)))
+            return self.norm(f"{name}.mlp_norm", op("Add", x, self.mlp(name, x)))
+        normed = self.norm(f"{name}.attention_norm", x)
+        attended = op("Add", x, self.attention(index, normed))
+        if block != "shared_norm":
+            normed = self.norm(f"{name}.mlp_norm", attended if block == "sequential" else x)
+        return op("Add", attended, self.mlp(name, normed))
+
+    def attention(self, index: int, x: gs.Variable) -> gs.Variable:
+        model, op, name = self.model, self.op, f"layers.{index}"
+        qkv, edges = self.linear(f"{name}.qkv", x), np.cumsum([0, *model.qkv_widths]).tolist()
+        heads = {}
+        for letter, start, stop in zip("qkv", edges, edges[1:], strict=False):
+            part = self.by_token(op("Slice", qkv, [start], [stop], [1]), -1, model.head_size)
+            if model.qk_norm and letter != "v":
+                part = self.norm(f"{name}.{letter}_norm", part)
+            part = op("Transpose", part, perm=[0, 2, 1, 3])  # [batch, heads, tokens, head size]
+            heads[letter] = part if letter == "v" else self.rotate(part)
+        keys, values = self.cached(index, "key", heads["k"]), self.cached(index, "value", heads["v"])
+
+        # The query heads that share a key head are stacked as rows, so keys and values are never repeated.
+        queries = op("Mul", heads["q"], model.attention_scale(index))
+        scores = op("MatMul", self.regroup(queries, model.kv_heads), op("Transpose", keys, perm=[0, 1, 3, 2]))
+        shares = op("Softmax", op("Add", scores, self.attention_bias(model.window(index))), axis=-1)
+        mixed = op("Transpose", self.regroup(op("MatMul", shares, values), model.heads), perm=[0, 2, 1, 3])
+        return self.linear(f"{name}.out", op("Reshape", mixed, [-1, model.qkv_widths[0]]))
+
+    def regroup(self, x: gs.Variable, heads: int) -> gs.Variable:
+        grouped = self.model.heads != self.model.kv_heads
+        return self.op("Reshape", x, [0, heads, -1, self.model.head_size]) if grouped else x
+
+    def cached(self, index: int, kind: str, rows: gs.Variable) -> gs.Variable:
+        name, sizes = f"past_key_values.{index}.{kind}", (0, self.model.kv_heads, 0, self.model.head_size)
+        self.output(present_name(name), self.op("Identity", rows), sizes)
+        return self.op("Concat", self.input(name, "float32", sizes), rows, axis=CACHE_AXIS)
+
+    def attention_bias(self, window: int) -> gs.Variable:
+        """[batch, 1, query heads of a group * tokens, past + tokens]: 0 where a token may look."""
+        if window in self.masks:
+            return self.masks[window]
+        op = self.op
+        slots = op("Range", 0, op.size(self.mask, 1), 1)
+        past = op("Sub", op.size(self.mask, 1), op.size(self.ids, 1))
+        own_slots = op("Reshape", op("Range", past, op.size(self.mask, 1), 1), [-1, 1])
+        hidden = op.cast(op("Greater", slots, own_slots), np.float32)
+        hidden = op("Add", hidden, op("Sub", 1.0, op.cast(op("Unsqueeze", self.mask, [1, 2]), np.float32)))
+        if window:  # measured in positions: a past slot holds the position of its own index
+            shape = op("Concat", op.size(self.ids, [0]), op("Reshape", past, [1]), axis=0)
+            seen = op("Concat", op("Expand", op("Range", 0, past, 1), shape), self.positions, axis=1)
+            own, seen = op.cast(self.positions, np.float32), op.cast(seen, np.float32)
+            distance = op("Sub", op("Unsqueeze", own, [1, 3]), op("Unsqueeze", seen, [1, 2]))
+            hidden = op("Add", hidden, op("Relu", op("Sub", distance, float(window - 1))))
+        bias = op("Mul", hidden, _MASKED)
+        group = self.model.heads // self.model.kv_heads
+        self.masks[window] = op("Concat", *[bias] * group, axis=2) if group > 1 else bias
+        return self.masks[window]
+
+    def rotary_angles(self) -> tuple[gs.Variable, gs.Variable] | None:
+        """Cosine and signed sine, [batch, 1, tokens, rotated features]."""
+        if (rotary := self.model.rotary) is None:
+            return None
+        op, frequencies = self.op, np.array(rotary.frequencies * 2, np.float32)
+        angles = op("Mul", op.cast(op("Unsqueeze", self.positions, [1, 3]), np.float32), frequencies)
+        signs = np.repeat(np.array([-rotary.scale, rotary.scale], np.float32), len(rotary.frequencies))
+        return op("Mul", op("Cos", angles), float(rotary.scale)), op("Mul", op("Sin", angles), signs)
+
+    def rotate(self, x: gs.Variable) -> gs.Variable:
+        if self.turn is None or self.model.rotary is None:
+            return x
+        op, half, size = self.op, len(self.model.rotary.frequencies), self.model.head_size
+
+        def features(start: int, stop: int) -> gs.Variable:
+            return x if (start, stop) == (0, size) else op("Slice", x, [start], [stop], [3])
+
+        swapped = op("Concat", features(half, 2 * half), features(0, half), axis=3)
+        turned = op("Add", op("Mul", features(0, 2 * half), self.turn[0]), op("Mul", swapped, self.turn[1]))
+        return turned if 2 * half == size else op("Concat", turned, features(2 * half, size), axis=3)
+
+    def mlp(self, name: str, x: gs.Variable) -> gs.Variable:
+        up = self.linear(f"{name}.up", x)
+        if self.model.gated:
+            return self.linear(f"{name}.down", self.op("Mul", self.activate(self.linear(f"{name}.gate", x)), up))
+        return self.linear(f"{name}.down", self.activate(up))
+
+    def activate(self, x: gs.Variable) -> gs.Variable:
+        op = self.op
+        match self.model.activation:
+            case "relu":
+                return op("Relu", x)
+            case "relu2":
+                return op("Mul", positive := op("Relu", x), positive)
+            case "silu":
+                return op("Mul", x, op("Sigmoid", x))
+            case "quick_gelu":
+                return op("Mul", x, op("Sigmoid", op("Mul", x, 1.702)))
+            case "gelu":
+                curve = op("Erf", op("Div", x, math.sqrt(2)))
+            case "gelu_tanh":
+                cubic = op("Add", x, op("Mul", op("Pow", x, 3.0), 0.044715))
+                curve = op("Tanh", op("Mul", cubic, math.sqrt(2 / math.pi)))
+        return op("Mul", op("Mul", x, 0.5), op("Add", curve, 1.0))
+
+    def norm(self, name: str, x: gs.Variable) -> gs.Variable:
+        op, gain, epsilon = self.op, self.vector(f"{name}.weight"), float(self.model.norm_epsilon)
+        if self.model.norm == "layer":
+            return op("LayerNormalization", x, gain, *self.bias(name), axis=-1, epsilon=epsilon)
+        size = op("Sqrt", op("Add", op("ReduceMean", op("Pow", x, 2.0), axes=[-1]), epsilon))
+        return op("Mul", op("Div", x, size), gain)
+
+    def linear(self, name: str, x: gs.Variable, matrix_of: str | None = None) -> gs.Variable:
+        matrix = self.matrix(matrix_of or name)
+        weight = matrix.whole(self.op) if isinstance(matrix, Int8Matrix) else matrix
+        return self.op("Gemm", x, weight, *self.bias(name), transB=1)
+
+    def lookup(self, name: str, indices: gs.Variable) -> gs.Variable:
+        matrix, flat = self.matrix(name), self.op("Reshape", indices, [-1])
+        return matrix.rows(self.op, flat) if isinstance(matrix, Int8Matrix) else self.op("Gather", matrix, flat)
+
+    def matrix(self, module: str) -> gs.Constant | Int8Matrix:
+        name = f"{module}.weight"
+        if name not in self.matrices:
+            shape, bands = self.checkpoint.shape(name), self.checkpoint.bands(name)
+            if self.precision == "int8":
+                self.matrices[name] = store_int8(self.weights, name, shape, bands)
+            else:
+                self.matrices[name] = self.weights.constant(name, "float32", shape, bands)
+        return self.matrices[name]
+
+    def vector(self, name: str) -> gs.Constant:
+        return gs.Constant(name, self.checkpoint.read(name))
+
+    def bias(self, module: str) -> list[gs.Constant]:
+        return [self.vector(f"{module}.bias")] if f"{module}.bias" in self.checkpoint else []
+
+    def by_token(self, x: gs.Variable, *sizes: int) -> gs.Variable:
+        """[batch * tokens, width] -> [batch, tokens, *sizes]"""
+        return self.op("Reshape", x, self.op("Concat", self.batch_and_tokens, list(sizes), axis=0))
+
+    def input(self, name: str, dtype: str, sizes: tuple[int, ...] = ()) -> gs.Variable:
+        self.graph.inputs.append(gs.Variable(name, np.dtype(dtype), self.lengths.shape(name, sizes)))
+        return self.graph.inputs[-1]
+
+    def output(self, name: str, tensor: gs.Variable, sizes: tuple[int, ...]) -> None:
+        tensor.name, tensor.dtype, tensor.shape = name, np.dtype(np.float32), self.lengths.shape(name, sizes)
+        self.graph.outputs.append(tensor)
