@@ -52,6 +52,10 @@ def list_files(path: Path) -> list[str]:
     return sorted(entry.relative_to(path).as_posix() for entry in path.rglob("*") if not entry.is_dir())
 
 
+def folder_bytes(path: Path) -> int:
+    return sum((path / name).lstat().st_size for name in list_files(path))
+
+
 def write_manifest(path: Path, manifest: Manifest) -> None:
     """The last step of writing a folder: it records the files that are there."""
     complete = dataclasses.replace(manifest, files=sorted({*list_files(path), MANIFEST_FILE}))

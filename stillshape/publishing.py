@@ -24,7 +24,7 @@ def publish(destination: Path, write: Callable[[Path], None], *, keep_existing: 
     staging = destination.with_name(f".{destination.name}.partial")
     try:
         destination.parent.mkdir(parents=True, exist_ok=True)
-        with _locked(destination.with_name(f".{destination.name}.lock")):
+        with locked(destination.with_name(f".{destination.name}.lock")):
             if keep_existing and destination.exists():
                 return
             _check_replaceable(destination)
@@ -42,7 +42,7 @@ def publish(destination: Path, write: Callable[[Path], None], *, keep_existing: 
 
 
 @contextlib.contextmanager
-def _locked(path: Path) -> Iterator[None]:
+def locked(path: Path) -> Iterator[None]:
     while True:
         with path.open("a") as file:
             fcntl.flock(file, fcntl.LOCK_EX)

@@ -23,8 +23,9 @@ _BAND_ROW_MULTIPLE = 64
 class Checkpoint:
     """Opening checks that every tensor is present with the right shape. Values are read only when asked for."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, name: str | None = None) -> None:
         self.folder = folder
+        self.name = name or folder.name
         description = patches.describe(read_json(folder / "config.json"))
         self.architecture = description.architecture
         self._parts = description.tensors

@@ -5,6 +5,9 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+torch.set_num_threads(1)  # at these sizes more threads only wait for each other
+transformers.logging.disable_progress_bar()
+
 VOCABULARY = 301
 MAX_POSITIONS = 320
 END_TOKEN = "<|endoftext|>"

@@ -1,0 +1,71 @@
+"""What the manifest records about a fused model, and the names that its graph and its engine agree on."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from stillshape.errors import StillshapeError
+from stillshape.folder import MANIFEST_FILE, ModelFolder
+from stillshape.patches.description import Architecture
+
+# Raise the version, here and in kernels/operators/register.c, whenever an operator or the graph's inputs change.
+OPERATOR_DOMAIN = "ai.stillshape.v1"
+GRAPH_FILE = "model.onnx"
+WEIGHTS_FILE = "weights.bin"
+VECTOR = "vector"  # the encoding of a plain list of float32
+CACHE_PAGE = 16  # positions
+
+
+@dataclass(frozen=True)
+class StoredWeights:
+    encoding: str
+    shape: list[int]
+    block_size: int | None
+    offset: int
+    length: int
+
+
+@dataclass(frozen=True)
+class FusedLayout:
+    architecture: Architecture
+    tensors: dict[str, StoredWeights]
+
+    @classmethod
+    def of(cls, folder: ModelFolder) -> "FusedLayout":
+        details = folder.manifest.details
+        if details.get("checksum") != checksum([details.get("architecture"), details.get("tensors")]):
+            raise StillshapeError(
+                f"{folder.path / MANIFEST_FILE} is damaged: its checksum does not match. Export the model again."
+            )
+        try:
+            tensors = {name: StoredWeights(**entry) for name, entry in details["tensors"].items()}
+            return cls(Architecture.from_json(details["architecture"]), tensors)
+        except (TypeError, KeyError, AttributeError) as error:
+            raise StillshapeError(f"{folder.path / MANIFEST_FILE} is damaged: {error}.") from None
+
+    def to_json(self) -> dict[str, Any]:
+        architecture = self.architecture.to_json()
+        tensors = {name: vars(tensor) for name, tensor in self.tensors.items()}
+        return {"architecture": architecture, "tensors": tensors, "checksum": checksum([architecture, tensors])}
+
+    @property
+    def weights_bytes(self) -> int:
+        return max(tensor.offset + tensor.length for tensor in self.tensors.values())
+
+    @property
+    def bytes_per_token(self) -> int:
+        """What one step reads: all but the tables that are only looked up."""
+        tables = {"positions.weight"} | (set() if self.architecture.tied_head else {"embedding.weight"})
+        return sum(tensor.length for name, tensor in self.tensors.items() if name not in tables)
+
+
+def checksum(content: object) -> str:
+    data = content if isinstance(content, bytes) else json.dumps(content, sort_keys=True).encode()
+    return hashlib.sha256(data).hexdigest()
+
+
+def position_bytes(head_size: int, cache_precision: str) -> int:
+    """One position of one cached head: its key and value, each padded to 16 features. int16 adds a scale to each."""
+    padded = -(-head_size // 16) * 16
+    return 2 * (padded * 2 + 4) if cache_precision == "int16" else 2 * padded * 4

@@ -1,0 +1,53 @@
+"""Getting a fused folder's graph and weights, ready for a session."""
+
+import contextlib
+import mmap
+from pathlib import Path
+
+from stillshape import cache
+from stillshape.errors import StillshapeError
+from stillshape.files import read_bytes
+from stillshape.folder import ModelFolder
+from stillshape.graph_tools.fused.layout import GRAPH_FILE, OPERATOR_DOMAIN, WEIGHTS_FILE, FusedLayout, checksum
+
+
+def read_graph(folder: ModelFolder, layout: FusedLayout) -> bytes:
+    """The folder's own graph if it is for these operators. Otherwise it is derived again, into the cache."""
+    record = folder.manifest.details.get("graph")
+    if isinstance(record, dict) and record.get("operators") == OPERATOR_DOMAIN and (folder.path / GRAPH_FILE).exists():
+        graph = read_bytes(folder.require(GRAPH_FILE))
+        if checksum(graph) != record.get("checksum"):
+            raise StillshapeError(
+                f"{folder.path / GRAPH_FILE} is truncated or damaged. Delete that file, and it will be rebuilt."
+            )
+        return graph
+
+    def rebuild(entry: Path) -> None:
+        from stillshape.graph_tools.fused.graph import build_graph
+
+        try:
+            graph = build_graph(layout)
+        except (KeyError, IndexError, TypeError, ValueError) as error:
+            raise StillshapeError(f"The manifest of {folder.path} is damaged: {error!r}.") from None
+        (entry / GRAPH_FILE).write_bytes(graph)
+
+    key = [folder.manifest.details["checksum"], OPERATOR_DOMAIN]
+    return read_bytes(cache.cached(f"{folder.manifest.source}-graph", key, rebuild) / GRAPH_FILE)
+
+
+def map_weights(folder: ModelFolder, layout: FusedLayout) -> mmap.mmap:
+    """Read-only, so that every process shares one copy."""
+    path = folder.require(WEIGHTS_FILE)
+    try:
+        if (size := path.stat().st_size) != layout.weights_bytes:
+            raise StillshapeError(
+                f"{path} is truncated or damaged: it has {size} bytes, not {layout.weights_bytes}. "
+                "Export the model again."
+            )
+        with path.open("rb") as file:
+            weights = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    except OSError as error:
+        raise StillshapeError(f"Cannot read {path}: {error.strerror}.") from None
+    with contextlib.suppress(AttributeError, OSError):  # fewer address translations, where the file system allows
+        weights.madvise(mmap.MADV_HUGEPAGE)
+    return weights

@@ -1,0 +1,99 @@
+"""Streaming a checkpoint into a fused model's weights file."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from stillshape.arrays import Array, Floats
+from stillshape.console import track
+from stillshape.errors import StillshapeError
+from stillshape.graph_tools.checkpoint.reader import Checkpoint
+from stillshape.graph_tools.compression.columns import Columns, common_row, scale_for_gains
+from stillshape.graph_tools.compression.pack import pack
+from stillshape.graph_tools.compression.quantize import BLOCK, CODE_BITS
+from stillshape.graph_tools.fused.graph import build_graph
+from stillshape.graph_tools.fused.layout import (
+    GRAPH_FILE,
+    OPERATOR_DOMAIN,
+    VECTOR,
+    WEIGHTS_FILE,
+    FusedLayout,
+    StoredWeights,
+    checksum,
+)
+
+DEFAULT_PRECISION = "int8"
+_ALIGNMENT = 64
+
+
+class WeightsFile:
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self.tensors: dict[str, StoredWeights] = {}
+
+    def add(self, name: str, encoding: str, shape: tuple[int, ...], pieces: Iterable[Array]) -> None:
+        self._file.write(bytes(-self._file.tell() % _ALIGNMENT))
+        offset = self._file.tell()
+        for piece in pieces:
+            self._file.write(piece.data)
+        block_size = BLOCK if encoding in CODE_BITS else None
+        self.tensors[name] = StoredWeights(encoding, list(shape), block_size, offset, self._file.tell() - offset)
+
+    def add_vector(self, name: str, values: Floats | None) -> None:
+        if values is not None:
+            self.add(name, VECTOR, values.shape, [np.ascontiguousarray(values, np.float32)])
+
+
+def write(checkpoint: Checkpoint, folder: Path, precision: str, sequence_length: int | None) -> dict[str, Any]:
+    """Lengths are bound at load, so `sequence_length` changes nothing here."""
+    with (folder / WEIGHTS_FILE).open("wb", buffering=1 << 22) as file:
+        weights = WeightsFile(file)
+        for name in track(_in_order_of_use(checkpoint.names), f"Writing {precision} weights"):
+            if len(checkpoint.shape(name)) == 1:
+                weights.add_vector(name, checkpoint.read(name))
+            else:
+                _add_matrix(weights, checkpoint, name, _encoding_for(name, precision))
+    layout = FusedLayout(checkpoint.architecture, weights.tensors)
+    graph = build_graph(layout)
+    (folder / GRAPH_FILE).write_bytes(graph)
+    return {**layout.to_json(), "graph": {"operators": OPERATOR_DOMAIN, "checksum": checksum(graph)}}
+
+
+def _in_order_of_use(names: list[str]) -> list[str]:
+    modules = ["attention_norm", "qkv", "q_norm", "k_norm", "out", "mlp_norm", "gate", "up", "down"]
+
+    def place(name: str) -> tuple[int, int, int]:
+        parts = name.split(".")
+        return (0, int(parts[1]), modules.index(parts[2])) if parts[0] == "layers" else (1, 0, 0)
+
+    return sorted(names, key=place)
+
+
+def _encoding_for(name: str, precision: str) -> str:
+    if precision not in CODE_BITS or name.startswith("layers."):
+        return precision
+    # Position tables are small and only looked up. Four bits in the vocabulary's matrices cost more than they save.
+    return "float32" if name == "positions.weight" else "int8"
+
+
+def _add_matrix(weights: WeightsFile, checkpoint: Checkpoint, name: str, encoding: str) -> None:
+    module = name.removesuffix(".weight")
+    columns = _columns_for(checkpoint, module) if encoding in CODE_BITS else Columns()
+    weights.add_vector(f"{module}.column_scale", columns.scale)
+    weights.add_vector(f"{module}.column_offset", columns.offset)
+    bands = (pack(columns.to_stored(band), encoding) for band in checkpoint.bands(name))
+    try:
+        weights.add(name, encoding, checkpoint.shape(name), bands)
+    except StillshapeError as error:
+        raise StillshapeError(f"Cannot convert {name} to {encoding}: {error}") from None
+
+
+def _columns_for(checkpoint: Checkpoint, module: str) -> Columns:
+    model = checkpoint.architecture
+    if module != ("embedding" if model.tied_head else "head"):
+        return Columns()
+    follows_norm = model.final_norm and not model.projected_embedding
+    scale = scale_for_gains(checkpoint.read("final_norm.weight")) if follows_norm else None
+    return Columns(scale, common_row(checkpoint.bands(f"{module}.weight")))

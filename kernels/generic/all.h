@@ -1,0 +1,16 @@
+/* The kernels, written once. A file in isa/ includes types.h, defines the following, and includes this.
+ *
+ *   KERNELS, NAME             the table to define, and its name
+ *   TILE_ROWS, FLOAT_ROWS     rows in a quantized and in a float tile, at most 6
+ *   TILE_PANELS, ROW_PANELS   panels in a tile of several rows, and of one row (a multiple of the former)
+ *   MANY_REGISTERS            whether there are 32 vector registers
+ *   multiply_add, maximum, load_halves, load_shorts
+ *   quantize_block            32 floats to an InputBlock, for weights of so many bits
+ *   dot_start, dot_step, dot_finish
+ *                             a block's integer dot products. A step takes 8 inputs and two vectors of unsigned weight
+ *                             codes, in which each lane holds 4 codes of one output
+ */
+#include "generic/attention.h"
+#include "generic/linear.h"
+
+const Kernels KERNELS = {NAME, ROW_PANELS, normalize, prepare, multiply, store, attend, read_memory};

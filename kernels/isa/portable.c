@@ -1,0 +1,60 @@
+/* Any little-endian processor: the compiler maps these vectors onto whatever it has. */
+#define KERNELS portable_kernels
+#define NAME "portable"
+enum { LANES = 4, TILE_ROWS = 2, FLOAT_ROWS = 2, TILE_PANELS = 1, ROW_PANELS = 1, MANY_REGISTERS = 0 };
+
+#include "generic/types.h"
+#include "isa/plain_quantize.h"
+
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "model files are little-endian");
+
+typedef int16_t Shorts __attribute__((vector_size(2 * LANES)));
+typedef int16_t Pairs __attribute__((vector_size(4 * LANES)));
+
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
+
+INLINE Floats maximum(Floats a, Floats b) {
+  const Ints first = a > b;
+  return (Floats)((first & (Ints)a) | (~first & (Ints)b));
+}
+
+INLINE Ints load_shorts(const void *from) {
+  Shorts v;
+  memcpy(&v, from, sizeof v);
+  return __builtin_convertvector(v, Ints);
+}
+
+INLINE Floats load_halves(const void *from) {
+  const Ints half = load_shorts(from), size = half & 0x7FFF, subnormal = size < 0x400, special = size >= 0x7C00;
+  const Ints normal = ((size << 13) + ((127 - 15) << 23)) | (special & 0x7F800000);
+  const Ints tiny = (Ints)(__builtin_convertvector(size, Floats) * 0x1p-24f);
+  return (Floats)((half & INT32_MIN) | (subnormal & tiny) | (~subnormal & normal));
+}
+
+/* Each lane's 4 bytes times 4 codes. One product fits in 16 bits: 255 * 127 < 2^15. */
+INLINE Ints dot_four(Words weights, const int8_t *codes) {
+  Ints dot = {0};
+  for (int i = 0; i < 2; i++) {
+    const uint32_t two = (uint16_t)codes[i] | (uint32_t)(uint16_t)codes[i + 2] << 16;
+    const Words products = (Words)((Pairs)(weights >> 8 * i & 0x00FF00FF) * (Pairs)((Words){0} + two));
+    dot += ((Ints)(products << 16) >> 16) + ((Ints)products >> 16);
+  }
+  return dot;
+}
+
+INLINE Ints dot_start(int32_t correction, int bits) {
+  (void)bits;
+  return (Ints){0} + correction;
+}
+
+INLINE Ints dot_step(Ints dot, Words first, Words second, const int8_t *codes, int bits) {
+  (void)bits;
+  return dot + dot_four(first, codes) + dot_four(second, codes + 4);
+}
+
+INLINE Ints dot_finish(Ints dot, int32_t correction, int bits) {
+  (void)correction, (void)bits;
+  return dot;
+}
+
+#include "generic/all.h"

@@ -1,0 +1,91 @@
+/* Embedding: rows of a packed matrix, so that a tied head's matrix serves as the table too. */
+#include <math.h>
+#include <string.h>
+
+#include "operators/operator.h"
+
+enum { IDS, WEIGHTS, LIVE, RESIDUAL, COLUMN_SCALE, COLUMN_OFFSET };
+static const Port inputs[] = {
+    {"ids", INT32_TENSOR},      {"weights", UINT8_TENSOR},      {"live", INT32_TENSOR},
+    {"residual", FLOAT_TENSOR}, {"column_scale", FLOAT_TENSOR}, {"column_offset", FLOAT_TENSOR},
+};
+static const Port outputs[] = {{"y", FLOAT_TENSOR}};
+
+typedef struct {
+  size_t entries, width;
+  Encoding encoding;
+} Settings;
+
+typedef struct {
+  size_t width;
+  Matrix table;
+  const int32_t *ids;
+  const float *residual, *column_scale, *column_offset;
+  float *y;
+} Job;
+
+static void configure(Call *call, void *memory) {
+  Settings *settings = memory;
+  settings->entries = size_attribute(call, "entries", 1, -1);
+  settings->width = size_attribute(call, "width", 1, -1);
+  settings->encoding = encoding_attribute(call, "encoding", -1);
+}
+
+static float read_half(const uint8_t *from) {
+  const int exponent = from[1] >> 2 & 31, fraction = (from[1] & 3) << 8 | from[0];
+  const float size = exponent == 31 ? NAN
+                     : exponent     ? (float)(fraction + 1024) * (float)(1 << exponent) * 0x1p-25f
+                                    : (float)fraction * 0x1p-24f;
+  return from[1] & 128 ? -size : size;
+}
+
+static void decode_row(const Matrix *table, size_t entry, size_t width, float *y) {
+  const Encoding encoding = table->encoding;
+  const uint8_t *panel = table->data + entry / PANEL * panel_bytes(encoding, width);
+  const size_t lane = entry % PANEL;
+  float scale = 0;
+  for (size_t k = 0; k < width; k++) {
+    if (encoding == FLOAT32) {
+      memcpy(y + k, panel + (k * PANEL + lane) * 4, 4);
+    } else if (encoding == FLOAT16) {
+      y[k] = read_half(panel + (k * PANEL + lane) * 2);
+    } else {
+      const uint8_t *block = panel + k / BLOCK * block_bytes(encoding), *codes = block + SCALE_BYTES + lane * 4 + k % 4;
+      const size_t group = k % BLOCK / 4;
+      if (k % BLOCK == 0) scale = read_half(block + lane * 2);
+      const int code = encoding == INT8 ? codes[group * 64] - 128 : (codes[group / 2 * 64] >> group % 2 * 4 & 15) - 8;
+      y[k] = (float)code * scale;
+    }
+  }
+}
+
+static void look_up(void *memory, size_t row) {
+  const Job *job = memory;
+  float *y = job->y + row * job->width;
+  decode_row(&job->table, (size_t)job->ids[row], job->width, y);
+  for (size_t k = 0; k < job->width; k++) {
+    if (job->column_scale) y[k] *= job->column_scale[k];
+    if (job->column_offset) y[k] += job->column_offset[k];
+    if (job->residual) y[k] += job->residual[row * job->width + k];
+  }
+}
+
+static void compute(Call *call, const void *memory) {
+  const Settings *settings = memory;
+  const Tensor ids = shaped_input(call, IDS);
+  require(call, ids.rank == 1, "input ids must have rank 1");
+  const size_t rows = live_rows(call, LIVE, ids.width), width = settings->width;
+  Job job = {.width = width, .ids = ids.data};
+  job.table = matrix_input(call, WEIGHTS, settings->encoding, settings->entries, width);
+  job.residual = sized_input(call, RESIDUAL, ids.width * width);
+  job.column_scale = sized_input(call, COLUMN_SCALE, width);
+  job.column_offset = sized_input(call, COLUMN_OFFSET, width);
+  job.y = matrix_output(call, ids.width, width);
+  for (size_t row = 0; row < rows && !call->fault; row++)
+    require(call, job.ids[row] >= 0 && (size_t)job.ids[row] < settings->entries, "id %d is outside the table of %zu",
+            job.ids[row], settings->entries);
+  if (!call->fault) parallel_for(call, rows, look_up, &job);
+}
+
+const Operator embedding_operator = {"Embedding", inputs,           outputs,   COUNT(inputs), LIVE,
+                                     1,           sizeof(Settings), configure, compute};

@@ -1,0 +1,157 @@
+#include "operators/operator.h"
+
+#include <math.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+bool require(Call *call, bool holds, const char *format, ...) {
+  if (!holds && !call->fault) {
+    char message[256];
+    const int used = snprintf(message, sizeof message, "%s: ", call->definition->name);
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(message + used, sizeof message - (size_t)used, format, arguments);
+    va_end(arguments);
+    call->fault = ort.CreateStatus(INVALID_ARGUMENT, message);
+  }
+  return !call->fault;
+}
+
+static bool succeeded(Call *call, Status *status) {
+  if (status && call->fault)
+    ort.ReleaseStatus(status);
+  else if (status)
+    call->fault = status;
+  return !call->fault;
+}
+
+static bool found(Status *status) {
+  if (status) ort.ReleaseStatus(status);
+  return !status;
+}
+
+size_t size_attribute(Call *call, const char *name, int64_t minimum, int64_t fallback) {
+  int64_t value;
+  if (!found(ort.KernelInfoGetAttribute_int64(call->info, name, &value))) value = fallback;
+  return require(call, minimum <= value && value <= MAX_SIZE, "attribute %s is missing or out of range", name)
+             ? (size_t)value
+             : 1;
+}
+
+float float_attribute(Call *call, const char *name, float fallback) {
+  float value;
+  if (!found(ort.KernelInfoGetAttribute_float(call->info, name, &value))) value = fallback;
+  require(call, isfinite(value) && value >= 0, "attribute %s is missing or out of range", name);
+  return value;
+}
+
+int choice_attribute(Call *call, const char *name, const char *const *choices, size_t count, int fallback) {
+  char text[32] = "";
+  size_t size = sizeof text;
+  if (!found(ort.KernelInfoGetAttribute_string(call->info, name, text, &size)) && size == sizeof text && fallback >= 0)
+    return fallback; /* absent; a value that is too long changes `size` */
+  for (size_t i = 0; i < count; i++)
+    if (!strcmp(text, choices[i])) return (int)i;
+  require(call, false, "attribute %s is missing or has an unknown value", name);
+  return 0;
+}
+
+Encoding encoding_attribute(Call *call, const char *name, int fallback) {
+  static const char *const names[] = {[FLOAT32] = "float32", [FLOAT16] = "float16", [INT8] = "int8", [INT4] = "int4"};
+  return (Encoding)choice_attribute(call, name, names, COUNT(names), fallback);
+}
+
+Norm norm_attributes(Call *call) {
+  static const char *const names[] = {[NO_NORM] = "none", [LAYER_NORM] = "layer", [RMS_NORM] = "rms"};
+  const NormKind kind = (NormKind)choice_attribute(call, "norm", names, COUNT(names), NO_NORM);
+  return (Norm){.kind = kind, .epsilon = float_attribute(call, "epsilon", kind == NO_NORM ? 0 : -1)};
+}
+
+static const Value *input_value(Call *call, size_t index) {
+  size_t count = 0;
+  const Value *value = NULL;
+  if (!call->fault && succeeded(call, ort.KernelContext_GetInputCount(call->context, &count)) && index < count)
+    succeeded(call, ort.KernelContext_GetInput(call->context, index, &value));
+  const bool optional = index >= call->definition->required_inputs;
+  return require(call, value || optional, "input %s is missing", call->definition->inputs[index].name) ? value : NULL;
+}
+
+static void *data_of(Call *call, const Value *value, ElementType type) {
+  void *data = NULL;
+  succeeded(call, ort.GetTensorMutableData(value, &data));
+  require(call, type == UINT8_TENSOR || (uintptr_t)data % 4 == 0, "a tensor is not aligned");
+  return data;
+}
+
+Tensor shaped_input(Call *call, size_t index) {
+  const Tensor harmless = {.rank = 1, .rows = 1, .width = 1};
+  const Port *port = &call->definition->inputs[index];
+  const Value *value = input_value(call, index);
+  Tensor tensor = {.rows = 1};
+  ShapeInfo *info;
+  if (!value || !succeeded(call, ort.GetTensorTypeAndShape(value, &info))) return harmless;
+  if (succeeded(call, ort.GetDimensionsCount(info, &tensor.rank)) &&
+      require(call, tensor.rank >= 1 && tensor.rank <= MAX_RANK, "input %s has rank %zu", port->name, tensor.rank))
+    succeeded(call, ort.GetDimensions(info, tensor.shape, tensor.rank));
+  ort.ReleaseTensorTypeAndShapeInfo(info);
+  for (size_t axis = 0; axis < tensor.rank && !call->fault; axis++) {
+    const int64_t size = tensor.shape[axis];
+    require(call, size >= 1 && size <= MAX_SIZE, "input %s has a dimension of %lld", port->name, (long long)size);
+    if (axis) tensor.rows *= tensor.width;
+    tensor.width = (size_t)size;
+  }
+  tensor.data = data_of(call, value, port->type);
+  return call->fault ? harmless : tensor;
+}
+
+const void *sized_input(Call *call, size_t index, size_t count) {
+  const Port *port = &call->definition->inputs[index];
+  const Value *value = input_value(call, index);
+  size_t bytes = 0;
+  if (!value || !succeeded(call, ort.GetTensorSizeInBytes(value, &bytes))) return NULL;
+  const size_t actual = port->type == UINT8_TENSOR ? bytes : bytes / 4;
+  const void *data = data_of(call, value, port->type);
+  return require(call, actual == count, "input %s has %zu elements, not %zu", port->name, actual, count) ? data : NULL;
+}
+
+size_t live_rows(Call *call, size_t index, size_t rows) {
+  const int32_t *live = sized_input(call, index, 1);
+  if (!live) return call->fault ? 0 : rows;
+  return require(call, *live >= 0 && (size_t)*live <= rows, "%d of %zu rows are live", *live, rows) ? (size_t)*live : 0;
+}
+
+Norm norm_inputs(Call *call, Norm norm, size_t index, size_t width) {
+  norm.weight = sized_input(call, index, width);
+  norm.bias = sized_input(call, index + 1, width);
+  const bool agree = norm.weight ? norm.kind != NO_NORM : norm.kind == NO_NORM && !norm.bias;
+  require(call, agree, "input %s and attribute norm must come together", call->definition->inputs[index].name);
+  return norm;
+}
+
+Matrix matrix_input(Call *call, size_t index, Encoding encoding, size_t outputs, size_t inputs) {
+  const size_t bytes = divide_up(outputs, PANEL) * panel_bytes(encoding, inputs);
+  return (Matrix){.data = sized_input(call, index, bytes), .encoding = encoding};
+}
+
+void *output_like(Call *call, size_t index, const Tensor *like, size_t width) {
+  Tensor tensor = *like;
+  tensor.shape[tensor.rank - 1] = (int64_t)width;
+  size_t count = 0;
+  Value *value = NULL;
+  if (!call->fault && succeeded(call, ort.KernelContext_GetOutputCount(call->context, &count)) && index < count)
+    succeeded(call, ort.KernelContext_GetOutput(call->context, index, tensor.shape, tensor.rank, &value));
+  const Port *port = &call->definition->outputs[index];
+  return require(call, value, "output %s is missing", port->name) ? data_of(call, value, port->type) : NULL;
+}
+
+float *matrix_output(Call *call, size_t rows, size_t width) {
+  return output_like(call, 0, &(Tensor){.rank = 2, .shape = {(int64_t)rows}}, width);
+}
+
+void parallel_for(Call *call, size_t tasks, void (*run)(void *job, size_t task), void *job) {
+  if (tasks == 1)
+    run(job, 0);
+  else if (tasks)
+    succeeded(call, ort.KernelContext_ParallelFor(call->context, run, tasks, 0, job));
+}

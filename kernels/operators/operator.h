@@ -1,0 +1,69 @@
+/* What an operator is, and the checked access through which it reads its attributes and tensors.
+ *
+ * A Call remembers its first fault. After one, the accessors return harmless values, so an operator fetches all that
+ * it needs, looks at `fault` once, and only then computes. */
+#pragma once
+
+#include "kernels.h"
+#include "operators/ort_api.h"
+
+enum { MAX_RANK = 8, MAX_SIZE = 1 << 24 }; /* products of two sizes, and sums of a few, cannot overflow */
+
+typedef struct Operator Operator;
+
+typedef struct {
+  const Operator *definition;
+  const Kernels *kernels;
+  const KernelInfo *info; /* while attributes are read */
+  Context *context;       /* while computing */
+  Status *fault;
+} Call;
+
+typedef struct {
+  const char *name;
+  ElementType type;
+} Port;
+
+struct Operator {
+  const char *name;
+  const Port *inputs, *outputs;
+  size_t input_count, required_inputs, output_count, settings_bytes;
+  void (*configure)(Call *, void *settings);
+  void (*compute)(Call *, const void *settings);
+};
+
+extern const Operator attention_operator, embedding_operator, linear_operator, norm_operator, pick_operator,
+    rotation_operator;
+
+#define COUNT(array) (sizeof(array) / sizeof *(array))
+
+__attribute__((format(printf, 3, 4))) bool require(Call *, bool holds, const char *format, ...);
+
+/* Attributes. A negative fallback means that the attribute is required. */
+size_t size_attribute(Call *, const char *name, int64_t minimum, int64_t fallback);
+float float_attribute(Call *, const char *name, float fallback);
+int choice_attribute(Call *, const char *name, const char *const *choices, size_t count, int fallback);
+Encoding encoding_attribute(Call *, const char *name, int fallback);
+Norm norm_attributes(Call *);
+
+/* Any tensor, seen as [rows, width], where width is its last dimension. */
+typedef struct {
+  void *data;
+  size_t rank, rows, width;
+  int64_t shape[MAX_RANK];
+} Tensor;
+
+Tensor shaped_input(Call *, size_t index);
+/* An input that must have `count` elements, whatever its shape. NULL if it is optional and absent. */
+const void *sized_input(Call *, size_t index, size_t count);
+/* How many of `rows` rows are in use, by the optional input at `index`. The others are neither read nor written. */
+size_t live_rows(Call *, size_t index, size_t rows);
+/* Completes a norm from its weight at `index` and its bias at `index + 1`. */
+Norm norm_inputs(Call *, Norm settings, size_t index, size_t width);
+Matrix matrix_input(Call *, size_t index, Encoding, size_t outputs, size_t inputs);
+/* An output shaped like `like`, but `width` wide. */
+void *output_like(Call *, size_t index, const Tensor *like, size_t width);
+/* A float output of [rows, width]. */
+float *matrix_output(Call *, size_t rows, size_t width);
+
+void parallel_for(Call *, size_t tasks, void (*run)(void *job, size_t task), void *job);

@@ -1,0 +1,106 @@
+/* Presenting the operators to ONNX Runtime. */
+#include <pthread.h>
+#include <stdlib.h>
+
+#include "operators/operator.h"
+
+/* The name holds the operators' version: OPERATOR_DOMAIN in graph_tools/fused/layout.py. */
+#define DOMAIN_NAME "ai.stillshape.v1"
+
+Runtime ort;
+
+typedef struct {
+  CustomOp table;
+  const Operator *definition;
+} Registered;
+
+typedef struct {
+  const Operator *definition;
+  const Kernels *kernels;
+  max_align_t settings[];
+} Node;
+
+static const Operator *definition_of(const CustomOp *op) { return ((const Registered *)op)->definition; }
+static const char *get_name(const CustomOp *op) { return definition_of(op)->name; }
+static size_t input_count(const CustomOp *op) { return definition_of(op)->input_count; }
+static size_t output_count(const CustomOp *op) { return definition_of(op)->output_count; }
+static ElementType input_type(const CustomOp *op, size_t i) { return definition_of(op)->inputs[i].type; }
+static ElementType output_type(const CustomOp *op, size_t i) { return definition_of(op)->outputs[i].type; }
+static int is_optional(const CustomOp *op, size_t i) { return i >= definition_of(op)->required_inputs; }
+
+static const char *on_the_cpu(const CustomOp *op) {
+  (void)op;
+  return NULL;
+}
+
+/* Zero is both "required" and "default memory". */
+static int zero(const CustomOp *op, size_t i) {
+  (void)op, (void)i;
+  return 0;
+}
+
+static Status *create(const CustomOp *op, const void *api, const KernelInfo *info, void **result) {
+  (void)api;
+  Call call = {.definition = definition_of(op), .kernels = choose_kernels(), .info = info};
+  Node *node = calloc(1, sizeof *node + call.definition->settings_bytes);
+  require(&call, call.kernels, "this processor cannot run the kernels that STILLSHAPE_ISA names");
+  if (require(&call, node, "out of memory")) {
+    node->definition = call.definition;
+    node->kernels = call.kernels;
+    if (call.definition->configure) call.definition->configure(&call, node->settings);
+  }
+  if (call.fault) free(node);
+  *result = call.fault ? NULL : node;
+  return call.fault;
+}
+
+static Status *compute(void *kernel, Context *context) {
+  const Node *node = kernel;
+  Call call = {.definition = node->definition, .kernels = node->kernels, .context = context};
+  node->definition->compute(&call, node->settings);
+  return call.fault;
+}
+
+static Status *create_domain(const AnyFunction *functions, Domain **domain) {
+  static const Operator *const operators[] = {&attention_operator, &embedding_operator, &linear_operator,
+                                              &norm_operator,      &pick_operator,      &rotation_operator};
+  static Registered registered[COUNT(operators)];
+#define LOOK_UP(name, position, result, parameters) ort.name = (result(*) parameters)functions[position];
+  API_FUNCTIONS(LOOK_UP)
+  Status *status = ort.CreateCustomOpDomain(DOMAIN_NAME, domain);
+  for (size_t i = 0; i < COUNT(operators) && !status; i++) {
+    registered[i].definition = operators[i];
+    registered[i].table = (CustomOp){
+        .version = CUSTOM_OP_VERSION,
+        .GetName = get_name,
+        .GetExecutionProviderType = on_the_cpu,
+        .GetInputType = input_type,
+        .GetInputTypeCount = input_count,
+        .GetOutputType = output_type,
+        .GetOutputTypeCount = output_count,
+        .KernelDestroy = free,
+        .GetInputCharacteristic = is_optional,
+        .GetOutputCharacteristic = zero,
+        .GetInputMemoryType = zero,
+        .CreateKernelV2 = create,
+        .KernelComputeV2 = compute,
+    };
+    status = ort.CustomOpDomain_Add(*domain, &registered[i].table);
+  }
+  if (status) *domain = NULL;
+  return status;
+}
+
+EXPORT Status *RegisterCustomOps(SessionOptions *options, const ApiBase *base) {
+  static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+  static Domain *domain; /* shared by all sessions, and never released */
+  const AnyFunction *functions = base->GetApi(API_VERSION);
+  if (!functions) {
+    Status *(*create_status)(int, const char *) = (Status * (*)(int, const char *)) base->GetApi(1)[0];
+    return create_status(INVALID_ARGUMENT, "Stillshape's kernels need ONNX Runtime 1.23 or newer");
+  }
+  pthread_mutex_lock(&lock);
+  Status *status = domain ? NULL : create_domain(functions, &domain);
+  pthread_mutex_unlock(&lock);
+  return status ? status : ort.AddCustomOpDomain(options, domain);
+}

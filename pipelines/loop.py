@@ -1,0 +1,131 @@
+"""The one generation loop: schedule, run, record. It has no thread of its own: whoever waits for a result drives it."""
+
+import ctypes
+import os
+import threading
+import weakref
+from collections.abc import Callable
+
+from stillshape.arrays import Floats
+from stillshape.errors import StillshapeError
+from stillshape.pipelines.engines.protocol import Engine, Segment
+from stillshape.pipelines.requests import Request
+from stillshape.pipelines.scheduler import Scheduler
+
+
+class GenerationLoop:
+    """Every step serves all requests, whichever thread runs it, so calls from several threads share batches."""
+
+    def __init__(self, open_engine: Callable[[], Engine]) -> None:
+        self._open_engine = open_engine
+        self._closed = False
+        self._turn_ended = threading.Condition()
+        self._driver: object = None  # marks the call that is running a step
+        self._engine: Engine | None = None
+        self._start()
+        _LOOPS.add(self)
+
+    def _start(self) -> None:
+        engine = self._open_engine()
+        self.capacity = engine.capacity
+        self.scheduler = Scheduler(engine.capacity, engine.copy_prefix)
+        self._engine = engine
+
+    def submit(self, request: Request) -> None:
+        with self._turn_ended:
+            if self._closed:
+                raise StillshapeError("This pipeline is closed.")
+            if self._engine is None:
+                self._start()
+            self.scheduler.waiting.append(request)
+
+    def run_until(self, done: Callable[[], object]) -> None:
+        """Run steps, or wait on the thread that is running them, until `done()` is true."""
+        this_call = object()
+        try:
+            while not done():
+                with self._turn_ended:
+                    if self._driver is not None:
+                        self._turn_ended.wait(1)
+                        continue
+                    self._driver = this_call
+                if not done():
+                    self._step()
+                self._end_turn(this_call)
+        finally:
+            self._end_turn(this_call)
+
+    def close(self) -> None:
+        with self._turn_ended:
+            self._closed = True
+            self._turn_ended.wait_for(lambda: self._driver is None)
+            engine = self._abandon("The pipeline was closed.")
+        if engine:
+            engine.close()
+
+    def _end_turn(self, call: object) -> None:
+        if self._driver is call:
+            with self._turn_ended:
+                self._driver = None
+                self._turn_ended.notify_all()
+
+    def _step(self) -> None:
+        if self._engine is None or self._closed:
+            raise StillshapeError("This pipeline is closed.")
+        step = self.scheduler.schedule()
+        if not step:
+            return
+        segments = [segment for _, segment in step]
+        try:
+            logits = self._engine.step(segments)
+        except Exception as error:
+            for request, _ in step:
+                request.fail(error)
+            return
+        self.scheduler.record(segments)
+        for request, segment in step:
+            _deliver(request, segment, logits[: segment.logit_rows])
+            logits = logits[segment.logit_rows :]
+        self.scheduler.release_finished()
+
+    def _abandon(self, reason: str) -> Engine | None:
+        """Fail every request, and hand over the engine."""
+        for request in [*self.scheduler.waiting, *(slot.request for slot in self.scheduler.slots)]:
+            if request:
+                request.fail(StillshapeError(reason))
+        engine, self._engine = self._engine, None
+        self.scheduler = Scheduler(self.capacity, lambda source, target, length: None)
+        return engine
+
+    def _after_fork(self) -> None:
+        self._turn_ended, self._driver = threading.Condition(), None
+        if self._engine:
+            # Its threads did not survive the fork, and freeing it would wait for them for ever.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._engine))
+        self._abandon("This request began before a fork, and belongs to the parent process.")
+
+
+def _deliver(request: Request, segment: Segment, rows: Floats) -> None:
+    """Rows after a drafted token count only while the request has chosen that same token."""
+    first = len(segment.token_ids) - len(rows)
+    try:
+        for index, row in enumerate(rows, first):
+            if request.finished or request.token_ids[segment.start + index] != segment.token_ids[index]:
+                break
+            request.receive(row)
+    except Exception as error:
+        request.fail(error)
+    except BaseException:  # Ctrl-C: this request may be half updated, and may be another thread's
+        request.fail(StillshapeError("Generation was interrupted."))
+        raise
+
+
+_LOOPS: "weakref.WeakSet[GenerationLoop]" = weakref.WeakSet()
+
+
+def _leave_engines_to_parent() -> None:
+    for loop in list(_LOOPS):
+        loop._after_fork()
+
+
+os.register_at_fork(after_in_child=_leave_engines_to_parent)

@@ -1,0 +1,101 @@
+"""Generation options, and their checks."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from stillshape.errors import StillshapeError, check_choice, check_integer
+
+_SAMPLING = ("sampling_temperature", "top_k", "top_p", "min_p", "seed")
+_LENGTHS = ("num_tokens_to_generate", "max_new_tokens")
+
+
+@dataclass(frozen=True)
+class GenerationOptions:
+    deterministic: bool = True
+    sampling_temperature: float = 1.0
+    top_k: int = 0  # 0 keeps all
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int | None = None
+    num_tokens_to_generate: int | None = None
+    max_new_tokens: int | None = None
+    stop: tuple[str, ...] = ()
+    repetition_penalty: float = 1.0
+    logprobs: int | None = None  # how many of the likeliest tokens to report
+    speculate: bool | None = None  # None: on where the engine is exact
+    reuse_prefix: bool | None = None
+
+    def updated(self, given: Mapping[str, Any]) -> "GenerationOptions":
+        """These options under `given`. A value of None means the built-in default."""
+        changes: dict[str, Any] = {}
+        for name, value in given.items():
+            check = _CHECKS[check_choice("option", name, _CHECKS)]
+            changes[name] = getattr(GenerationOptions, name) if value is None else check(name, value)
+        lengths = [name for name in _LENGTHS if changes.get(name)]
+        if len(lengths) > 1:
+            raise StillshapeError("Give num_tokens_to_generate (exactly) or max_new_tokens (at most), not both.")
+        return dataclasses.replace(self, **(dict.fromkeys(_LENGTHS) if lengths else {}) | changes)
+
+    def for_call(self, given: Mapping[str, Any]) -> "GenerationOptions":
+        options = self.updated(given)
+        ignored = [name for name in _SAMPLING if given.get(name) is not None]
+        if options.deterministic and ignored:
+            raise StillshapeError(
+                f"{', '.join(ignored)} would have no effect while deterministic is True. "
+                "Pass deterministic=False to sample."
+            )
+        return options
+
+
+def _flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise StillshapeError(f"{name} must be True or False, not {value!r}.")
+    return value
+
+
+def _number(holds: Callable[[float], bool], wanted: str) -> Callable[[str, Any], float]:
+    def check(name: str, value: Any) -> float:
+        is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+        if not (is_number and abs(value) < 1e300 and math.isfinite(value) and holds(value)):
+            raise StillshapeError(f"{name} must be a number {wanted}, not {value!r}.")
+        return float(value)
+
+    return check
+
+
+def _natural(name: str, value: object) -> int:
+    return check_integer(name, value, minimum=0)
+
+
+def _top_count(name: str, value: object) -> int | None:
+    if isinstance(value, bool):
+        return 0 if value else None
+    return _natural(name, value)
+
+
+def _stop_strings(name: str, value: object) -> tuple[str, ...]:
+    strings = [value] if isinstance(value, str) else value
+    if not isinstance(strings, list | tuple) or not all(isinstance(text, str) and text for text in strings):
+        raise StillshapeError(f"{name} must be a string or a list of strings, none empty, not {value!r}.")
+    return tuple(strings)
+
+
+_CHECKS: dict[str, Callable[[str, Any], Any]] = {
+    "deterministic": _flag,
+    "sampling_temperature": _number(lambda value: value > 0, "above 0 (for greedy text, use deterministic=True)"),
+    "top_k": _natural,
+    "top_p": _number(lambda value: 0 <= value <= 1, "from 0 to 1"),
+    "min_p": _number(lambda value: 0 <= value <= 1, "from 0 to 1"),
+    "seed": _natural,
+    "num_tokens_to_generate": check_integer,
+    "max_new_tokens": check_integer,
+    "stop": _stop_strings,
+    "repetition_penalty": _number(lambda value: 1e-6 <= value <= 1e6, "from 1e-6 to 1e6"),
+    "logprobs": _top_count,
+    "speculate": _flag,
+    "reuse_prefix": _flag,
+}

@@ -1,0 +1,161 @@
+"""The work that shares an engine: sequences that want logits, and what each does with them."""
+
+import math
+import secrets
+import time
+from collections import deque
+from collections.abc import Sequence
+
+import numpy as np
+
+from stillshape.arrays import Floats
+from stillshape.errors import StillshapeError
+from stillshape.pipelines import sampling
+from stillshape.pipelines.detokenizing import Detokenizer
+from stillshape.pipelines.options import GenerationOptions
+from stillshape.pipelines.results import FinishReason, Generation, Timings, Token, TokenLogprob
+from stillshape.pipelines.speculation import Drafter
+from stillshape.pipelines.stopping import StopFilter
+from stillshape.pipelines.tokenizer import Tokenizer
+
+
+class Request:
+    """What the scheduler sees. Other threads only read it, or end it with `cancel` or `fail`."""
+
+    def __init__(self, token_ids: Sequence[int], next_logits: int, reuse_prefix: bool) -> None:
+        self.token_ids = list(token_ids)
+        self.next_logits = next_logits  # the first position whose logits it has yet to receive
+        self.reuse_prefix = reuse_prefix
+        self.finished = False
+        self.error: Exception | None = None
+
+    @property
+    def paused(self) -> bool:
+        """Nobody is waiting for more. It is not run, and may lose its slot until somebody is."""
+        return False
+
+    def admitted(self, cached_tokens: int) -> None:
+        """It has been given a slot that holds so many of its tokens."""
+
+    def draft(self, limit: int) -> list[int]:
+        """Guesses at its next tokens."""
+        return []
+
+    def receive(self, logits: Floats) -> None:
+        """Take the logits at `next_logits`, and advance that. They are valid only during the call."""
+        raise NotImplementedError
+
+    def cancel(self) -> None:
+        self.finished = True
+
+    def fail(self, error: Exception) -> None:
+        if not self.finished:
+            self.error, self.finished = error, True
+
+
+class LogitsRequest(Request):
+    def __init__(self, token_ids: Sequence[int], vocabulary: int) -> None:
+        super().__init__(token_ids, 0, reuse_prefix=False)
+        self.logits: Floats = np.empty((len(token_ids), vocabulary), np.float32)
+
+    def receive(self, logits: Floats) -> None:
+        self.logits[self.next_logits] = logits
+        self.next_logits += 1
+        if self.next_logits == len(self.token_ids):
+            self.finished = True
+
+
+class GenerationRequest(Request):
+    """Puts an item in `unread` for each new token. With a `backlog`, it pauses while so many lie there."""
+
+    def __init__(
+        self,
+        prompt_ids: Sequence[int],
+        options: GenerationOptions,
+        tokenizer: Tokenizer,
+        end_token_ids: list[int],
+        sequence_length: int,
+        backlog: int | None = None,
+    ) -> None:
+        super().__init__(prompt_ids, len(prompt_ids) - 1, bool(options.reuse_prefix))
+        self.unread: deque[Token] = deque()
+        self.generation: Generation | None = None
+        self._options = options
+        self._backlog = backlog
+        self._end_token_ids = end_token_ids
+        self._prompt_tokens = len(prompt_ids)
+        self._asked = options.num_tokens_to_generate or options.max_new_tokens
+        self._most_tokens = min(self._prompt_tokens + (self._asked or sequence_length), sequence_length)
+        self._seed = secrets.randbits(64) if options.seed is None else options.seed
+        self._seen = set(prompt_ids)
+        self._detokenizer = Detokenizer(tokenizer, prompt_ids)
+        self._stop_filter = StopFilter(options.stop)
+        self._drafter = Drafter() if options.speculate else None
+        self._pieces: list[str] = []
+        self._logprobs: list[TokenLogprob] = []
+        self._cached_tokens = 0
+        self._admitted_at = self._first_token_at = 0.0
+
+    @property
+    def paused(self) -> bool:
+        return self._backlog is not None and len(self.unread) >= self._backlog
+
+    def admitted(self, cached_tokens: int) -> None:
+        if not self._admitted_at:
+            self._admitted_at, self._cached_tokens = time.perf_counter(), cached_tokens
+
+    def draft(self, limit: int) -> list[int]:
+        limit = min(limit, self._most_tokens - len(self.token_ids) - 1)
+        return self._drafter.draft(self.token_ids, limit) if self._drafter and limit > 0 else []
+
+    def receive(self, logits: Floats) -> None:
+        token_id = self._choose(logits)
+        self._first_token_at = self._first_token_at or time.perf_counter()
+        self.token_ids.append(token_id)
+        self._seen.add(token_id)
+        self.next_logits += 1
+        logprob = None
+        if self._options.logprobs is not None:
+            logprob = sampling.logprob_of(logits, token_id, self._options.logprobs)
+            self._logprobs.append(logprob)
+        reason = self._reason_to_finish(token_id)
+        piece = self._detokenizer.push(None if reason == "stop" else token_id, last=bool(reason))
+        text = self._stop_filter.push(piece, last=bool(reason))
+        self._pieces.append(text)
+        if reason := "stop" if self._stop_filter.stopped else reason:
+            self.generation = self._summarize(reason)
+        self.unread.append(Token(token_id, text, logprob, self.generation))
+        if reason:
+            self.finished = True
+
+    def _choose(self, logits: Floats) -> int:
+        options = self._options
+        if options.repetition_penalty != 1 or options.num_tokens_to_generate:
+            logits = logits.copy()
+        if options.repetition_penalty != 1:
+            sampling.penalize_repeats(logits, self._seen, options.repetition_penalty)
+        if options.num_tokens_to_generate:
+            logits[self._end_token_ids] = -np.inf
+        likeliest = int(logits.argmax())  # the first NaN, if there is one
+        if not math.isfinite(logits[likeliest]):
+            raise StillshapeError("The model's logits are not finite: its weights are damaged, or it has overflowed.")
+        if options.deterministic:
+            return likeliest
+        return sampling.sample(logits, options, sampling.uniform(self._seed, len(self._pieces)))
+
+    def _reason_to_finish(self, token_id: int) -> FinishReason | None:
+        if token_id in self._end_token_ids:
+            return "stop"
+        if len(self.token_ids) - self._prompt_tokens == self._asked:
+            return "length"
+        return "capacity" if len(self.token_ids) == self._most_tokens else None
+
+    def _summarize(self, reason: FinishReason) -> Generation:
+        timings = Timings(
+            prompt_tokens=self._prompt_tokens,
+            cached_tokens=self._cached_tokens,
+            prompt_seconds=self._first_token_at - self._admitted_at,
+            generation_seconds=time.perf_counter() - self._first_token_at,
+        )
+        logprobs = None if self._options.logprobs is None else self._logprobs
+        return Generation("".join(self._pieces), self.token_ids[self._prompt_tokens :], reason, logprobs, timings)

@@ -1,0 +1,3 @@
+from stillshape.cli import main
+
+main()

@@ -1,0 +1,35 @@
+"""Arguments that several commands share."""
+
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from stillshape.errors import StillshapeError
+
+Model = Annotated[str, Argument(metavar="MODEL", help="A Hugging Face id, a checkpoint or a converted folder.")]
+Engine = Annotated[str, Option("--engine", help="What runs the model.")]
+Precision = Annotated[str | None, Option("--precision", help="int8, int4, float16 or float32.")]
+SequenceLength = Annotated[int | None, Option("--sequence-length", help="Prompt plus new tokens.")]
+Threads = Annotated[int | None, Option("--threads", help="Default: the cores that this process may use.")]
+Slots = Annotated[int | None, Option("--slots", help="Sequences decoded at once. Default: up to 8.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
+
+MaxNewTokens = Annotated[
+    int | None, Option("--max-new-tokens", help="Default: until the text ends or fills the length.")
+]
+Temperature = Annotated[float, Option("--temperature", help="0 is greedy; above 0 samples.")]
+TopK = Annotated[int | None, Option("--top-k", help="Sample from this many likeliest tokens.")]
+TopP = Annotated[float | None, Option("--top-p", help="Sample from the likeliest tokens of this total probability.")]
+MinP = Annotated[float | None, Option("--min-p", help="Drop tokens below this share of the top probability.")]
+Seed = Annotated[int | None, Option("--seed", help="Makes sampling repeatable.")]
+RepetitionPenalty = Annotated[float | None, Option("--repetition-penalty", help="Above 1 discourages repeats.")]
+Stop = Annotated[list[str] | None, Option("--stop", help="End before this text. May be repeated.")]
+Stats = Annotated[bool, Option("--stats", help="Report load time and speed on standard error.")]
+
+
+def sampling_options(temperature: float, **filters: float | None) -> dict[str, Any]:
+    if temperature != 0:
+        return {"deterministic": False, "sampling_temperature": temperature, **filters}
+    if unused := [f"--{name.replace('_', '-')}" for name, value in filters.items() if value is not None]:
+        raise StillshapeError(f"{', '.join(unused)} would have no effect on greedy text. Add --temperature to sample.")
+    return {}

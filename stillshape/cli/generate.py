@@ -1,0 +1,68 @@
+import dataclasses
+import json
+import os
+import sys
+import time
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import stillshape
+from stillshape.cli import arguments
+from stillshape.cli.printing import describe_speed, print_stream
+from stillshape.console import notice
+from stillshape.errors import StillshapeError
+from stillshape.files import decode_text, read_text
+from stillshape.pipelines.engines import DEFAULT_ENGINE
+
+
+def generate(
+    model: arguments.Model,
+    prompt: Annotated[str | None, Argument(help="The text to continue. Omit it, or give -, to read stdin.")] = None,
+    prompt_file: Annotated[Path | None, Option("--prompt-file", help="Read the prompt from this file.")] = None,
+    max_new_tokens: arguments.MaxNewTokens = None,
+    temperature: arguments.Temperature = 0.0,
+    top_k: arguments.TopK = None,
+    top_p: arguments.TopP = None,
+    min_p: arguments.MinP = None,
+    seed: arguments.Seed = None,
+    repetition_penalty: arguments.RepetitionPenalty = None,
+    stop: arguments.Stop = None,
+    engine: arguments.Engine = DEFAULT_ENGINE,
+    precision: arguments.Precision = None,
+    sequence_length: arguments.SequenceLength = None,
+    threads: arguments.Threads = None,
+    stats: arguments.Stats = False,
+    as_json: arguments.Json = False,
+) -> None:
+    """Continue a prompt, printing the new text as it is written."""
+    options = arguments.sampling_options(temperature, top_k=top_k, top_p=top_p, min_p=min_p, seed=seed)
+    options |= {"max_new_tokens": max_new_tokens, "repetition_penalty": repetition_penalty, "stop": stop}
+    text = _read_prompt(prompt, prompt_file)
+    began = time.perf_counter()
+    with stillshape.TextGenerationPipeline(
+        model, engine, sequence_length, precision=precision, num_threads=threads, slots=1, **options
+    ) as pipe:
+        load_seconds = time.perf_counter() - began
+        if as_json:
+            generation = pipe(text).generations[0]
+            print(json.dumps({"prompt": text, **dataclasses.asdict(generation), "load_seconds": load_seconds}))
+        else:
+            generation = print_stream(pipe.stream(text))
+    if stats:
+        notice(f"load {load_seconds:.2f} s, {describe_speed(generation)}")
+
+
+def _read_prompt(prompt: str | None, file: Path | None) -> str:
+    if file and prompt is not None:
+        raise StillshapeError("Give the prompt as an argument or with --prompt-file, not both.")
+    if file:
+        text = read_text(file.expanduser())
+    elif prompt is None and sys.stdin.isatty():
+        raise StillshapeError("No prompt. Give it as an argument, with --prompt-file or on standard input.")
+    elif prompt is None or prompt == "-":
+        text = decode_text(sys.stdin.buffer.read(), "Standard input")
+    else:  # under a C locale, Python leaves an argument's other bytes undecoded
+        return decode_text(os.fsencode(prompt), "The prompt") if sys.getfilesystemencoding() == "ascii" else prompt
+    return text.removesuffix("\n")  # editors and `echo` add one that nobody meant

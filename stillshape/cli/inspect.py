@@ -1,0 +1,44 @@
+import json
+import re
+from typing import Any
+
+import stillshape
+from stillshape.cli import arguments
+from stillshape.console import format_bytes
+
+
+def inspect(
+    model: arguments.Model,
+    precision: arguments.Precision = None,
+    sequence_length: arguments.SequenceLength = None,
+    slots: arguments.Slots = None,
+    as_json: arguments.Json = False,
+) -> None:
+    """Show a model's inputs, outputs, precision, size, memory needed and kernel."""
+    report = stillshape.inspect(model, precision=precision, sequence_length=sequence_length, slots=slots)
+    if as_json:
+        print(json.dumps(report, indent=2))
+        return
+    for key, value in report.items():
+        label = key.replace("_bytes", "").replace("_", " ")
+        for line in _tensor_lines(value) if key in ("inputs", "outputs") else [_format(key, value)]:
+            print(f"{label:<20}{line}")
+            label = ""
+
+
+def _format(key: str, value: Any) -> str:
+    if "_bytes" in key:
+        return format_bytes(value)
+    if isinstance(value, dict):
+        return ", ".join(f"{name}: {entry}" for name, entry in value.items())
+    return f"{value:,}" if key == "parameters" else str(value)
+
+
+def _tensor_lines(tensors: list[dict[str, Any]]) -> list[str]:
+    """Tensors that differ only in their layer's number share a line."""
+    counts: dict[str, int] = {}
+    for tensor in tensors:
+        name = re.sub(r"\.\d+", ".N", tensor["name"])
+        line = f"{name:<26}{tensor['dtype']} {tensor['shape']}"
+        counts[line] = counts.get(line, 0) + 1
+    return [f"{line} x {count}" if count > 1 else line for line, count in counts.items()]
