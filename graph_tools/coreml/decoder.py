@@ -1,0 +1,216 @@
+"""The plain decoder of patches/description.py as MIL operators.
+
+T is the tokens of a call and S the cache's length. Every shape and every slice is fixed.
+"""
+
+from typing import Any, Protocol
+
+import numpy as np
+
+from stillshape.graph_tools.checkpoint.reader import Checkpoint
+from stillshape.graph_tools.coreml.layout import INPUT_IDS, LOGIT_ROW, POSITIONS
+from stillshape.graph_tools.coreml.ranges import RESTORED, Ranges
+
+Value = Any  # a MIL variable, or an array
+
+MASK = -10000.0  # finite in float16, and its exponential is 0
+_GELU_MODES = {"gelu": "EXACT", "gelu_tanh": "TANH_APPROXIMATION", "quick_gelu": "SIGMOID_APPROXIMATION"}
+
+
+class Graph(Protocol):
+    """Where the operators go: into a MIL function, or straight to numpy."""
+
+    def apply(self, kind: str, name: str, *, float32: bool = False, feeds: str = "", **arguments: Any) -> Value:
+        """One MIL operator. `float32` forbids float16. `feeds` names the softmax input that it helps to compute."""
+
+    def linear(self, module: str, x: Value, *, feeds: str = "") -> Value: ...
+
+    def look_up(self, module: str, indices: Value, rows: int) -> Value:
+        """From the first `rows` rows of a table."""
+
+    def update_cache(self, state: str, keep: Value, fresh: Value) -> Value:
+        """Overwrite a state wherever `keep` is false, and return all of it."""
+
+
+class Decoder:
+    def __init__(self, checkpoint: Checkpoint, length: int, ranges: Ranges, *, all_float32: bool = False) -> None:
+        self._checkpoint, self._model, self._length = checkpoint, checkpoint.architecture, length
+        self._ranges, self._all_float32 = ranges, all_float32
+
+    def states(self) -> dict[str, tuple[int, int, int]]:
+        shape = self._model.kv_heads, self._length, self._model.head_size
+        layers = range(self._model.layers)
+        return {name: shape for layer in layers for kind in ("key", "value") for name in self._parts(layer, kind)}
+
+    def emit(self, graph: Graph, inputs: dict[str, Value]) -> Value:
+        """The logits of the rows in `logit_row`, which a single token does without."""
+        model, self._graph, self._apply = self._model, graph, graph.apply
+        (self._tokens,) = inputs[INPUT_IDS].shape
+        self._locate(inputs[POSITIONS])
+        x = graph.look_up("embedding", inputs[INPUT_IDS], model.vocabulary)
+        if model.projected_embedding:
+            x = graph.linear("project_in", x)
+        if model.learned_positions:
+            x = self._sum("embedded", x, graph.look_up("positions", inputs[POSITIONS], self._length))
+        for layer in range(model.layers):
+            x = self._block(layer, x)
+        if self._tokens > 1:
+            x = self._apply("gather", "chosen_row", x=x, indices=inputs[LOGIT_ROW], axis=0)
+        if model.final_norm:
+            x = self._norm("final_norm", x)
+        if model.projected_embedding:
+            x = graph.linear("project_out", x, feeds="head")
+        return graph.linear("head", x, feeds="head")
+
+    def _locate(self, positions: Value) -> None:
+        """All that the layers need to know about positions."""
+        apply, model = self._apply, self._model
+        slots = np.arange(self._length, dtype=np.int32)
+        start = apply("slice_by_size", "start", x=positions, begin=[0], size=[1])
+        self._keep = apply("less", "kept_slots", x=slots.reshape(1, -1, 1), y=start)  # [1, S, 1]
+        if self._tokens > 1:
+            # Slots past the chunk get copies of its last row, so nothing of an earlier sequence survives in them.
+            rows = apply("maximum", "slot_rows_floor", x=apply("sub", "slot_offsets", x=slots, y=start), y=0)
+            self._slot_rows = apply("minimum", "slot_rows", x=rows, y=self._tokens - 1)  # [S]
+
+        column = apply("reshape", "position_column", x=positions, shape=[1, self._tokens, 1])
+        ages = apply("sub", "ages", x=column, y=slots.reshape(1, 1, -1))  # [1, T, S]
+        self._visible = {0: apply("greater_equal", "causal", x=ages, y=0)}
+        for window in sorted(set(model.windows) - {0}):
+            recent = apply("less", f"recent_{window}", x=ages, y=min(window, self._length))
+            self._visible[window] = apply("logical_and", f"window_{window}", x=self._visible[0], y=recent)
+
+        if model.rotary:
+            angles = slots.astype(np.float32)[:, None, None] * np.array(model.rotary.frequencies, np.float32)
+            self._cos, self._sin = (  # [T, 1, frequencies]
+                apply(
+                    "gather", f"rotary_{wave.__name__}", x=wave(angles) * model.rotary.scale, indices=positions, axis=0
+                )
+                for wave in (np.cos, np.sin)
+            )
+
+    def _block(self, layer: int, x: Value) -> Value:
+        at, block = f"layers.{layer}", self._model.block
+        if block == "post_norm":
+            x = self._norm(f"{at}.attention_norm", self._sum(f"{at}.attention_sum", x, self._attention(layer, x)))
+            return self._norm(f"{at}.mlp_norm", self._sum(f"{at}.mlp_sum", x, self._mlp(at, x)))
+        normed = self._norm(f"{at}.attention_norm", x)
+        attended = self._sum(f"{at}.attention_sum", x, self._attention(layer, normed))
+        if block != "shared_norm":
+            normed = self._norm(f"{at}.mlp_norm", x if block == "parallel" else attended)
+        return self._sum(f"{at}.mlp_sum", attended, self._mlp(at, normed))
+
+    def _sum(self, name: str, x: Value, y: Value) -> Value:
+        # Only norms and other sums read the residual stream, so float32 costs no extra cast.
+        return self._apply("add", name, x=x, y=y, float32=True)
+
+    def _norm(self, module: str, x: Value) -> Value:
+        apply, epsilon = self._apply, self._model.norm_epsilon
+        gain = self._checkpoint.read(f"{module}.weight")
+        if self._model.norm == "layer":
+            bias = self._checkpoint.read(f"{module}.bias") if f"{module}.bias" in self._checkpoint else 0 * gain
+            return apply("layer_norm", module, x=x, axes=[-1], gamma=gain, beta=bias, epsilon=epsilon, float32=True)
+        squares = apply("mul", f"{module}.squares", x=x, y=x, float32=True)
+        mean = apply("reduce_mean", f"{module}.mean", x=squares, axes=[-1], keep_dims=True, float32=True)
+        inverse = apply("rsqrt", f"{module}.inverse", x=mean, epsilon=epsilon, float32=True)
+        return apply(
+            "mul", module, x=apply("mul", f"{module}.unit", x=x, y=inverse, float32=True), y=gain, float32=True
+        )
+
+    def _mlp(self, at: str, x: Value) -> Value:
+        apply, activation, name = self._apply, self._model.activation, f"{at}.activation"
+        inner = self._graph.linear(f"{at}.gate" if self._model.gated else f"{at}.up", x)
+        if activation in _GELU_MODES:
+            inner = apply("gelu", name, x=inner, mode=_GELU_MODES[activation])
+        elif activation == "relu2":
+            inner = apply("relu", f"{at}.relu", x=inner)
+            inner = apply("mul", name, x=inner, y=inner)
+        else:
+            inner = apply(activation, name, x=inner)
+        if self._model.gated:
+            inner = apply("mul", f"{at}.gated", x=inner, y=self._graph.linear(f"{at}.up", x))
+        return self._graph.linear(f"{at}.down", inner)
+
+    def _attention(self, layer: int, x: Value) -> Value:
+        apply, model, tokens, at = self._apply, self._model, self._tokens, f"layers.{layer}"
+        feeds, size = f"{at}.scores", model.head_size
+        qkv = apply(
+            "reshape", f"{at}.heads", x=self._graph.linear(f"{at}.qkv", x, feeds=feeds), shape=[tokens, -1, size]
+        )
+        query = self._take_heads(at, "query", qkv, 0, model.heads)
+        key = self._take_heads(at, "key", qkv, model.heads, model.kv_heads)
+        value = self._take_heads(at, "value", qkv, model.heads + model.kv_heads, model.kv_heads)
+        keys, values = self._remember(layer, "key", key), self._remember(layer, "value", value)  # [kv heads, S, size]
+
+        # The query heads that share a key head become rows of one matrix, so the cache is never repeated.
+        query = apply("mul", f"{at}.query.scaled", x=query, y=model.attention_scale(layer), feeds=feeds)
+        query = apply("reshape", f"{at}.query.grouped", x=query, shape=[model.kv_heads, -1, size])
+        scores = apply("matmul", feeds, x=query, y=keys, transpose_y=True, feeds=feeds)
+        weights = self._softmax(at, scores, self._visible[model.window(layer)])
+        mixed = apply("matmul", f"{at}.mixed", x=weights, y=values)
+        mixed = apply("reshape", f"{at}.mixed.heads", x=mixed, shape=[model.heads, tokens, size])
+        mixed = apply("transpose", f"{at}.mixed.tokens", x=mixed, perm=[1, 0, 2])
+        return self._graph.linear(f"{at}.out", apply("reshape", f"{at}.mixed.rows", x=mixed, shape=[tokens, -1]))
+
+    def _take_heads(self, at: str, kind: str, qkv: Value, first: int, count: int) -> Value:
+        """[count, T, head size], normed and rotated unless they are values."""
+        name, model = f"{at}.{kind}", self._model
+        size = [self._tokens, count, model.head_size]
+        x = self._apply("slice_by_size", f"{name}.heads", x=qkv, begin=[0, first, 0], size=size)
+        if kind != "value" and model.qk_norm:
+            x = self._norm(f"{at}.{kind[0]}_norm", x)
+        if kind != "value" and model.rotary:
+            x = self._rotate(name, x, len(model.rotary.frequencies), feeds=f"{at}.scores")
+        return self._apply("transpose", name, x=x, perm=[1, 0, 2])
+
+    def _rotate(self, name: str, x: Value, pairs: int, *, feeds: str) -> Value:
+        def features(label: str, first: int, count: int) -> Value:
+            size = [*x.shape[:2], count]
+            return self._apply("slice_by_size", f"{name}.{label}", x=x, begin=[0, 0, first], size=size)
+
+        def turn(label: str, kind: str, own: Value, partner: Value) -> Value:
+            own = self._apply("mul", f"{name}.{label}_cos", x=own, y=self._cos, feeds=feeds)
+            partner = self._apply("mul", f"{name}.{label}_sin", x=partner, y=self._sin, feeds=feeds)
+            return self._apply(kind, f"{name}.{label}_turned", x=own, y=partner, feeds=feeds)
+
+        low, high = features("low", 0, pairs), features("high", pairs, pairs)
+        pieces = [turn("low", "sub", low, high), turn("high", "add", high, low)]
+        if unturned := self._model.head_size - 2 * pairs:
+            pieces.append(features("unturned", 2 * pairs, unturned))
+        return self._apply("concat", f"{name}.rotated", values=pieces, axis=-1)
+
+    def _softmax(self, at: str, scores: Value, visible: Value) -> Value:
+        """[kv heads, group * T, S] in and out."""
+        apply, grouped = self._apply, list(scores.shape)
+        scores = apply("reshape", f"{at}.scores.heads", x=scores, shape=[-1, self._tokens, self._length])
+        # Scores can dwarf any constant that float16 holds, so hidden slots are put below their row's lowest score.
+        lowest = apply("reduce_min", f"{at}.scores.lowest", x=scores, axes=[-1], keep_dims=True, float32=True)
+        hidden = apply("add", f"{at}.scores.hidden", x=lowest, y=MASK, float32=True)
+        scores = apply("select", f"{at}.scores.masked", cond=visible, a=scores, b=hidden)
+        weights = apply("softmax", f"{at}.softmax", x=scores, axis=-1, float32=True)
+        return apply("reshape", f"{at}.softmax.grouped", x=weights, shape=grouped)
+
+    def _parts(self, layer: int, kind: str) -> list[str]:
+        """State must be float16. Where that is too coarse, a second state holds what rounding lost."""
+        name = f"{kind}_cache_{layer}"
+        needs_digits = kind == "key" and self._ranges.too_coarse_for_softmax(f"layers.{layer}.scores")
+        return [name, f"{name}_rest"] if self._all_float32 or needs_digits else [name]
+
+    def _remember(self, layer: int, kind: str, x: Value) -> Value:
+        """Write this call's keys or values, and return those of all S positions."""
+        apply, name = self._apply, f"layers.{layer}.{kind}"
+        (state, *rest), scale = self._parts(layer, kind), self._ranges.storage_scale(name)
+        if scale != 1:
+            x = apply("mul", f"{name}.fitted", x=x, y=scale, float32=True)
+        rounded = apply("cast", f"{name}.rounded", x=x, dtype="fp16")
+        cache = self._write(state, rounded)
+        if rest:
+            lost = apply("sub", f"{name}.lost", x=x, y=rounded, float32=True)
+            lost = self._write(rest[0], apply("cast", f"{name}.lost_rounded", x=lost, dtype="fp16"))
+            cache = apply("add", f"{name}.rejoined", x=cache, y=lost, float32=True)
+        return cache if scale == 1 else apply("mul", name + RESTORED, x=cache, y=1 / scale, float32=True)
+
+    def _write(self, state: str, x: Value) -> Value:
+        if self._tokens > 1:  # a single row is broadcast
+            x = self._apply("gather", f"{state}.spread", x=x, indices=self._slot_rows, axis=1)
+        return self._graph.update_cache(state, self._keep, x)
