@@ -1,6 +1,5 @@
 """What the figures were measured on."""
 
-import os
 import platform
 import re
 from pathlib import Path
@@ -23,7 +22,3 @@ def cpu() -> str:
     name = _cpuinfo("model name") or platform.processor() or platform.machine()
     family = [f"family {_cpuinfo('cpu family')} model {_cpuinfo('model')}"] if _cpuinfo("cpu family") else []
     return f"{name} ({', '.join(family + vector_features()) or platform.system()})"
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

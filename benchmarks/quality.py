@@ -104,11 +104,16 @@ def main() -> None:
     parser.add_argument("--reference", help="the checkpoint to compare with (default: MODEL)")
     parser.add_argument("--text", type=Path, default=DEFAULT_TEXT)
     parser.add_argument("--windows", type=int, choices=range(1, 257), metavar="N", default=WINDOWS)
+    parser.add_argument("--threads", type=int, help="default: the pipeline's")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
     try:
         pipe = TextGenerationPipeline(
-            model_path=arguments.model, precision=arguments.precision, sequence_length=WINDOW_TOKENS, slots=1
+            model_path=arguments.model,
+            precision=arguments.precision,
+            sequence_length=WINDOW_TOKENS,
+            slots=1,
+            num_threads=arguments.threads,
         )
         source = checkpoint(arguments.reference or arguments.model)
         quality = measure(pipe.logits, source, arguments.text, arguments.windows)

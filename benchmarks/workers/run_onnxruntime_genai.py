@@ -9,12 +9,12 @@ from protocol import Clock, serve
 
 
 class OnnxRuntimeGenAI:
-    def __init__(self, model: str, threads: int, sequence_length: int, slots: int, chunk_size: int = 0) -> None:
+    def __init__(self, model: str, threads: int, sequence_length: int, slots: int) -> None:
         self.version = genai.__version__
         self.sequence_length = sequence_length
         config = genai.Config(model)
         overlay = {"model": {"decoder": {"session_options": {"intra_op_num_threads": threads}}}}
-        config.overlay(json.dumps(overlay | ({"search": {"chunk_size": chunk_size}} if chunk_size else {})))
+        config.overlay(json.dumps(overlay))
         self.model = genai.Model(config)
 
     def generator(self, **search: int) -> genai.Generator:

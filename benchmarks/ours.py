@@ -1,0 +1,18 @@
+"""Stillshape as a contender."""
+
+import sys
+from pathlib import Path
+
+import stillshape
+from benchmarks.contender import Contender
+from benchmarks.models import RANDOM_PHI2, Checkpoint
+
+RUNTIME = "Stillshape"
+
+
+def contender(source: Checkpoint, precision: str) -> Contender:
+    """The folder is the one that the pipeline itself would convert to and cache."""
+    model = source.path if source.name == RANDOM_PHI2 else source.name
+    folder = Path(stillshape.inspect(model, precision=precision, slots=1)["path"])
+    weights = max(folder.iterdir(), key=lambda file: file.stat().st_size)
+    return Contender(RUNTIME, precision, Path(sys.executable), "run_stillshape.py", folder, weights)

@@ -1,0 +1,170 @@
+"""Saved results as Markdown tables, written between two markers in docs/benchmarks.md."""
+
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from statistics import median
+
+from benchmarks import targets
+from benchmarks.cache import CHECKOUT, BenchmarkError, say
+from benchmarks.targets import Result
+
+PAGE = CHECKOUT / "docs" / "benchmarks.md"
+BEGIN = "<!-- Written by `make bench ARGS=report`, down to the closing mark. -->"
+END = "<!-- End of the written part. -->"
+
+ByPrecision = dict[str, Result]
+
+TITLES = {
+    "headline": "One request",
+    "quality": "Size and quality",
+    "batch": "Eight requests at once",
+    "avx2": "AVX2 forced",
+    "length": "The cost of a long `sequence_length`",
+    "long": "Long context",
+    "phi2": "A model of Phi-2's size",
+    "speculation": "Speculation",
+    "footprint": "Load time and memory",
+}
+TASKS = {
+    "rewrite": "Rewriting a given HumanEval function",
+    "prose": "Prose with nothing to copy",
+    "completion": "Completing a HumanEval function",
+}
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1) -> str:
+    rule = ["---" if column < text_columns else "--:" for column in range(len(header))]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, rule, *rows))
+
+
+def _megabytes(count: float) -> str:
+    return f"{count / 1e6:,.0f} MB"
+
+
+def _speed(values: list[float], digits: int) -> str:
+    spread = f" ({min(values):.{digits}f} to {max(values):.{digits}f})" if len(values) > 1 else ""
+    return f"{median(values):.{digits}f}{spread}"
+
+
+def _race(results: ByPrecision) -> str:
+    workload = next(iter(results.values()))["workload"]
+    each = f" for each of {workload['requests']} requests; speeds are totals" if workload["requests"] > 1 else ""
+    lines = [f"{workload['prompt_tokens']:,} prompt tokens, then {workload['new_tokens']} new tokens{each}."]
+    rows = []
+    for precision, result in results.items():
+        for row in result["rows"]:
+            label = f"**{row['label']}**" if row is result["rows"][0] else row["label"]
+            rows.append([label, _megabytes(row["bytes"]), _speed(row["prefill"], 0), _speed(row["decode"], 1)])
+        if workload["requests"] == 1:
+            share, bandwidth = targets.bandwidth_share(result), result["bandwidth"] / 1e9
+            lines.append(f"Our {precision} decode reads weights at {share:.0%} of the measured {bandwidth:.1f} GB/s.")
+    return "\n".join(lines) + "\n\n" + table(["", "Weights", "Prefill, tokens/s", "Decode, tokens/s"], rows)
+
+
+def _quality(results: ByPrecision) -> str:
+    first = next(iter(results.values()))
+    reference = first["rows"][0]["reference_perplexity"]
+    rows = [
+        [
+            f"**{row['label']}**" if row is result["rows"][0] else row["label"],
+            _megabytes(row["bytes"]),
+            f"{row['kl']:.4f}",
+            f"{row['same_top_token']:.1%}",
+            f"{row['perplexity']:.2f}",
+        ]
+        for result in results.values()
+        for row in result["rows"]
+    ]
+    header = ["", "Weights", "KL", "Same top token", "Perplexity"]
+    return f"On `{first['text']}`, where float32 has a perplexity of {reference:.2f}.\n\n{table(header, rows)}"
+
+
+def _speculation(results: ByPrecision) -> str:
+    rows = [
+        [
+            f"{TASKS[row['task']]}, {precision}",
+            str(row["tokens"]),
+            _speed(row["off"], 1),
+            _speed(row["on"], 1),
+            f"{targets.ratio(row['on'], row['off']):.2f} x",
+        ]
+        for precision, result in results.items()
+        for row in result["rows"]
+    ]
+    return table(["", "Tokens", "Off, tokens/s", "On, tokens/s", "Ratio"], rows)
+
+
+def _footprint(results: ByPrecision) -> str:
+    rows = [
+        [
+            precision,
+            f"{result['load_seconds']:.2f} s",
+            _megabytes(result["private_bytes"]),
+            f"{result['export_seconds']:.0f} s",
+            _megabytes(result["export_peak_bytes"]),
+        ]
+        for precision, result in results.items()
+    ]
+    return table(["", "Load, with imports", "Private memory after 256 + 64 tokens", "Export", "Export peak"], rows)
+
+
+def _checks(scenario: str, results: ByPrecision) -> str:
+    rows = [
+        [
+            f"{precision} {check.what}",
+            check.style.format(check.value),
+            ("at most " if check.at_most else "at least ") + check.style.format(check.target),
+            "met" if check.met else "**missed**",
+        ]
+        for precision, result in results.items()
+        for check in targets.checks(scenario, precision, result)
+    ]
+    return table(["Stillshape", "Measured", "Target", ""], rows) if rows else ""
+
+
+def section(scenario: str, results: ByPrecision) -> str:
+    body = {"quality": _quality, "speculation": _speculation, "footprint": _footprint}.get(scenario, _race)(results)
+    rounds = " and ".join(dict.fromkeys(str(result["rounds"]) for result in results.values()))
+    command = f"`make bench ARGS={scenario}`" + ("." if scenario == "quality" else f", rounds: {rounds}.")
+    parts = [f"### {TITLES[scenario]}", command, body, _checks(scenario, results)]
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def load(folder: Path) -> dict[str, ByPrecision]:
+    saved: dict[str, ByPrecision] = {}
+    for scenario in TITLES:
+        for precision in ("int8", "int4"):
+            if (file := folder / f"{scenario}-{precision}.json").exists():
+                saved.setdefault(scenario, {})[precision] = json.loads(file.read_text())
+    return saved
+
+
+def write(folder: Path, page: Path = PAGE) -> None:
+    from benchmarks.chart import draw
+
+    saved = load(folder)
+    if "headline" not in saved:
+        raise BenchmarkError(f"{folder} has no headline result to report: run the headline step first")
+    machines = {(result["cpu"], result["threads"]) for results in saved.values() for result in results.values()}
+    if len(machines) > 1:
+        raise BenchmarkError(f"the results in {folder} mix CPUs or thread counts, {sorted(machines)}: run them again")
+    ((cpu, threads),) = machines
+    before, _, rest = page.read_text(encoding="utf-8").partition(BEGIN)
+    _, found, after = rest.partition(END)
+    if not found:
+        raise BenchmarkError(f"{page} has lost the marks that the results go between:\n{BEGIN}\n{END}")
+
+    chart = page.with_suffix(".png")
+    draw(saved["headline"], chart)
+    versions = {row["runtime"]: row["version"] for result in saved["headline"].values() for row in result["rows"]}
+    parts = [
+        f"Measured with {threads} threads on {cpu}.\n"
+        f"Versions: {'; '.join(f'{runtime} {version}' for runtime, version in versions.items())}.\n",
+        f"![Decode and prefill speed of each runtime, from the first table below]({chart.name})\n",
+        *(section(scenario, results) for scenario, results in saved.items()),
+    ]
+    if absent := [f"`{scenario}`" for scenario in TITLES if scenario not in saved]:
+        parts.append(f"Not measured: {', '.join(absent)}.\n")
+    page.write_text("\n".join([before + BEGIN + "\n", *parts, END + after]), encoding="utf-8")
+    say(f"wrote {page} and {chart}")

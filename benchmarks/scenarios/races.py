@@ -1,0 +1,56 @@
+"""The scenarios that race contenders on one workload."""
+
+from dataclasses import asdict, replace
+from functools import partial
+
+import stillshape
+from benchmarks import ours
+from benchmarks.contender import Contender
+from benchmarks.models import HEADLINE_MODEL, RANDOM_PHI2, checkpoint
+from benchmarks.peers import llama_cpp
+from benchmarks.scenarios.setting import Result, Scenario, Setting, ours_alone, ours_and_best_peers
+from benchmarks.timing import Workload, race
+from stillshape.pipelines.engines.native import read_bandwidth
+
+STANDARD = Workload(prompt_tokens=256, new_tokens=64)
+
+
+def _measure(workload: Workload, contenders: list[Contender], setting: Setting) -> Result:
+    before = read_bandwidth(setting.threads)
+    rows = race(contenders, workload, setting.threads, setting.rounds)
+    return {
+        "workload": asdict(workload),
+        "rows": rows,
+        "bandwidth": max(before, read_bandwidth(setting.threads)),  # the higher reading gives the lower share
+        "weights_bytes_per_token": stillshape.inspect(contenders[0].model)["weights_bytes_per_token"],
+    }
+
+
+def _against_llama_cpp(setting: Setting, model: str = HEADLINE_MODEL, isa: str = "native") -> list[Contender]:
+    """Flash attention both on and off, since the tuning on the headline workload need not hold here."""
+    source = checkpoint(model)
+    peers = llama_cpp.candidates(source, setting.precision, isa) if "llama.cpp" in setting.peers else []
+    return [ours.contender(source, setting.precision), *peers]
+
+
+def _avx2_only(setting: Setting) -> list[Contender]:
+    first, *peers = _against_llama_cpp(setting, isa="avx2")
+    return [replace(first, environment={"STILLSHAPE_ISA": "avx2"}), *peers]
+
+
+def _two_lengths(setting: Setting) -> list[Contender]:
+    (base,) = ours_alone(setting)
+    return [
+        replace(base, variant=f"{base.variant}, sequence_length={length}", settings={"sequence_length": length})
+        for length in (8192, 512)
+    ]
+
+
+HEADLINE = Scenario("256 + 64 tokens against every peer", 5, ours_and_best_peers, partial(_measure, STANDARD))
+BATCH = Scenario("eight requests at once", 3, _against_llama_cpp, partial(_measure, Workload(128, 64, requests=8)))
+AVX2 = Scenario("AVX2 forced on both sides", 5, _avx2_only, partial(_measure, STANDARD))
+LENGTH = Scenario("sequence_length 8192 against 512", 15, _two_lengths, partial(_measure, STANDARD))
+LONG = Scenario("2,560 tokens of context", 1, ours_and_best_peers, partial(_measure, Workload(2560, 32)))
+PHI2 = Scenario(
+    "random weights of Phi-2's size", 2, partial(_against_llama_cpp, model=RANDOM_PHI2), partial(_measure, STANDARD)
+)

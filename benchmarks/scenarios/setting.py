@@ -1,0 +1,43 @@
+"""What a scenario is given, and what it is."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from benchmarks import ours
+from benchmarks.contender import Contender
+from benchmarks.models import HEADLINE_MODEL, checkpoint
+from benchmarks.peers import PEERS
+from benchmarks.tuning import best
+
+Result = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Setting:
+    precision: str
+    peers: tuple[str, ...]
+    threads: int
+    rounds: int
+    text: Path
+    humaneval: Path
+
+
+@dataclass(frozen=True)
+class Scenario:
+    summary: str
+    rounds: int  # the default
+    contenders: Callable[[Setting], list[Contender]]  # installs and converts what is missing; ours comes first
+    measure: Callable[[list[Contender], Setting], Result]
+
+
+def ours_alone(setting: Setting) -> list[Contender]:
+    return [ours.contender(checkpoint(HEADLINE_MODEL), setting.precision)]
+
+
+def ours_and_best_peers(setting: Setting) -> list[Contender]:
+    contenders = ours_alone(setting)
+    for peer in setting.peers:
+        contenders += best(PEERS[peer](checkpoint(HEADLINE_MODEL), setting.precision), setting.threads)
+    return contenders

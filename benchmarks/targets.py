@@ -1,0 +1,81 @@
+"""What Stillshape aims for, and how a result is held against it."""
+
+from dataclasses import dataclass
+from statistics import median
+from typing import Any
+
+from benchmarks.timing import Row, fastest
+
+Result = dict[str, Any]
+
+# scenario -> speed -> the least ratio to the fastest other row, for int8 and int4
+RATIOS = {
+    "headline": {"decode": (1.5, 1.8), "prefill": (1.2, 1.5)},
+    "batch": {"decode": (2.0, 2.0)},
+    "avx2": {"decode": (1.0, 1.0)},
+    "length": {"decode": (0.97, 0.97), "prefill": (0.97, 0.97)},
+    "long": {"decode": (1.0, 1.0), "prefill": (1.0, 1.0)},
+    "phi2": {"decode": (1.0, 1.0), "prefill": (1.0, 1.0)},
+}
+SPECULATION_RATIOS = {"rewrite": 1.5, "prose": 0.97}
+BANDWIDTH_SHARE = 0.8
+KL = {"int8": 0.004, "int4": 0.126}
+INT4_BYTES = 229e6
+LOAD_SECONDS = 1.0
+PRIVATE_BYTES_BEYOND_CACHE = 150e6
+EXPORT_PEAK_BYTES = 1e9
+
+
+@dataclass(frozen=True)
+class Check:
+    what: str
+    value: float
+    target: float
+    style: str  # formats both numbers
+    at_most: bool = False
+
+    @property
+    def met(self) -> bool:
+        return self.value <= self.target if self.at_most else self.value >= self.target
+
+
+def ratio(ours: list[float], theirs: list[float]) -> float:
+    """The median of the ratios within each round, so that drift between rounds cancels."""
+    return median(a / b for a, b in zip(ours, theirs, strict=True))
+
+
+def lead(rows: list[Row], speed: str) -> tuple[float, Row]:
+    """The first row over the fastest of the others."""
+    rival = fastest(rows[1:], speed)
+    return ratio(rows[0][speed], rival[speed]), rival
+
+
+def bandwidth_share(result: Result) -> float:
+    return median(result["rows"][0]["decode"]) * result["weights_bytes_per_token"] / result["bandwidth"]
+
+
+def checks(scenario: str, precision: str, result: Result) -> list[Check]:
+    found = []
+    rows = result.get("rows", [])
+    if scenario in RATIOS and len(rows) > 1:
+        for speed, targets in RATIOS[scenario].items():
+            value, rival = lead(rows, speed)
+            found.append(Check(f"{speed} against {rival['label']}", value, targets[precision == "int4"], "{:.2f} x"))
+    if scenario == "headline":
+        found.append(Check("decode, share of memory bandwidth", bandwidth_share(result), BANDWIDTH_SHARE, "{:.0%}"))
+    if scenario == "quality":
+        found.append(Check("KL", rows[0]["kl"], KL[precision], "{:.4f}", at_most=True))
+        if precision == "int4":
+            found.append(Check("weights", rows[0]["bytes"] / 1e6, INT4_BYTES / 1e6, "{:.1f} MB", at_most=True))
+    if scenario == "speculation":
+        for row in rows:
+            if target := SPECULATION_RATIOS.get(row["task"]):
+                found.append(Check(f"{row['task']}, on against off", ratio(row["on"], row["off"]), target, "{:.2f} x"))
+    if scenario == "footprint":
+        found.append(Check("load", result["load_seconds"], LOAD_SECONDS, "{:.2f} s", at_most=True))
+        extra = (result["private_bytes"] - result["cache_bytes"]) / 1e6
+        limit = PRIVATE_BYTES_BEYOND_CACHE / 1e6
+        found.append(Check("private memory beyond the cache in use", extra, limit, "{:.0f} MB", at_most=True))
+        peak = result["export_peak_bytes"] / 1e6
+        found.append(Check("export peak", peak, EXPORT_PEAK_BYTES / 1e6, "{:.0f} MB", at_most=True))
+    return found
