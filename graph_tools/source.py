@@ -49,7 +49,7 @@ class LocalSource:
     def identity(self) -> str:
         found = [path for place in ONNX_FOLDERS for path in (self.folder / place).glob("*") if path.is_file()]
         # An ONNX graph may keep its weights in files of any name.
-        is_export = not has_checkpoint(self.folder) and any(path.suffix == ".onnx" for path in found)
+        is_export = not has_checkpoint(self.folder) and has_onnx(self.folder)
         files = sorted(path for path in found if is_export or _is_checkpoint_file(path, self.folder))
         listing = "\n".join(f"{path.relative_to(self.folder)} {file_digest(path)}" for path in files)
         return hashlib.sha256(os.fsencode(listing)).hexdigest()
@@ -78,6 +78,10 @@ def find_source(model: ModelPath) -> Source:
 
 def has_checkpoint(folder: Path) -> bool:
     return any((folder / name).exists() for name in WEIGHT_FILES)
+
+
+def has_onnx(folder: Path) -> bool:
+    return any(any((folder / place).glob("*.onnx")) for place in ONNX_FOLDERS)
 
 
 def _is_checkpoint_file(path: Path, folder: Path) -> bool:

@@ -1,14 +1,21 @@
 """`stillshape.inspect`: what a model is, and what running it takes."""
 
 import math
+import shlex
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
-from stillshape.folder import FORMAT_VERSION, ModelFolder
-from stillshape.graph_tools.fused.layout import VECTOR
+from stillshape.errors import check_choice
+from stillshape.files import read_json
+from stillshape.folder import FORMAT_VERSION, ModelFolder, is_model_folder
+from stillshape.graph_tools.exporting import ONNX_EXPORT, source_kind
+from stillshape.graph_tools.fused.layout import OPERATOR_DOMAIN, VECTOR
 from stillshape.graph_tools.fused.opening import map_weights, read_graph
-from stillshape.graph_tools.source import ModelPath
-from stillshape.pipelines.engines import DEFAULT_ENGINE, native
+from stillshape.graph_tools.portable.finding import find_graph, find_home
+from stillshape.graph_tools.portable.layout import Lengths, Ports
+from stillshape.graph_tools.source import LocalSource, ModelPath, find_source, has_checkpoint
+from stillshape.pipelines.engines import DEFAULT_ENGINE, ENGINE_TYPES, engines_for, native, portable
 from stillshape.pipelines.engines.protocol import EngineSettings
 from stillshape.pipelines.loading import check_requests, choose_settings, find_folder
 
@@ -16,9 +23,16 @@ from stillshape.pipelines.loading import check_requests, choose_settings, find_f
 def inspect(
     model: ModelPath, *, precision: str | None = None, sequence_length: int | None = None, slots: int | None = None
 ) -> dict[str, Any]:
-    """A JSON-ready report. A checkpoint is converted first, as the pipeline would convert it."""
+    """A JSON-ready report. A checkpoint is converted first, as the pipeline would convert it.
+
+    Someone else's ONNX decoder, given as its folder or as the file, is described as it is.
+    """
     check_requests(sequence_length, None, slots, None)
-    folder = find_folder(model, DEFAULT_ENGINE, precision)
+    if precision is None and (graph := _find_onnx(model)):
+        from stillshape.graph_tools.portable.summary import summarize_export
+
+        return summarize_export(graph, read_json(find_home(graph.parent) / "config.json", optional=True))
+    folder = find_folder(model, DEFAULT_ENGINE, precision, sequence_length)
     settings, manifest = choose_settings(folder, sequence_length, slots=slots), folder.manifest
     return {
         "path": str(folder.path),
@@ -29,8 +43,46 @@ def inspect(
         "vocabulary": manifest.vocabulary,
         "max_positions": manifest.max_positions,
         "sequence_length": settings.sequence_length,
-        **_inspect_fused(folder, settings),
+        **_BY_FORM[check_choice("form", manifest.form, _BY_FORM)](folder, settings),
     }
+
+
+def _find_onnx(model: ModelPath) -> Path | None:
+    if str(model).endswith(".onnx") and (path := Path(model).expanduser().absolute()).is_file():
+        return path
+    source = find_source(model)
+    if isinstance(source, LocalSource):
+        return None if is_model_folder(source.folder) or has_checkpoint(source.folder) else find_graph(source.folder)
+    return find_graph(source.fetch()) if source_kind(source) == ONNX_EXPORT else None
+
+
+def _inspect_portable(folder: ModelFolder, settings: EngineSettings) -> dict[str, Any]:
+    plan = portable.Plan(folder, settings)
+    graph, decode = plan.graph, Lengths(plan.length, 1, plan.batch)
+    on_kernels = OPERATOR_DOMAIN in graph.opsets
+
+    def describe(ports: Ports) -> list[dict[str, Any]]:
+        return [{"name": name, "dtype": port.dtype, "shape": list(port.shape)} for name, port in ports.items()]
+
+    return {
+        "chunk_length": plan.chunk,
+        "batch_size": plan.batch,
+        "weights_bytes": plan.weights_bytes,
+        "slots": plan.capacity.slots,
+        "cache_bytes": plan.capacity.cache_bytes,
+        "engines": [name for name in engines_for("portable") if not on_kernels or ENGINE_TYPES[name].has_kernels],
+        "inputs": describe(graph.inputs(decode)),
+        "outputs": describe(graph.outputs(decode)),
+        "dynamic_dimensions": [],
+        "has_cache": True,
+        "next": f"stillshape generate {shlex.quote(str(folder.path))} PROMPT",
+    }
+
+
+def _inspect_coreml(folder: ModelFolder, settings: EngineSettings) -> dict[str, Any]:
+    from stillshape.graph_tools.coreml.summary import summarize
+
+    return summarize(folder)
 
 
 def _inspect_fused(folder: ModelFolder, settings: EngineSettings) -> dict[str, Any]:
@@ -69,3 +121,6 @@ def _inspect_fused(folder: ModelFolder, settings: EngineSettings) -> dict[str, A
         "inputs": [describe(value) for value in graph.input],
         "outputs": [describe(value) for value in graph.output],
     }
+
+
+_BY_FORM = {"fused": _inspect_fused, "portable": _inspect_portable, "coreml": _inspect_coreml}

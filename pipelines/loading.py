@@ -4,31 +4,70 @@ from collections.abc import Mapping
 from typing import Any
 
 from stillshape.errors import StillshapeError, check_choice, check_integer
+from stillshape.files import read_json
 from stillshape.folder import PRECISIONS, ModelFolder, is_model_folder, open_folder
-from stillshape.graph_tools.exporting import check_length, export_to_cache
+from stillshape.graph_tools.exporting import (
+    CHECKPOINT,
+    ONNX_EXPORT,
+    check_length,
+    export_to_cache,
+    quantize_to_cache,
+    source_kind,
+)
+from stillshape.graph_tools.portable.finding import check_fits, find_home
+from stillshape.graph_tools.portable.layout import DEFAULT_SEQUENCE_LENGTH
 from stillshape.graph_tools.source import LocalSource, ModelPath, find_source
-from stillshape.pipelines.engines import find_engine_type
+from stillshape.pipelines.engines import EngineType, find_engine_type
 from stillshape.pipelines.engines.protocol import EngineSettings
 from stillshape.resources import usable_cores
 
-_LONGEST_DEFAULT_LENGTH = 2048
 _MOST_THREADS = 1024
 
 
-def find_folder(model: ModelPath, engine_type: str, precision: str | None) -> ModelFolder:
-    """The folder itself if it is converted, and otherwise its conversion in the cache."""
+def find_folder(
+    model: ModelPath,
+    engine_type: str,
+    precision: str | None,
+    sequence_length: int | None = None,
+    *,
+    checkpoint_precision: str | None = None,
+) -> ModelFolder:
+    """The folder itself if it is converted, and otherwise its conversion in the cache.
+
+    With no `precision`, a graph keeps its own, and a checkpoint takes `checkpoint_precision` or the engine's default.
+    """
     engine = find_engine_type(engine_type)
     if precision is not None:
         check_choice("precision", precision, PRECISIONS)
     source = find_source(model)
-    if not (isinstance(source, LocalSource) and is_model_folder(source.folder)):
-        return open_folder(export_to_cache(source, next(iter(engine.classes)), precision or engine.default_precision))
-    folder = open_folder(source.folder)
-    if precision not in (None, folder.manifest.precision):
+    if isinstance(source, LocalSource) and is_model_folder(source.folder):
+        return _at_precision(open_folder(source.folder), engine, precision)
+
+    engine.require_available()  # before a long conversion
+    kind = source_kind(source)
+    if kind != ONNX_EXPORT:
+        precision = precision or checkpoint_precision or engine.default_precision
+    if kind == CHECKPOINT or "portable" not in engine.openers:
+        length = None if engine.binds_length else sequence_length
+        return open_folder(export_to_cache(source, next(iter(engine.openers)), precision, length))
+    folder = open_folder(export_to_cache(source, "portable", None))
+    if sequence_length and sequence_length > folder.manifest.max_positions:
+        check_fits(read_json(find_home(source.fetch()) / "config.json"), sequence_length)  # names a sliding window
+    return _at_precision(folder, engine, precision)
+
+
+def _at_precision(folder: ModelFolder, engine: EngineType, precision: str | None) -> ModelFolder:
+    manifest = folder.manifest
+    if precision is None or precision == manifest.precision:
+        return folder
+    offered = ("int8", "int4") if engine.has_kernels else ("int8",)
+    if (manifest.form, manifest.precision) != ("portable", "float32"):
         raise StillshapeError(
-            f"{folder.path} was exported as {folder.manifest.precision}. For {precision}, give the original checkpoint."
+            f"{folder.path} was exported as {manifest.precision}. For {precision}, give the original checkpoint."
         )
-    return folder
+    if precision not in offered:
+        raise StillshapeError(f"This engine runs an ONNX graph as float32 or {' or '.join(offered)}, not {precision}.")
+    return open_folder(quantize_to_cache(folder, precision, on_kernels=engine.has_kernels))
 
 
 def check_requests(sequence_length: int | None, threads: int | None, slots: int | None, options: object) -> None:
@@ -50,6 +89,6 @@ def choose_settings(
     options: Mapping[str, Any] | None = None,
 ) -> EngineSettings:
     manifest = folder.manifest
-    length = int(sequence_length or manifest.sequence_length or min(manifest.max_positions, _LONGEST_DEFAULT_LENGTH))
+    length = int(sequence_length or manifest.sequence_length or min(manifest.max_positions, DEFAULT_SEQUENCE_LENGTH))
     check_length(length, manifest.max_positions)
     return EngineSettings(length, int(threads or usable_cores()), int(slots) if slots else None, dict(options or {}))

@@ -35,11 +35,11 @@ class Builder:
         self._taken.add(name)
         return name
 
-    def __call__(self, op: str, *inputs: Any, domain: str | None = None, **attributes: Any) -> gs.Variable:
-        """An input may also be an array, a float (float32), or an integer or list of them (int64)."""
+    def __call__(self, op: str, /, *operands: Any, domain: str | None = None, **attributes: Any) -> gs.Variable:
+        """An operand may also be an array, a float (float32), or an integer or list of them (int64)."""
         name = self.name(op)
         output = gs.Variable(name)
-        tensors = [self._tensor(value) for value in inputs]
+        tensors = [self._tensor(value) for value in operands]
         self.graph.nodes.append(gs.Node(op, name, attributes, tensors, [output], domain))
         return output
 

@@ -18,9 +18,6 @@ def multiply_outer_products(graph: gs.Graph) -> Change:
 
 def _is_row_of_positions(tensor: gs.Tensor) -> bool:
     node = producer(tensor, through=["Cast"])
-    return (
-        node is not None
-        and node.op == "Unsqueeze"
-        and node.inputs[0].name == POSITION_IDS
-        and axes_of(node) in ([1], [-2])
-    )
+    if node is None or node.op != "Unsqueeze":
+        return False
+    return bool(node.inputs[0].name == POSITION_IDS and axes_of(node) in ([1], [-2]))

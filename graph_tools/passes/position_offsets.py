@@ -6,7 +6,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from stillshape.errors import StillshapeError
-from stillshape.graph_tools.passes.editing import Builder, Change, axes_of, plural, redirect, small_values
+from stillshape.graph_tools.passes.editing import Builder, Change, axes_of, plural, producer, redirect, small_values
 from stillshape.graph_tools.passes.interface import read_interface
 from stillshape.graph_tools.passes.position_sources import find_position_sources, sliced_axis
 from stillshape.graph_tools.portable.layout import CACHE_AXIS, POSITION_IDS
@@ -18,15 +18,17 @@ def inject_positions(graph: gs.Graph) -> Change:
     sources = find_position_sources(graph, ports)
     if not sources.kinds:
         raise StillshapeError(
-            "No position reaches this graph's queries and keys. It probably biases attention by distance, as ALiBi does, "
-            "and padding would change those distances."
+            "No position reaches this graph's queries and keys. It probably biases attention by distance, as ALiBi "
+            "does, and padding would change those distances."
         )
     positions = ports.position_ids or add_position_input(graph)
     build = Builder(graph, "positions")
     cache_length = build.size(ports.past[0], CACHE_AXIS)
 
-    def offset(start: gs.Tensor) -> gs.Variable:
+    def offset(start: gs.Tensor) -> gs.Tensor:
         """[batch, tokens], keeping whatever constant the graph adds to the cache's length."""
+        if _is_cache_length(start, ports.past):
+            return positions
         return build("Add", positions, build("Sub", build.cast(start, np.int64), cache_length))
 
     for node in sources.mask_sums:  # on the one unpadded token that the patch is right for, this is what it counts
@@ -50,7 +52,9 @@ def inject_positions(graph: gs.Graph) -> Change:
     done = " and ".join(plural(len(nodes), noun) for noun, nodes in edits.items() if nodes)
     origin = f"positions came from {' and '.join(sources.kinds)}"
     count = len(sources.ranges) + len(sources.slices)
-    return Change(count, f"{origin}: put {POSITION_IDS} in place of {done}" if count else f"{origin}: nothing to inject")
+    return Change(
+        count, f"{origin}: put {POSITION_IDS} in place of {done}" if count else f"{origin}: nothing to inject"
+    )
 
 
 def add_position_input(graph: gs.Graph) -> gs.Variable:
@@ -58,6 +62,15 @@ def add_position_input(graph: gs.Graph) -> gs.Variable:
     positions = gs.Variable(POSITION_IDS, np.dtype(np.int64), ids.shape)
     graph.inputs.append(positions)
     return positions
+
+
+def _is_cache_length(tensor: gs.Tensor, past: list[gs.Variable]) -> bool:
+    pick = producer(tensor, through=["Cast", "Squeeze", "Unsqueeze"])
+    if pick is None or pick.op not in ("Gather", "Slice") or (index := small_values(pick.inputs[1])) is None:
+        return False
+    shape = producer(pick.inputs[0])
+    of_past = shape is not None and shape.op == "Shape" and not shape.attrs and shape.inputs[0] in past
+    return of_past and index.size == 1 and index.item() % 4 == CACHE_AXIS
 
 
 def _readers(tensor: gs.Tensor, carriers: set[str]) -> list[gs.Node]:

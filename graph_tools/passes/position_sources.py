@@ -52,7 +52,9 @@ def find_position_sources(graph: gs.Graph, ports: Interface) -> PositionSources:
     lengths = flow.after(node.outputs[0] for node in (*shapes, *sums))
     per_token = flow.after([ports.attention_mask], ["ReduceSum"])
 
-    ranges = [node for node in nodes if node.op == "Range" and node.inputs[0].name in lengths and _steps_by_one(node, 2)]
+    ranges = [
+        node for node in nodes if node.op == "Range" and node.inputs[0].name in lengths and _steps_by_one(node, 2)
+    ]
     slices = [
         node
         for node in nodes

@@ -8,6 +8,7 @@ from typing import Any
 
 from stillshape.errors import StillshapeError
 from stillshape.files import read_json
+from stillshape.graph_tools.exporting import check_length
 from stillshape.graph_tools.portable import wire
 from stillshape.graph_tools.source import DECODER_FILES, ONNX_FOLDERS, require_config
 
@@ -22,21 +23,32 @@ class OnnxExport:
     home: Path  # the folder with config.json and the tokenizer
     config: dict[str, Any]
 
-    @property
-    def max_positions(self) -> int:
-        return next(iter(self._counts(_LIMIT_FIELDS)), _UNLIMITED)
 
-    @property
-    def window(self) -> int | None:
-        """How far back some layer sees, if not to the start."""
-        layers = self.config.get("layer_types") or self.config.get("attention_layers")
-        all_full = isinstance(layers, list) and all(kind in ("full_attention", "global") for kind in layers)
-        if all_full or self.config.get("use_sliding_window") is False:
-            return None
-        return min(self._counts(_WINDOW_FIELDS), default=None)
+def max_positions(config: dict[str, Any]) -> int:
+    return next(iter(_counts(config, _LIMIT_FIELDS)), _UNLIMITED)
 
-    def _counts(self, fields: tuple[str, ...]) -> list[int]:
-        return [value for value in map(self.config.get, fields) if type(value) is int and 0 < value < 2**31]
+
+def sliding_window(config: dict[str, Any]) -> int | None:
+    """How far back some layer sees, if not to the start."""
+    layers = config.get("layer_types") or config.get("attention_layers")
+    all_full = isinstance(layers, list) and all(kind in ("full_attention", "global") for kind in layers)
+    if all_full or config.get("use_sliding_window") is False:
+        return None
+    return min(_counts(config, _WINDOW_FIELDS), default=None)
+
+
+def check_fits(config: dict[str, Any], sequence_length: int) -> None:
+    check_length(sequence_length, max_positions(config))
+    if (window := sliding_window(config)) and sequence_length > window:
+        raise StillshapeError(
+            f"This model attends through a sliding window of {window} positions, which its ONNX graph measures in "
+            f"buffer slots, so padding would hide real tokens. Use a sequence_length of at most {window}, or give "
+            "Stillshape the original checkpoint if its architecture is supported."
+        )
+
+
+def _counts(config: dict[str, Any], fields: tuple[str, ...]) -> list[int]:
+    return [value for value in map(config.get, fields) if type(value) is int and 0 < value < 2**31]
 
 
 def find_graph(folder: Path) -> Path | None:
@@ -60,10 +72,16 @@ def open_export(folder: Path) -> OnnxExport:
         raise StillshapeError(
             f"{folder} holds no ONNX file. For a checkpoint, use `stillshape export --form portable`."
         )
-    above = [folder.parent] if folder.name in ONNX_FOLDERS else []
-    home = next((place for place in (folder, graph.parent, *above) if (place / "config.json").exists()), folder)
+    home = find_home(folder)
     require_config(home)
     return OnnxExport(graph, home, read_json(home / "config.json"))
+
+
+def find_home(folder: Path) -> Path:
+    """Hub repositories keep config.json and the tokenizer either beside the graph or above its folder."""
+    above = [folder.parent] if folder.name in ONNX_FOLDERS else []
+    places = [*(folder / name for name in ONNX_FOLDERS), *above]
+    return next((place for place in places if (place / "config.json").exists()), folder)
 
 
 def _has_cache(path: Path) -> bool:

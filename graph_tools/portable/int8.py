@@ -1,6 +1,6 @@
-"""int8 weights in standard operators: a scale an output, and float32 activations, so no calibration is needed."""
+"""int8 weights in standard operators: a scale for each output, and float32 activations, so nothing is calibrated."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -12,25 +12,32 @@ from stillshape.graph_tools.portable.saving import WeightsFile
 
 
 class Int8Matrix(NamedTuple):
-    values: gs.Constant  # [outputs, inputs]
-    scales: gs.Constant  # [outputs]
+    """Stored [inputs, outputs], the one order in which ONNX Runtime multiplies by it without expanding it."""
+
+    weights: WeightsFile
+    name: str
+    shape: tuple[int, ...]
+    place: tuple[int, int]  # offset and length
+    scales: Array  # [outputs]
 
     def whole(self, build: Builder) -> gs.Variable:
-        return build("DequantizeLinear", self.values, self.scales, axis=0)
+        return build("DequantizeLinear", self._values(self.name), self.scales, axis=1)
 
     def rows(self, build: Builder, indices: gs.Tensor) -> gs.Variable:
-        """`indices` is a vector."""
-        scales = build("Reshape", build("Gather", self.scales, indices), [-1, 1])
-        return build("Mul", build.cast(build("Gather", self.values, indices), np.float32), scales)
+        """[len(indices), inputs]. The table is a second name for these bytes: runtimes fuse only unshared weights."""
+        codes = build.cast(build("Gather", self._values(f"{self.name}.table"), indices, axis=1), np.float32)
+        return build("Transpose", build("Mul", codes, build("Gather", self.scales, indices)), perm=[1, 0])
+
+    def _values(self, name: str) -> gs.Constant:
+        return self.weights.refer(name, "int8", self.shape, *self.place)
 
 
-def store_int8(weights: WeightsFile, name: str, shape: tuple[int, ...], bands: Iterable[Array]) -> Int8Matrix:
-    scales: list[Array] = []
-
-    def quantized() -> Iterator[Array]:
-        for band in bands:
-            scales.append(np.maximum(np.abs(band).max(axis=1) / 127, np.finfo(np.float32).tiny))
-            yield np.rint(band / scales[-1][:, None])
-
-    values = weights.constant(name, "int8", shape, quantized())
-    return Int8Matrix(values, gs.Constant(f"{name}.scales", np.concatenate(scales).astype(np.float32)))
+def store_int8(weights: WeightsFile, name: str, bands: Iterable[Array]) -> Int8Matrix:
+    """`bands` make up a matrix of [outputs, inputs]."""
+    codes, scales = [], []
+    for band in bands:
+        scales.append(np.maximum(np.abs(band).max(axis=1) / 127, np.finfo(np.float32).tiny))
+        codes.append(np.rint(band / scales[-1][:, None]).astype(np.int8).T)
+    matrix = np.concatenate(codes, axis=1)
+    place = weights.append(row.tobytes() for row in matrix)
+    return Int8Matrix(weights, name, matrix.shape, place, np.concatenate(scales).astype(np.float32))

@@ -9,15 +9,16 @@ from pathlib import Path
 
 from stillshape.console import notice
 from stillshape.errors import StillshapeError
+from stillshape.graph_tools.exporting import missing_patch
 
-_EXTRA = 'install the optimum extra (`pip install ".[optimum]"` in a Stillshape checkout), or put optimum-cli on the PATH'
 
-
-def export_with_optimum(checkpoint: Path, out: Path, unsupported: str) -> None:
-    """`unsupported` says why Stillshape cannot write this model itself."""
+def export_with_optimum(checkpoint: Path, out: Path) -> None:
     command = _find_optimum()
     if command is None:
-        raise StillshapeError(f"{unsupported} To run others through ONNX, {_EXTRA}.")
+        raise StillshapeError(
+            f"{missing_patch(checkpoint)} Others run through optimum, which is not installed. In a Stillshape "
+            'checkout, run `pip install ".[optimum]"`, or put the optimum-cli of another environment on the PATH.'
+        )
     notice("this architecture has no patch, so optimum is exporting it; that can take minutes")
     arguments = ["export", "onnx", "--model", str(checkpoint), "--task", "text-generation-with-past", str(out)]
     offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}  # the checkpoint is here already

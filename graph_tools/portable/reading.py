@@ -39,7 +39,10 @@ def read_model(path: Path) -> onnx.ModelProto:
 
 
 def read_graph(path: Path) -> gs.Graph:
-    model = read_model(path)
+    return import_graph(read_model(path), path)
+
+
+def import_graph(model: onnx.ModelProto, path: Path) -> gs.Graph:
     try:
         return gs.import_onnx(model)
     except Exception as error:  # onnx-graphsurgeon raises whatever a malformed graph leads to

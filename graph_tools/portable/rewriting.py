@@ -12,7 +12,6 @@ from stillshape.console import notice
 from stillshape.errors import StillshapeError, check_integer
 from stillshape.folder import Manifest, is_model_folder, write_manifest
 from stillshape.graph_tools.checkpoint.tokenizer_files import read_end_token_ids, write_tokenizer
-from stillshape.graph_tools.exporting import check_length
 from stillshape.graph_tools.passes.cache_branch import drop_cache_branch
 from stillshape.graph_tools.passes.cache_outputs import trim_cache_outputs
 from stillshape.graph_tools.passes.editing import Change
@@ -20,7 +19,7 @@ from stillshape.graph_tools.passes.interface import read_interface
 from stillshape.graph_tools.passes.outer_products import multiply_outer_products
 from stillshape.graph_tools.passes.position_offsets import inject_positions
 from stillshape.graph_tools.passes.static_shapes import fix_shapes
-from stillshape.graph_tools.portable.finding import OnnxExport, open_export
+from stillshape.graph_tools.portable.finding import OnnxExport, check_fits, max_positions, open_export, sliding_window
 from stillshape.graph_tools.portable.layout import (
     DECODE_FILE,
     DEFAULT_SEQUENCE_LENGTH,
@@ -78,8 +77,9 @@ def write_rewritten(
     batch_size: int = 1,
     report: Report = lambda line: None,
 ) -> None:
-    check_fits(export, sequence_length or 1)
-    limit = min(export.max_positions, export.window or export.max_positions)
+    check_fits(export.config, sequence_length or 1)
+    declared = max_positions(export.config)
+    limit = min(declared, sliding_window(export.config) or declared)
     length = sequence_length or min(limit, DEFAULT_SEQUENCE_LENGTH)
     lengths = Lengths(length, chunk_length or default_chunk_length(length), batch_size)
 
@@ -106,7 +106,7 @@ def write_rewritten(
             check.compare(Lengths(longest))
         except Mismatch:
             limit = length
-    if limit < export.max_positions:
+    if limit < declared:
         notice(f"{name} is limited to {limit} positions: beyond them, padding would change what its attention sees")
 
     manifest = Manifest(
@@ -120,16 +120,6 @@ def write_rewritten(
         details={},
     )
     write_manifest(folder, manifest)
-
-
-def check_fits(export: OnnxExport, sequence_length: int) -> None:
-    check_length(sequence_length, export.max_positions)
-    if export.window and sequence_length > export.window:
-        raise StillshapeError(
-            f"This model attends through a sliding window of {export.window} positions, which its graph measures in "
-            f"buffer slots, so padding would hide real tokens. Use a sequence_length of at most {export.window}, or "
-            "give Stillshape the original checkpoint if its architecture is supported."
-        )
 
 
 def precision_of(graph: gs.Graph) -> str:

@@ -85,7 +85,9 @@ class SelfCheck:
             decode = Step(self._graph, self._runtime, Lengths(lengths.sequence_length, 1, lengths.batch))
             whole = min(lengths.tokens, _TOKENS_OF_A_CHUNK)
             starts = [0] * lengths.batch
-            for turn, (step, count) in enumerate([(chunk, min(whole, 3)), (decode, 1), (chunk, whole)] + [(decode, 1)] * 3):
+            for turn, (step, count) in enumerate(
+                [(chunk, min(whole, 3)), (decode, 1), (chunk, whole)] + [(decode, 1)] * 3
+            ):
                 if max(starts) > step.lengths.past:
                     continue
                 counts = [max(count - row % 3, 1) for row in range(lengths.batch)]

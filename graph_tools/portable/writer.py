@@ -110,13 +110,14 @@ class _Decoder:
         # The query heads that share a key head are stacked as rows, so keys and values are never repeated.
         queries = op("Mul", heads["q"], model.attention_scale(index))
         scores = op("MatMul", self.regroup(queries, model.kv_heads), op("Transpose", keys, perm=[0, 1, 3, 2]))
-        shares = op("Softmax", op("Add", scores, self.attention_bias(model.window(index))), axis=-1)
-        mixed = op("Transpose", self.regroup(op("MatMul", shares, values), model.heads), perm=[0, 2, 1, 3])
+        scores = op("Add", self.regroup(scores, model.heads), self.attention_bias(model.window(index)))
+        mixed = op("MatMul", self.regroup(op("Softmax", scores, axis=-1), model.kv_heads), values)
+        mixed = op("Transpose", self.regroup(mixed, model.heads), perm=[0, 2, 1, 3])
         return self.linear(f"{name}.out", op("Reshape", mixed, [-1, model.qkv_widths[0]]))
 
     def regroup(self, x: gs.Variable, heads: int) -> gs.Variable:
         grouped = self.model.heads != self.model.kv_heads
-        return self.op("Reshape", x, [0, heads, -1, self.model.head_size]) if grouped else x
+        return self.op("Reshape", x, [0, heads, -1, 0]) if grouped else x
 
     def cached(self, index: int, kind: str, rows: gs.Variable) -> gs.Variable:
         name, sizes = f"past_key_values.{index}.{kind}", (0, self.model.kv_heads, 0, self.model.head_size)
@@ -124,7 +125,7 @@ class _Decoder:
         return self.op("Concat", self.input(name, "float32", sizes), rows, axis=CACHE_AXIS)
 
     def attention_bias(self, window: int) -> gs.Variable:
-        """[batch, 1, query heads of a group * tokens, past + tokens]: 0 where a token may look."""
+        """[batch, 1, tokens, past + tokens]: 0 where a token may look."""
         if window in self.masks:
             return self.masks[window]
         op = self.op
@@ -139,9 +140,7 @@ class _Decoder:
             own, seen = op.cast(self.positions, np.float32), op.cast(seen, np.float32)
             distance = op("Sub", op("Unsqueeze", own, [1, 3]), op("Unsqueeze", seen, [1, 2]))
             hidden = op("Add", hidden, op("Relu", op("Sub", distance, float(window - 1))))
-        bias = op("Mul", hidden, _MASKED)
-        group = self.model.heads // self.model.kv_heads
-        self.masks[window] = op("Concat", *[bias] * group, axis=2) if group > 1 else bias
+        self.masks[window] = op("Mul", hidden, _MASKED)
         return self.masks[window]
 
     def rotary_angles(self) -> tuple[gs.Variable, gs.Variable] | None:
@@ -198,8 +197,9 @@ class _Decoder:
 
     def linear(self, name: str, x: gs.Variable, matrix_of: str | None = None) -> gs.Variable:
         matrix = self.matrix(matrix_of or name)
-        weight = matrix.whole(self.op) if isinstance(matrix, Int8Matrix) else matrix
-        return self.op("Gemm", x, weight, *self.bias(name), transB=1)
+        if isinstance(matrix, Int8Matrix):
+            return self.op("Gemm", x, matrix.whole(self.op), *self.bias(name))
+        return self.op("Gemm", x, matrix, *self.bias(name), transB=1)
 
     def lookup(self, name: str, indices: gs.Variable) -> gs.Variable:
         matrix, flat = self.matrix(name), self.op("Reshape", indices, [-1])
@@ -210,7 +210,7 @@ class _Decoder:
         if name not in self.matrices:
             shape, bands = self.checkpoint.shape(name), self.checkpoint.bands(name)
             if self.precision == "int8":
-                self.matrices[name] = store_int8(self.weights, name, shape, bands)
+                self.matrices[name] = store_int8(self.weights, name, bands)
             else:
                 self.matrices[name] = self.weights.constant(name, "float32", shape, bands)
         return self.matrices[name]

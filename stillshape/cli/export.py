@@ -13,7 +13,7 @@ def export(
     model: Annotated[str, Argument(metavar="MODEL", help="A Hugging Face id or a checkpoint folder.")],
     out: Annotated[Path, Argument(metavar="OUT", help="The folder to write.")],
     precision: arguments.Precision = None,
-    form: Annotated[str, Option("--form", help="The kind of graph to write.")] = "fused",
+    form: Annotated[str, Option("--form", help="fused, portable or coreml.")] = "fused",
     sequence_length: arguments.SequenceLength = None,
 ) -> None:
     """Convert a checkpoint into a model folder."""

@@ -14,7 +14,7 @@ def inspect(
     slots: arguments.Slots = None,
     as_json: arguments.Json = False,
 ) -> None:
-    """Show a model's inputs, outputs, precision, size, memory needed and kernel."""
+    """Show a model's inputs, outputs, size and memory needed; for an ONNX export, what to run next."""
     report = stillshape.inspect(model, precision=precision, sequence_length=sequence_length, slots=slots)
     if as_json:
         print(json.dumps(report, indent=2))
@@ -27,10 +27,15 @@ def inspect(
 
 
 def _format(key: str, value: Any) -> str:
+    if isinstance(value, dict):
+        inner = "_bytes" if "_bytes" in key else ""
+        return ", ".join(f"{name}: {_format(inner, entry)}" for name, entry in value.items())
+    if isinstance(value, list):
+        return ", ".join(map(str, value)) or "none"
+    if value is None or isinstance(value, bool):
+        return {None: "none", True: "yes", False: "no"}[value]
     if "_bytes" in key:
         return format_bytes(value)
-    if isinstance(value, dict):
-        return ", ".join(f"{name}: {entry}" for name, entry in value.items())
     return f"{value:,}" if key == "parameters" else str(value)
 
 

@@ -1,0 +1,39 @@
+"""Portable folders from models that Stillshape does not write itself: ONNX exports, and whatever optimum exports."""
+
+import tempfile
+from pathlib import Path
+
+from stillshape.errors import StillshapeError
+from stillshape.files import read_json
+from stillshape.folder import open_folder
+from stillshape.graph_tools.portable.finding import OnnxExport, check_fits, open_export
+from stillshape.graph_tools.portable.optimum_export import export_with_optimum
+from stillshape.graph_tools.portable.quantizing import write_quantized
+from stillshape.graph_tools.portable.rewriting import write_rewritten
+from stillshape.graph_tools.portable.writer import check_precision
+from stillshape.graph_tools.source import has_checkpoint
+
+
+def write_imported(origin: Path, name: str, folder: Path, precision: str | None, sequence_length: int | None) -> None:
+    """With no `precision`, the graph keeps its own."""
+    check_precision(precision or "float32")
+    # Inside `folder`, so that a killed conversion leaves nothing that the next one does not clear.
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        if has_checkpoint(origin):
+            config = read_json(origin / "config.json")
+            check_fits(config, sequence_length or 1)
+            export_with_optimum(origin, Path(scratch, "onnx"))
+            export = OnnxExport(open_export(Path(scratch, "onnx")).graph, origin, config)
+        else:
+            export = open_export(origin)
+        (rewritten := Path(scratch, "rewritten")).mkdir()
+        write_rewritten(export, name, rewritten, sequence_length)
+        own = open_folder(rewritten).manifest.precision
+        if precision not in (None, own):
+            if own != "float32":
+                raise StillshapeError(f"{name} is {own} already. For {precision}, give the original checkpoint.")
+            (quantized := Path(scratch, "quantized")).mkdir()
+            write_quantized(open_folder(rewritten), quantized, precision, on_kernels=False)
+            rewritten = quantized
+        for path in list(rewritten.iterdir()):
+            path.rename(folder / path.name)

@@ -1,0 +1,58 @@
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+import stillshape
+from stillshape.cli import arguments
+from stillshape.errors import StillshapeError
+from stillshape.pipelines.engines import DEFAULT_ENGINE
+
+
+def verify(
+    model: arguments.Model,
+    reference: Annotated[str, Option("--reference", help="The model to trust. A checkpoint is run in float32.")],
+    text: Annotated[Path | None, Option("--text", help="Also measure perplexity and KL on this file.")] = None,
+    engine: arguments.Engine = DEFAULT_ENGINE,
+    reference_engine: Annotated[str, Option("--reference-engine", help="What runs the reference.")] = DEFAULT_ENGINE,
+    precision: arguments.Precision = None,
+    sequence_length: arguments.SequenceLength = None,
+    as_json: arguments.Json = False,
+) -> None:
+    """Compare a model's logits and greedy text with a reference's. Fails if rounding cannot explain the difference."""
+    report = stillshape.verify(
+        model,
+        reference,
+        engine_type=engine,
+        reference_engine=reference_engine,
+        precision=precision,
+        sequence_length=sequence_length,
+        text=text,
+    )
+    print(
+        json.dumps(report, indent=2) if as_json else "\n".join(f"{label:<12}{line}" for label, line in _lines(report))
+    )
+    if not report["ok"]:
+        raise StillshapeError("The model differs from the reference by more than its precision explains.")
+
+
+def _lines(report: dict[str, Any]) -> list[tuple[str, str]]:
+    lines = []
+    for side in "model", "reference":
+        run = report[side]
+        lines.append((side, f"{run['source']}: {run['form']}, {run['precision']}, on {run['engine']}"))
+        lines.append(("", repr(run["greedy_text"] or run["greedy_ids"])))
+    lines += [
+        ("greedy", f"the first {report['greedy_tokens_matching']} of {report['greedy_tokens']} tokens match"),
+        ("logits", f"relative error {report['relative_error']:.2g} ({report['allowed_error']} allowed)"),
+        ("", _agreement(report)),
+    ]
+    if text := report.get("text"):
+        perplexities = f"{text['perplexity']:.2f} against {text['reference_perplexity']:.2f}"
+        lines += [("text", f"perplexity {perplexities}, over {text['tokens']} tokens"), ("", _agreement(text))]
+    return [*lines, ("verdict", "match" if report["ok"] else "MISMATCH")]
+
+
+def _agreement(scores: dict[str, Any]) -> str:
+    return f"KL {scores['kl']:.2g}, same top token {scores['same_top_token']:.1%}"
