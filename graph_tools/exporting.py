@@ -1,26 +1,25 @@
-"""`stillshape.export`: a checkpoint in, a model folder out. Also the conversions that the pipeline keeps."""
+"""A checkpoint in, a model folder out. Also the conversions that the pipeline keeps."""
 
 import importlib
 from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from stillshape import cache, patches
 from stillshape.console import notice
-from stillshape.errors import StillshapeError, check_choice, check_integer
+from stillshape.errors import StillshapeError, check_choice
 from stillshape.files import read_json
-from stillshape.folder import PRECISIONS, Manifest, ModelFolder, is_model_folder, write_manifest
+from stillshape.folder import Manifest, ModelFolder, is_model_folder, write_manifest
 from stillshape.graph_tools.fused.layout import OPERATOR_DOMAIN
-from stillshape.graph_tools.source import (
-    LocalSource,
-    ModelPath,
-    Source,
-    find_source,
-    has_checkpoint,
-    has_onnx,
-    require_config,
-)
-from stillshape.publishing import publish
+from stillshape.graph_tools.source import LocalSource, Source, has_checkpoint, has_onnx, require_config
+
+if TYPE_CHECKING:  # opening a converted model must not pay for these
+    from stillshape.arrays import Array
+    from stillshape.graph_tools.checkpoint.reader import Checkpoint
+    from stillshape.graph_tools.compression.recipe import Recipe
 
 # A writer module has DEFAULT_PRECISION and write(checkpoint, folder, precision, sequence_length) -> manifest details.
+# Where the form can be calibrated, a Compressor may follow those arguments.
 _WRITERS = {
     "fused": "stillshape.graph_tools.fused.writer",
     "portable": "stillshape.graph_tools.portable.writer",
@@ -30,21 +29,8 @@ _WRITERS = {
 CHECKPOINT, UNPATCHED, ONNX_EXPORT = "checkpoint", "checkpoint with no patch", "ONNX export"
 
 
-def export(
-    model: ModelPath,
-    out: ModelPath,
-    *,
-    precision: str | None = None,
-    form: str = "fused",
-    sequence_length: int | None = None,
-) -> Path:
-    """Convert a checkpoint folder or hub id into the model folder `out`, which appears whole or not at all."""
-    writer = importlib.import_module(_WRITERS[check_choice("form", form, _WRITERS)])
-    chosen = check_choice("precision", writer.DEFAULT_PRECISION if precision is None else precision, PRECISIONS)
-    length = None if sequence_length is None else check_integer("sequence_length", sequence_length)
-    source, destination = find_source(model), Path(out).expanduser()
-    publish(destination, lambda folder: _write(source, folder, form, chosen, length))
-    return destination
+def find_writer(form: str) -> ModuleType:
+    return importlib.import_module(_WRITERS[check_choice("form", form, _WRITERS)])
 
 
 def export_to_cache(source: Source, form: str, precision: str | None, sequence_length: int | None = None) -> Path:
@@ -55,7 +41,7 @@ def export_to_cache(source: Source, form: str, precision: str | None, sequence_l
 
     def convert(folder: Path) -> None:
         notice(f"converting {source.name} to {precision or 'static shapes'}, once, into {cache.cache_root()}")
-        _write(source, folder, form, precision, sequence_length)
+        write_folder(source, folder, form, precision, sequence_length)
 
     key = [source.identity(), form, precision, *([sequence_length] if sequence_length else [])]
     return cache.cached(f"{source.name}-{precision or 'static'}", key, convert)
@@ -104,13 +90,8 @@ def _kind_of(origin: Path) -> str:
     return UNPATCHED if generates and not (patches.has_patch(config) or config.get("auto_map")) else CHECKPOINT
 
 
-def _write(source: Source, folder: Path, form: str, precision: str | None, sequence_length: int | None) -> None:
-    from stillshape.graph_tools.checkpoint.reader import Checkpoint
-    from stillshape.graph_tools.checkpoint.tokenizer_files import read_end_token_ids, write_tokenizer
-
-    origin = source.fetch()
-    if is_model_folder(origin):
-        raise StillshapeError(f"{origin} is already converted. Export from the original checkpoint.")
+def write_folder(source: Source, folder: Path, form: str, precision: str | None, sequence_length: int | None) -> None:
+    origin = _fetch(source)
     if (kind := _kind_of(origin)) != CHECKPOINT:
         if form != "portable":
             cause = missing_patch(origin) if kind == UNPATCHED else f"{origin} holds an ONNX export, not a checkpoint."
@@ -120,20 +101,67 @@ def _write(source: Source, folder: Path, form: str, precision: str | None, seque
 
         return write_imported(origin, source.name, folder, precision, sequence_length)
     assert precision
+    checkpoint = _begin(origin, source.name, folder, sequence_length)
+    details = find_writer(form).write(checkpoint, folder, precision, sequence_length)
+    _finish(checkpoint, folder, form, precision, sequence_length, details)
+
+
+def write_compressed(
+    source: Source, folder: Path, form: str, sequence_length: int | None, recipe: "Recipe"
+) -> tuple["Checkpoint", "Array"]:
+    """Returns the checkpoint, and windows of calibration text that the weights were not fitted to."""
+    from stillshape.graph_tools.compression.calibration import cut_windows
+    from stillshape.graph_tools.compression.compressor import Compressor
+
+    if (kind := _kind_of(origin := _fetch(source))) != CHECKPOINT:
+        cause = missing_patch(origin) if kind == UNPATCHED else f"{origin} holds an ONNX export."
+        raise StillshapeError(f"Calibration needs a checkpoint of a supported architecture. {cause}")
+    checkpoint = _begin(origin, source.name, folder, sequence_length)
+    windows = cut_windows(recipe.corpus, folder, checkpoint.architecture)
+    compressor = Compressor(checkpoint, windows.fitted, recipe)
+    details = find_writer(form).write(checkpoint, folder, recipe.precision, sequence_length, compressor)
+    details["calibration"] = {"tokens": windows.fitted.size, "pruning": recipe.sparsity and str(recipe.sparsity)}
+    _finish(checkpoint, folder, form, recipe.precision, sequence_length, details)
+    return checkpoint, windows.held_out
+
+
+def _fetch(source: Source) -> Path:
+    origin = source.fetch()
+    if is_model_folder(origin):
+        raise StillshapeError(f"{origin} is already converted. Export from the original checkpoint.")
+    return origin
+
+
+def _begin(origin: Path, name: str, folder: Path, sequence_length: int | None) -> "Checkpoint":
+    from stillshape.graph_tools.checkpoint.reader import Checkpoint
+    from stillshape.graph_tools.checkpoint.tokenizer_files import write_tokenizer
+
     require_config(origin)
-    checkpoint = Checkpoint(origin, source.name)
-    architecture = checkpoint.architecture
-    check_length(sequence_length or 1, architecture.max_positions)
+    checkpoint = Checkpoint(origin, name)
+    check_length(sequence_length or 1, checkpoint.architecture.max_positions)
     write_tokenizer(origin, folder)
-    details = importlib.import_module(_WRITERS[form]).write(checkpoint, folder, precision, sequence_length)
+    return checkpoint
+
+
+def _finish(
+    checkpoint: "Checkpoint",
+    folder: Path,
+    form: str,
+    precision: str,
+    sequence_length: int | None,
+    details: dict[str, Any],
+) -> None:
+    from stillshape.graph_tools.checkpoint.tokenizer_files import read_end_token_ids
+
+    architecture = checkpoint.architecture
     manifest = Manifest(
         form=form,
         precision=precision,
-        source=source.name,
+        source=checkpoint.name,
         vocabulary=architecture.vocabulary,
         max_positions=architecture.max_positions,
         sequence_length=sequence_length,
-        end_token_ids=read_end_token_ids(origin, architecture.vocabulary),
+        end_token_ids=read_end_token_ids(checkpoint.folder, architecture.vocabulary),
         details=details,
     )
     write_manifest(folder, manifest)

@@ -19,6 +19,8 @@ from stillshape.pipelines.engines import DEFAULT_ENGINE, ENGINE_TYPES, engines_f
 from stillshape.pipelines.engines.protocol import EngineSettings
 from stillshape.pipelines.loading import check_requests, choose_settings, find_folder
 
+_RECORDED = ("sparsity", "calibration", "quality")  # by the export
+
 
 def inspect(
     model: ModelPath, *, precision: str | None = None, sequence_length: int | None = None, slots: int | None = None
@@ -43,6 +45,7 @@ def inspect(
         "vocabulary": manifest.vocabulary,
         "max_positions": manifest.max_positions,
         "sequence_length": settings.sequence_length,
+        **{key: manifest.details[key] for key in _RECORDED if key in manifest.details},
         **_BY_FORM[check_choice("form", manifest.form, _BY_FORM)](folder, settings),
     }
 

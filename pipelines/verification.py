@@ -1,22 +1,23 @@
 """`stillshape.verify`: do two models, or two engines, compute the same thing?"""
 
-import contextlib
 import math
-from collections.abc import Iterable, Iterator, Sequence
+import time
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from stillshape.arrays import Array, Floats
 from stillshape.console import track
 from stillshape.errors import StillshapeError
-from stillshape.files import read_text
-from stillshape.folder import TOKENIZER_FILE, ModelFolder
+from stillshape.folder import TOKENIZER_FILE, ModelFolder, folder_bytes
+from stillshape.graph_tools.compression.calibration import read_corpus
 from stillshape.graph_tools.source import ModelPath
-from stillshape.pipelines.engines import DEFAULT_ENGINE, engine_to_check, open_engine_to_check
+from stillshape.pipelines.engines import DEFAULT_ENGINE, engine_to_check
 from stillshape.pipelines.engines.protocol import Engine, Segment
 from stillshape.pipelines.loading import check_requests, choose_settings, find_folder
+from stillshape.pipelines.scoring import RUINED_KL, agreement, opened, read_logits, score, scored_logits
 from stillshape.pipelines.tokenizer import Tokenizer
 
 _PROMPT = (
@@ -24,9 +25,16 @@ _PROMPT = (
 )
 _PROMPT_TOKENS, _NEW_TOKENS = 40, 24
 _WINDOWS, _WINDOW_TOKENS = 16, 512
+_LONGEST_TOKEN = 32  # characters, on average: only so much of a large text is tokenized
 
 # The error that rounding explains, relative to the spread of the reference's logits. Unrelated models score about 1.4.
 _ALLOWED_ERROR = {"float32": 0.005, "float16": 0.05, "int8": 0.25, "int4": 0.7}
+
+
+class _Decoded(NamedTuple):
+    token_ids: list[int]
+    logits: Floats  # of every position
+    tokens_per_second: float
 
 
 def verify(
@@ -38,13 +46,19 @@ def verify(
     precision: str | None = None,
     sequence_length: int | None = None,
     text: ModelPath | None = None,
+    max_kl: float | None = None,
 ) -> dict[str, Any]:
     """A JSON-ready comparison of logits and greedy text. A checkpoint given as the reference is run in float32.
 
-    `text` names a file on which to measure perplexity and KL divergence too. `"ok"` is the verdict.
+    `text` names a file on which to measure perplexity, and KL divergence instead of on the built-in prompt. `"ok"` is
+    the verdict. It also needs a KL of at most `max_kl`, which for a text or a pruned model defaults to that of ruin.
     """
     check_requests(sequence_length, None, None, None)
-    corpus = None if text is None else read_text(Path(text).expanduser())
+    if max_kl is not None and (isinstance(max_kl, bool) or not isinstance(max_kl, int | float) or not max_kl >= 0):
+        raise StillshapeError(f"max_kl must be a number, not negative, not {max_kl!r}.")
+    corpus = (
+        None if text is None else read_corpus(Path(text).expanduser())[: _WINDOWS * _WINDOW_TOKENS * _LONGEST_TOKEN]
+    )
     ours = find_folder(model, engine_type, precision, sequence_length)
     theirs = find_folder(reference, reference_engine, None, sequence_length, checkpoint_precision="float32")
     length = sequence_length or min(_WINDOW_TOKENS, *(choose_settings(one).sequence_length for one in (ours, theirs)))
@@ -54,33 +68,40 @@ def verify(
     count = min(_NEW_TOKENS, length - len(prompt))
     windows = [] if corpus is None else _cut_windows(Tokenizer(theirs).encode(corpus), min(length, _WINDOW_TOKENS))
 
-    with _opened(ours, engine_type, length) as engine, _opened(theirs, reference_engine, length) as oracle:
-        expected_ids, expected = _decode(oracle, prompt, count)
-        _, logits = _decode(engine, prompt, count, forced=expected_ids)
-        same_choices = logits[len(prompt) - 1 :].argmax(-1).tolist() == expected_ids
-        token_ids = expected_ids if same_choices else _decode(engine, prompt, count)[0]
-        quality = {"text": _score(engine, oracle, windows)} if windows else {}
+    with opened(ours, engine_type, length) as engine, opened(theirs, reference_engine, length) as oracle:
+        expected = _decode(oracle, prompt, count)
+        forced = _decode(engine, prompt, count, forced=expected.token_ids)
+        same_choices = forced.logits[len(prompt) - 1 :].argmax(-1).tolist() == expected.token_ids
+        greedy = forced if same_choices else _decode(engine, prompt, count)
+        scoring = track(windows, "Scoring the text")
+        scored = ((window, scored_logits(engine, window), scored_logits(oracle, window)) for window in scoring)
+        quality = score(scored) if windows else agreement([(forced.logits, expected.logits)])
 
-    difference = _centred(logits) - _centred(expected)
-    error = math.sqrt(np.square(difference).mean() / max(np.square(_centred(expected)).mean(), 1e-30))
-    allowed = max(_ALLOWED_ERROR[folder.manifest.precision] for folder in (ours, theirs))
-    pairs = zip(token_ids, expected_ids, strict=True)
+    difference = _centred(forced.logits) - _centred(expected.logits)
+    error = math.sqrt(np.square(difference).mean() / max(np.square(_centred(expected.logits)).mean(), 1e-30))
+    # Pruning moves logits by more than any rounding does, so only KL can judge it.
+    pruned = any(_was_pruned(folder) for folder in (ours, theirs))
+    allowed = None if pruned else max(_ALLOWED_ERROR[folder.manifest.precision] for folder in (ours, theirs))
+    if max_kl is None and (windows or pruned):
+        max_kl = RUINED_KL
+    pairs = zip(greedy.token_ids, expected.token_ids, strict=True)
     return {
-        "ok": error <= allowed,
-        "model": _describe(ours, engine_type, token_ids),
-        "reference": _describe(theirs, reference_engine, expected_ids),
+        "ok": (allowed is None or error <= allowed) and (max_kl is None or quality["kl"] <= max_kl),
+        "model": _describe(ours, engine_type, greedy),
+        "reference": _describe(theirs, reference_engine, expected),
         "relative_error": error,
         "allowed_error": allowed,
-        "max_logit_difference": float(np.abs(logits - expected).max()),
-        **_agreement([(logits, expected)]),
+        "max_logit_difference": float(np.abs(forced.logits - expected.logits).max()),
         "greedy_tokens": count,
         "greedy_tokens_matching": next((index for index, (a, b) in enumerate(pairs) if a != b), count),
         **quality,
+        "max_kl": max_kl,
     }
 
 
-def _opened(folder: ModelFolder, engine_type: str, length: int) -> contextlib.closing[Engine]:
-    return contextlib.closing(open_engine_to_check(engine_type, folder, choose_settings(folder, length, slots=1)))
+def _was_pruned(folder: ModelFolder) -> bool:
+    calibration = folder.manifest.details.get("calibration")
+    return isinstance(calibration, dict) and bool(calibration.get("pruning"))
 
 
 def _has_tokenizer(folder: ModelFolder) -> bool:
@@ -101,32 +122,29 @@ def _choose_prompt(ours: ModelFolder, theirs: ModelFolder) -> list[int]:
     return [int(token) for token in np.random.default_rng(0).integers(vocabulary, size=_PROMPT_TOKENS)]
 
 
-def _describe(folder: ModelFolder, engine_type: str, token_ids: list[int]) -> dict[str, Any]:
-    manifest = folder.manifest
-    text = Tokenizer(folder).decode(token_ids) if _has_tokenizer(folder) else None
-    identity = {"source": manifest.source, "form": manifest.form, "precision": manifest.precision}
-    return {**identity, "engine": engine_to_check(engine_type, folder), "greedy_ids": token_ids, "greedy_text": text}
+def _describe(folder: ModelFolder, engine_type: str, decoded: _Decoded) -> dict[str, Any]:
+    return {
+        "source": folder.manifest.source,
+        "form": folder.manifest.form,
+        "precision": folder.manifest.precision,
+        "engine": engine_to_check(engine_type, folder),
+        "bytes": folder_bytes(folder.path),
+        "decode_tokens_per_second": decoded.tokens_per_second,
+        "greedy_ids": decoded.token_ids,
+        "greedy_text": Tokenizer(folder).decode(decoded.token_ids) if _has_tokenizer(folder) else None,
+    }
 
 
-def _read(engine: Engine, token_ids: Sequence[int], first_wanted: int = 0) -> Floats:
-    """A new sequence's logits from position `first_wanted` on."""
-    capacity, start, parts = engine.capacity, 0, []
-    while start < len(token_ids):
-        end = min(len(token_ids), start + capacity.rows, max(start, first_wanted) + capacity.logit_rows)
-        wanted = max(end - max(start, first_wanted), 0)
-        parts.append(engine.step([Segment(0, start, token_ids[start:end], wanted)]).copy())
-        start = end
-    return np.concatenate(parts)
-
-
-def _decode(engine: Engine, prompt: list[int], count: int, forced: Sequence[int] = ()) -> tuple[list[int], Floats]:
-    """New tokens, a step each, and the logits of every position. Faults of the cache show only in such steps."""
-    parts, chosen = [_read(engine, prompt)], []
+def _decode(engine: Engine, prompt: list[int], count: int, forced: Sequence[int] = ()) -> _Decoded:
+    """New tokens, a step each. Faults of the cache show only in such steps."""
+    parts, chosen, seconds = [read_logits(engine, prompt)], [], []
     for index in range(count):
         chosen.append(forced[index] if forced else int(parts[-1][-1].argmax()))
         if index < count - 1:
+            began = time.perf_counter()
             parts.append(engine.step([Segment(0, len(prompt) + index, chosen[-1:], 1)]).copy())
-    return chosen, np.concatenate(parts)
+            seconds.append(time.perf_counter() - began)
+    return _Decoded(chosen, np.concatenate(parts), 1 / float(np.median(seconds)))
 
 
 def _cut_windows(token_ids: list[int], size: int) -> list[list[int]]:
@@ -136,38 +154,6 @@ def _cut_windows(token_ids: list[int], size: int) -> list[list[int]]:
     return [token_ids[start : start + size] for start in range(0, len(token_ids) - size + 1, size)[:_WINDOWS]]
 
 
-def _score(engine: Engine, oracle: Engine, windows: list[list[int]]) -> dict[str, Any]:
-    """The second half of each window is scored, so that every scored token has a context."""
-    losses: list[Array] = []  # of each window: [ours and the reference's, tokens]
-
-    def pairs() -> Iterator[tuple[Floats, Floats]]:
-        for window in track(windows, "Scoring the text"):
-            half = len(window) // 2
-            logits, expected = _read(engine, window[:-1], half), _read(oracle, window[:-1], half)
-            following = np.arange(len(logits)), window[half + 1 :]
-            losses.append(-np.stack([_log_softmax(logits)[following], _log_softmax(expected)[following]]))
-            yield logits, expected
-
-    agreement = _agreement(pairs())
-    scored = np.concatenate(losses, axis=1)
-    perplexity, reference = np.exp(scored.mean(axis=1)).tolist()
-    return {"tokens": scored.shape[1], "perplexity": perplexity, "reference_perplexity": reference, **agreement}
-
-
-def _agreement(pairs: Iterable[tuple[Floats, Floats]]) -> dict[str, float]:
-    divergences, same = [], []
-    for logits, expected in pairs:
-        reference = _log_softmax(expected)
-        divergences.append((np.exp(reference) * (reference - _log_softmax(logits))).sum(-1))
-        same.append(logits.argmax(-1) == expected.argmax(-1))
-    return {"kl": float(np.concatenate(divergences).mean()), "same_top_token": float(np.concatenate(same).mean())}
-
-
 def _centred(logits: Floats) -> Array:
     """Adding a constant to a row changes no probability."""
     return np.asarray(logits - logits.mean(-1, keepdims=True, dtype=np.float64))
-
-
-def _log_softmax(logits: Floats) -> Array:
-    shifted = (logits - logits.max(-1, keepdims=True)).astype(np.float64)
-    return np.asarray(shifted - np.log(np.exp(shifted).sum(-1, keepdims=True)))

@@ -10,8 +10,8 @@ from stillshape.errors import StillshapeError
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 if TYPE_CHECKING:
-    from stillshape.graph_tools.exporting import export
     from stillshape.graph_tools.portable.rewriting import rewrite
+    from stillshape.pipelines.exporting import export
     from stillshape.pipelines.inspection import inspect
     from stillshape.pipelines.text_generation import TextGenerationPipeline
     from stillshape.pipelines.verification import verify
@@ -22,7 +22,7 @@ __all__ = ["StillshapeError", "TextGenerationPipeline", "export", "inspect", "re
 # Loaded on first use, so that running a model does not pay for importing the graph tools.
 _HOMES = {
     "TextGenerationPipeline": "stillshape.pipelines.text_generation",
-    "export": "stillshape.graph_tools.exporting",
+    "export": "stillshape.pipelines.exporting",
     "inspect": "stillshape.pipelines.inspection",
     "rewrite": "stillshape.graph_tools.portable.rewriting",
     "verify": "stillshape.pipelines.verification",

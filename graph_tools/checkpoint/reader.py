@@ -10,6 +10,7 @@ from stillshape import patches
 from stillshape.arrays import Array, Floats
 from stillshape.errors import StillshapeError
 from stillshape.files import read_json, refuse_lfs_pointer
+from stillshape.graph_tools.checkpoint.bitmask import BitmaskTensor, find_bitmask_tensors
 from stillshape.graph_tools.checkpoint.safetensors_file import list_safetensors
 from stillshape.graph_tools.checkpoint.stored import StoredTensor
 from stillshape.graph_tools.checkpoint.torch_file import list_torch_tensors
@@ -60,6 +61,11 @@ class Checkpoint:
             start, stop = start - len(rows), stop - len(rows)
         return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 
+    def rows(self, name: str, indices: Array) -> Floats:
+        """Any rows of a table."""
+        (part,) = self._parts[name]
+        return self._read_part(part, _rows(part)[indices])
+
     def bands(self, name: str) -> Iterator[Floats]:
         """A matrix in bands of a few megabytes. All but the last have a multiple of 64 rows."""
         rows, width = self.shape(name)
@@ -76,11 +82,11 @@ class Checkpoint:
             raise StillshapeError(f"{part.name} in {self.folder} holds NaN or infinity: the checkpoint is damaged.")
         return values
 
-    def _find(self, name: str) -> StoredTensor | None:
+    def _find(self, name: str) -> StoredTensor | BitmaskTensor | None:
         # A checkpoint of the bare model lacks the first component, such as "transformer."
         return self._stored.get(name) or (self._stored.get(name.partition(".")[2]) if name.count(".") > 1 else None)
 
-    def _check(self, part: Part) -> StoredTensor | None:
+    def _check(self, part: Part) -> StoredTensor | BitmaskTensor | None:
         if part.fill is not None:
             return None
         stored = self._find(part.name)
@@ -89,7 +95,8 @@ class Checkpoint:
         expected = part.shape[::-1] if part.transposed else part.shape
         if stored.shape != expected:
             raise StillshapeError(
-                f"{part.name} in {stored.path} has shape {list(stored.shape)}, but config.json implies {list(expected)}."
+                f"{part.name} in {stored.path} has shape {list(stored.shape)}, "
+                f"but config.json implies {list(expected)}."
             )
         if not stored.is_float:
             raise StillshapeError(f"{part.name} in {stored.path} is {stored.dtype}. Give a float checkpoint.")
@@ -113,7 +120,7 @@ def _rows(part: Part) -> Array:
     return np.arange(rows.start, rows.stop, rows.step) if isinstance(rows, range) else np.asarray(rows)
 
 
-def _list_tensors(folder: Path) -> dict[str, StoredTensor]:
+def _list_tensors(folder: Path) -> dict[str, StoredTensor | BitmaskTensor]:
     name = next((name for name in WEIGHT_FILES if (folder / name).exists()), None)
     if name is None:
         raise StillshapeError(f"{folder} has a config.json but no weights: expected one of {', '.join(WEIGHT_FILES)}.")
@@ -121,7 +128,7 @@ def _list_tensors(folder: Path) -> dict[str, StoredTensor]:
     for path in _shards(folder / name) if name.endswith(".json") else [folder / name]:
         refuse_lfs_pointer(path)
         tensors |= list_safetensors(path) if path.suffix == ".safetensors" else list_torch_tensors(path)
-    return tensors
+    return {**tensors, **find_bitmask_tensors(tensors)}
 
 
 def _shards(index: Path) -> list[Path]:

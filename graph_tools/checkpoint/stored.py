@@ -10,6 +10,7 @@ from stillshape.arrays import Array, Floats
 from stillshape.errors import StillshapeError
 
 _STORAGE_TYPES = {"float64": "<f8", "float32": "<f4", "float16": "<f2", "bfloat16": "<u2"}
+_INTEGER_TYPES = {"U8": "u1", "I64": "<i8"}  # of a sparse tensor's mask and shape
 
 
 def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -33,13 +34,19 @@ class StoredTensor:
         """Elements from the first to the last, both included."""
         return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
 
-    def read(self, rows: Array, *, transposed: bool = False) -> Floats:
+    def flattened(self) -> "StoredTensor":
+        """Of a contiguous tensor."""
+        return StoredTensor(self.path, self.dtype, self.offset, (math.prod(self.shape),), (1,))
+
+    def view(self) -> Array:
         try:
-            flat = np.memmap(self.path, _STORAGE_TYPES[self.dtype], "r", self.offset, (self.extent,))
+            flat = np.memmap(self.path, (_STORAGE_TYPES | _INTEGER_TYPES)[self.dtype], "r", self.offset, (self.extent,))
         except (OSError, ValueError) as error:
             raise StillshapeError(f"{self.path} is truncated or unreadable: {error}.") from None
-        view = np.lib.stride_tricks.as_strided(flat, self.shape, [stride * flat.itemsize for stride in self.strides])
-        values = np.ascontiguousarray((view.T if transposed else view)[rows])
+        return np.lib.stride_tricks.as_strided(flat, self.shape, [stride * flat.itemsize for stride in self.strides])
+
+    def read(self, rows: Array, *, transposed: bool = False) -> Floats:
+        values = np.ascontiguousarray((self.view().T if transposed else self.view())[rows])
         if self.dtype == "bfloat16":
             return np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
         return values.astype(np.float32, copy=False)

@@ -10,6 +10,7 @@ import onnx_graphsurgeon as gs
 from stillshape.console import track
 from stillshape.errors import StillshapeError
 from stillshape.graph_tools.checkpoint.reader import Checkpoint
+from stillshape.graph_tools.compression.compressor import Compressor
 from stillshape.graph_tools.passes.editing import Builder
 from stillshape.graph_tools.portable.int8 import Int8Matrix, store_int8
 from stillshape.graph_tools.portable.layout import (
@@ -24,6 +25,7 @@ from stillshape.graph_tools.portable.layout import (
     present_name,
 )
 from stillshape.graph_tools.portable.saving import WeightsFile, save
+from stillshape.graph_tools.portable.sparse_int8 import integer_product
 
 DEFAULT_PRECISION = "float32"
 PRECISIONS = ("float32", "int8")
@@ -32,12 +34,18 @@ _OPSET = 17  # the first with LayerNormalization; DeepSparse reads up to 18
 _MASKED = -1e30  # finite, so that a padding row that sees nothing holds no NaN
 
 
-def write(checkpoint: Checkpoint, folder: Path, precision: str, sequence_length: int | None) -> dict[str, Any]:
+def write(
+    checkpoint: Checkpoint,
+    folder: Path,
+    precision: str,
+    sequence_length: int | None,
+    compressor: Compressor | None = None,
+) -> dict[str, Any]:
     check_precision(precision)
     length = sequence_length or min(checkpoint.architecture.max_positions, DEFAULT_SEQUENCE_LENGTH)
     lengths, weights = Lengths(length, default_chunk_length(length)), WeightsFile(folder)
-    save(_Decoder(checkpoint, weights, precision, lengths).write(), weights, lengths)
-    return {}
+    save(_Decoder(checkpoint, weights, precision, lengths, compressor).write(), weights, lengths)
+    return {"sparsity": compressor.sparsity} if compressor else {}
 
 
 def check_precision(precision: str) -> None:
@@ -50,8 +58,15 @@ def check_precision(precision: str) -> None:
 class _Decoder:
     """Hidden states are [batch * tokens, width]. No length is written into a node: each is read from an input."""
 
-    def __init__(self, checkpoint: Checkpoint, weights: WeightsFile, precision: str, lengths: Lengths) -> None:
-        self.checkpoint, self.model = checkpoint, checkpoint.architecture
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        weights: WeightsFile,
+        precision: str,
+        lengths: Lengths,
+        compressor: Compressor | None,
+    ) -> None:
+        self.checkpoint, self.model, self.compressor = checkpoint, checkpoint.architecture, compressor
         self.weights, self.precision, self.lengths = weights, precision, lengths
         self.graph = gs.Graph(name=self.model.name, opset=_OPSET)
         self.op = Builder(self.graph, "inputs")
@@ -196,6 +211,9 @@ class _Decoder:
         return op("Mul", op("Div", x, size), gain)
 
     def linear(self, name: str, x: gs.Variable, matrix_of: str | None = None) -> gs.Variable:
+        if self.compressor and (compressed := self.compressor.take(name)):
+            product = integer_product(self.op, self.weights, f"{name}.weight", compressed, x)
+            return self.op("Add", product, *bias) if (bias := self.bias(name)) else product
         matrix = self.matrix(matrix_of or name)
         if isinstance(matrix, Int8Matrix):
             return self.op("Gemm", x, matrix.whole(self.op), *self.bias(name))

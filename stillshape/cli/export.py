@@ -15,7 +15,25 @@ def export(
     precision: arguments.Precision = None,
     form: Annotated[str, Option("--form", help="fused, portable or coreml.")] = "fused",
     sequence_length: arguments.SequenceLength = None,
+    sparsity: Annotated[
+        str | None, Option("--sparsity", help="Prune to this share of zeros, or to 2:4. Needs --calibration.")
+    ] = None,
+    calibration: Annotated[
+        Path | None, Option("--calibration", help="Text or JSON Lines to fit the weights to. Alone, it gives int4.")
+    ] = None,
+    bits: Annotated[
+        float | None, Option("--bits", help="Calibrated int4's size in bits a weight. Default: that of plain int4.")
+    ] = None,
 ) -> None:
     """Convert a checkpoint into a model folder."""
-    folder = stillshape.export(model, out, precision=precision, form=form, sequence_length=sequence_length)
+    folder = stillshape.export(
+        model,
+        out,
+        precision=precision,
+        form=form,
+        sequence_length=sequence_length,
+        sparsity=sparsity,
+        calibration=calibration,
+        bits=bits,
+    )
     print(f"Wrote {folder} ({format_bytes(folder_bytes(folder))})")

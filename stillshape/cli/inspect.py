@@ -27,6 +27,8 @@ def inspect(
 
 
 def _format(key: str, value: Any) -> str:
+    if key == "sparsity" and isinstance(value, float):
+        return f"{value:.1%} of the layers' weights are zero"
     if isinstance(value, dict):
         inner = "_bytes" if "_bytes" in key else ""
         return ", ".join(f"{name}: {_format(inner, entry)}" for name, entry in value.items())
@@ -36,6 +38,8 @@ def _format(key: str, value: Any) -> str:
         return {None: "none", True: "yes", False: "no"}[value]
     if "_bytes" in key:
         return format_bytes(value)
+    if isinstance(value, float):
+        return f"{value:.4g}"
     return f"{value:,}" if key == "parameters" else str(value)
 
 

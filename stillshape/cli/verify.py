@@ -6,6 +6,7 @@ from typer import Option
 
 import stillshape
 from stillshape.cli import arguments
+from stillshape.console import format_bytes
 from stillshape.errors import StillshapeError
 from stillshape.pipelines.engines import DEFAULT_ENGINE
 
@@ -14,6 +15,9 @@ def verify(
     model: arguments.Model,
     reference: Annotated[str, Option("--reference", help="The model to trust. A checkpoint is run in float32.")],
     text: Annotated[Path | None, Option("--text", help="Also measure perplexity and KL on this file.")] = None,
+    max_kl: Annotated[
+        float | None, Option("--max-kl", help="Fail past this KL. Default: 0.7 for a text or a pruned model.")
+    ] = None,
     engine: arguments.Engine = DEFAULT_ENGINE,
     reference_engine: Annotated[str, Option("--reference-engine", help="What runs the reference.")] = DEFAULT_ENGINE,
     precision: arguments.Precision = None,
@@ -29,10 +33,13 @@ def verify(
         precision=precision,
         sequence_length=sequence_length,
         text=text,
+        max_kl=max_kl,
     )
     print(
         json.dumps(report, indent=2) if as_json else "\n".join(f"{label:<12}{line}" for label, line in _lines(report))
     )
+    if report["max_kl"] is not None and report["kl"] > report["max_kl"]:
+        raise StillshapeError(f"The model's KL of {report['kl']:.3g} is past the limit of {report['max_kl']:g}.")
     if not report["ok"]:
         raise StillshapeError("The model differs from the reference by more than its precision explains.")
 
@@ -42,17 +49,23 @@ def _lines(report: dict[str, Any]) -> list[tuple[str, str]]:
     for side in "model", "reference":
         run = report[side]
         lines.append((side, f"{run['source']}: {run['form']}, {run['precision']}, on {run['engine']}"))
+        lines.append(
+            ("", f"{format_bytes(run['bytes'])}, decoding {run['decode_tokens_per_second']:.1f} tokens a second")
+        )
         lines.append(("", repr(run["greedy_text"] or run["greedy_ids"])))
     lines += [
         ("greedy", f"the first {report['greedy_tokens_matching']} of {report['greedy_tokens']} tokens match"),
-        ("logits", f"relative error {report['relative_error']:.2g} ({report['allowed_error']} allowed)"),
-        ("", _agreement(report)),
+        ("logits", f"relative error {report['relative_error']:.2g}{_limit(report['allowed_error'])}"),
     ]
-    if text := report.get("text"):
-        perplexities = f"{text['perplexity']:.2f} against {text['reference_perplexity']:.2f}"
-        lines += [("text", f"perplexity {perplexities}, over {text['tokens']} tokens"), ("", _agreement(text))]
-    return [*lines, ("verdict", "match" if report["ok"] else "MISMATCH")]
+    if "perplexity" in report:
+        perplexities = f"{report['perplexity']:.2f} against {report['reference_perplexity']:.2f}"
+        lines.append(("text", f"perplexity {perplexities}, over {report['tokens']} tokens"))
+    return [
+        *lines,
+        ("", f"KL {report['kl']:.2g}{_limit(report['max_kl'])}, same top token {report['same_top_token']:.1%}"),
+        ("verdict", "match" if report["ok"] else "MISMATCH"),
+    ]
 
 
-def _agreement(scores: dict[str, Any]) -> str:
-    return f"KL {scores['kl']:.2g}, same top token {scores['same_top_token']:.1%}"
+def _limit(allowed: float | None) -> str:
+    return "" if allowed is None else f" ({allowed:g} allowed)"

@@ -1,0 +1,144 @@
+"""Pruning and quantizing a checkpoint against calibration text, a layer at a time as a writer asks for its matrices."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from stillshape.arrays import Array, Floats
+from stillshape.errors import StillshapeError
+from stillshape.graph_tools.checkpoint.reader import Checkpoint
+from stillshape.graph_tools.compression.allocation import allocate_bits
+from stillshape.graph_tools.compression.columns import Columns, common_row
+from stillshape.graph_tools.compression.curvature import Curvature, mean_product, token_weights
+from stillshape.graph_tools.compression.forward import Forward, Group, head_module, layer_groups
+from stillshape.graph_tools.compression.prune import Sparsity, prune
+from stillshape.graph_tools.compression.quantize import CODE_BITS, Quantized
+from stillshape.graph_tools.compression.recipe import Recipe
+from stillshape.graph_tools.compression.rounding import balance_columns, round_columns
+
+_HEAD_BAND_ROWS = 8192
+_TIED_DAMPING = 0.3  # rows that are also looked up must stay close to their own values
+
+
+class Compressed(NamedTuple):
+    quantized: Quantized
+    bits: int
+    columns: Columns
+
+
+class Compressor:
+    def __init__(self, checkpoint: Checkpoint, windows: Array, recipe: Recipe) -> None:
+        """`windows` is [windows, tokens] of token ids."""
+        self._checkpoint = checkpoint
+        groups = [group for index in range(checkpoint.architecture.layers) for group in layer_groups(checkpoint, index)]
+        run = recipe.sparsity.run if recipe.sparsity else 1
+        for module, *_ in groups:
+            if (width := checkpoint.shape(f"{module}.weight")[1]) % run:
+                raise StillshapeError(f"2:4 sparsity needs widths that 4 divides, and {module} has {width} inputs.")
+        self._bits = dict.fromkeys(groups, CODE_BITS[recipe.precision])
+        if recipe.precision == "int4" and not recipe.sparsity:
+            self._bits = allocate_bits(checkpoint, windows, recipe.bits_per_weight)
+        # Pruning's errors are large enough to be worth a second, exact stream for later matrices to steer back to.
+        self._exact = _Recording(checkpoint) if recipe.sparsity else None
+        self._forward = _Compressing(checkpoint, self._bits, recipe.sparsity, self._exact)
+        self._x = self._exact_x = self._forward.embed(windows)
+        self._layers_done = 0
+
+    @property
+    def sparsity(self) -> float:
+        """The share of the finished layers' weights that were zero before rounding."""
+        return self._forward.zeros / self._forward.weights
+
+    def take(self, module: str) -> Compressed | None:
+        """None for a matrix that is left to the writer. Each is given once, and waits in memory until then."""
+        if module.startswith("layers."):
+            self._advance(int(module.split(".")[1]) + 1)
+            return self._forward.finished.pop(module)
+        if (module,) not in self._bits:
+            return None
+        self._advance(self._checkpoint.architecture.layers)
+        return self._compress_head()
+
+    def _advance(self, layers: int) -> None:
+        for index in range(self._layers_done, layers):
+            if self._exact:
+                self._exact_x = self._exact.layer(index, self._exact_x)
+            self._x = self._forward.layer(index, self._x)
+            self._layers_done += 1
+
+    def _compress_head(self) -> Compressed:
+        checkpoint, module = self._checkpoint, head_module(self._checkpoint)
+        name, bits, x = f"{module}.weight", self._bits[module,], _flat(self._forward.head_input(self._x))
+        damping = {"damping": _TIED_DAMPING} if checkpoint.architecture.tied_head else {}
+        curvature = Curvature(_checked(mean_product(x, x, token_weights(x)), module), len(x), **damping)
+        centred, scale, parts = Columns(offset=common_row(checkpoint.bands(name))), None, []
+        for start in range(0, checkpoint.shape(name)[0], _HEAD_BAND_ROWS):
+            columns = centred.to_stored(checkpoint.read(name, start, start + _HEAD_BAND_ROWS)).T[curvature.order]
+            scale = balance_columns(columns, curvature, bits) if scale is None else scale
+            parts.append(round_columns(columns, columns == 0, scale, curvature, bits))
+        assert scale is not None
+        quantized = Quantized(*map(np.concatenate, zip(*parts, strict=True)))
+        return Compressed(quantized, bits, Columns(scale[curvature.restore], centred.offset))
+
+
+class _Recording(Forward):
+    """The float model. It keeps each group's input or, where the group adds to the residual stream, the sum."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        self.seen: dict[Group, Floats] = {}
+
+    def project(
+        self, group: Group, x: Floats, residual: Floats | None = None, then: Callable[[Floats], Floats] | None = None
+    ) -> Floats:
+        y = super().project(group, x, residual, then)
+        self.seen[group] = x if residual is None else y
+        return y
+
+
+class _Compressing(Forward):
+    """Compresses each group when its input is known, so every matrix is fitted to the errors of those before it."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, bits: dict[Group, int], sparsity: Sparsity | None, exact: _Recording | None
+    ) -> None:
+        super().__init__(checkpoint)
+        self._bits, self._sparsity, self._exact = bits, sparsity, exact
+        self.finished: dict[str, Compressed] = {}
+        self.zeros = self.weights = 0
+
+    def matrix(self, group: Group, x: Floats, residual: Floats | None) -> Floats:
+        matrix, x = super().matrix(group, x, residual), _flat(x)
+        weights = token_weights(x)
+        together = self._sparsity.run if self._sparsity else 1
+        curvature = Curvature(_checked(mean_product(x, x, weights), group[0]), len(x), together=together)
+        columns = matrix.T[curvature.order]
+        zeros = columns == 0
+        if self._sparsity and self._exact:
+            exact = _flat(self._exact.seen.pop(group))
+            if residual is None:
+                wanted = mean_product(x, exact, weights) @ matrix.T
+            else:
+                wanted = mean_product(x, exact - _flat(residual) - self.bias(group), weights)
+            # The dense matrix that best gives the float model's outputs from the compressed model's inputs.
+            target = curvature.solve(wanted[curvature.order] + curvature.ridge[:, None] * columns)
+            columns = prune(target, zeros, curvature, self._sparsity)
+            zeros = columns == 0
+        bits = self._bits[group]
+        scale = balance_columns(columns, curvature, bits)
+        quantized, scale = round_columns(columns, zeros, scale, curvature, bits), scale[curvature.restore]
+        for module, codes, scales in zip(group, *(np.split(part, len(group)) for part in quantized), strict=True):
+            self.finished[module] = Compressed(Quantized(codes, scales), bits, Columns(scale))
+        self.zeros, self.weights = self.zeros + int(zeros.sum()), self.weights + zeros.size
+        return quantized.dequantize(len(scale)) * scale
+
+
+def _flat(x: Floats) -> Floats:
+    return x.reshape(-1, x.shape[-1])
+
+
+def _checked(products: Floats, module: str) -> Floats:
+    if not np.isfinite(products).all():
+        raise StillshapeError(f"The inputs of {module} overflow float32: the checkpoint is damaged.")
+    return products
