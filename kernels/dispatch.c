@@ -17,7 +17,8 @@ static size_t list_usable(const Kernels *usable[MOST_SETS]) {
   __builtin_cpu_init();
   if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl"))
     usable[count++] = &avx512_kernels;
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) usable[count++] = &avx2_kernels;
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2"))
+    usable[count++] = &avx2_kernels;
 #elif defined(__aarch64__) && defined(__APPLE__)
   usable[count++] = &neon_kernels;
 #elif defined(__aarch64__) && defined(__linux__)

@@ -3,6 +3,7 @@
  * The invariant of every kernel: a row's result is bit-identical whichever rows share its tile, task or thread. */
 #pragma once
 
+#include <stdatomic.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -17,16 +18,26 @@ INLINE size_t divide_up(size_t a, size_t b) { return (a + b - 1) / b; }
 /* ---- Matrices. docs/model-format.md gives the layouts. */
 
 enum { PANEL = 16, BLOCK = 32, SCALE_BYTES = 2 * PANEL };
-typedef enum { FLOAT32, FLOAT16, INT8, INT4 } Encoding;
+typedef enum { FLOAT32, FLOAT16, INT8, INT6, INT5, INT4, SPARSE_INT8, SPARSE_INT4 } Encoding;
+
+/* A sparse matrix ends with this many spare bytes, so that a block which starts inside it can be read whole. */
+enum { SPARSE_SLACK = 704 };
 
 typedef struct {
   const uint8_t *data;
+  size_t bytes;
   Encoding encoding;
   const float *bias; /* [outputs], or NULL */
 } Matrix;
 
 INLINE bool is_quantized(Encoding encoding) { return encoding >= INT8; }
-INLINE int code_bits(Encoding encoding) { return encoding == INT4 ? 4 : 8; }
+INLINE bool is_sparse(Encoding encoding) { return encoding >= SPARSE_INT8; }
+
+INLINE int code_bits(Encoding encoding) {
+  return encoding == INT4 || encoding == SPARSE_INT4 ? 4 : encoding == INT5 ? 5 : encoding == INT6 ? 6 : 8;
+}
+
+/* These two are the sizes when dense. */
 INLINE size_t block_bytes(Encoding encoding) { return SCALE_BYTES + PANEL * BLOCK * code_bits(encoding) / 8; }
 
 INLINE size_t panel_bytes(Encoding encoding, size_t inputs) {
@@ -62,6 +73,7 @@ typedef struct {
   float *y;
   void *prepared; /* x': [rows, blocks] of InputBlock, or [rows, inputs] of float */
   float *shifts;  /* [rows]: norm(x) . column_offset */
+  atomic_bool *damaged; /* set if a sparse matrix's offsets and masks disagree */
 } Linear;
 
 /* ---- Attention
@@ -93,7 +105,7 @@ INLINE size_t position_bytes(size_t head_size, bool quantized) {
 
 typedef struct {
   const char *name;
-  size_t task_panels; /* panels that one call of `multiply` covers */
+  size_t task_panels; /* a matrix takes divide_up(panels, task_panels) calls of `multiply` */
   void (*normalize)(const Norm *, const float *x, float *y, size_t width);
   void (*prepare)(const Linear *, size_t row);
   void (*multiply)(const Linear *, size_t task);

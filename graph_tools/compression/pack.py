@@ -1,31 +1,70 @@
 """Laying a matrix out in panels of 16 rows, as the kernels read it. See docs/model-format.md."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from stillshape.arrays import Array, Floats
 from stillshape.graph_tools.compression.quantize import BLOCK, CODE_BITS, Quantized, quantize, to_float16
 
 PANEL = 16
+_SCALE_BYTES = 2 * PANEL
+_ZERO_BYTES = {8: 0x80, 4: 0x88}  # by bits: the byte of zero codes, for the encodings that may be sparse
+_SPARSE_SLACK = 704  # as in kernels/kernels.h
+_SPARSE_PAYS_BELOW = 0.75  # of the dense size; above that, spreading the bytes costs more than reading fewer saves
 
 
 def pack(matrix: Floats, encoding: str) -> Array:
-    """[outputs, inputs] -> bytes. Bands of a multiple of 16 rows may be packed apart and joined."""
+    """[outputs, inputs] -> dense bytes. Bands of a multiple of 16 rows may be packed apart and joined."""
     if encoding in CODE_BITS:
-        return pack_quantized(quantize(matrix, CODE_BITS[encoding]), CODE_BITS[encoding])
+        return pack_blocks(quantize(matrix, CODE_BITS[encoding]), CODE_BITS[encoding]).ravel()
     values = to_float16(matrix) if encoding == "float16" else matrix.astype(np.float32, copy=False)
     return np.ascontiguousarray(_panels(values).transpose(0, 2, 1)).view(np.uint8).ravel()
 
 
-def pack_quantized(quantized: Quantized, bits: int) -> Array:
-    codes = np.ascontiguousarray(_panels(quantized.codes)).view(np.uint8) + np.uint8(1 << bits - 1)
+def pack_matrix(bands: Iterable[Quantized], bits: int, *, sparse: bool | None = None) -> tuple[str, list[Array]]:
+    """The encoding's name and the bytes, in pieces. By default the matrix is sparse where that is faster."""
+    blocks = [pack_blocks(band, bits) for band in bands]
+    if sparse is None and bits in _ZERO_BYTES:
+        kept = sum(np.count_nonzero(band[..., _SCALE_BYTES:] != _ZERO_BYTES[bits]) for band in blocks)
+        fixed = sum(band.shape[0] * band.shape[1] for band in blocks) * (_SCALE_BYTES + 8 * bits) + _SPARSE_SLACK
+        sparse = kept + fixed < _SPARSE_PAYS_BELOW * sum(band.size for band in blocks)
+    if not sparse:
+        return f"int{bits}", [band.ravel() for band in blocks]
+    pieces, sizes = zip(*(_drop_zeros(band, _ZERO_BYTES[bits]) for band in blocks), strict=True)
+    ends = np.concatenate([[0], *sizes]).cumsum()
+    offsets = (ends + 8 * len(ends)).astype(np.uint64)
+    return f"sparse_int{bits}", [offsets.view(np.uint8), *pieces, np.zeros(_SPARSE_SLACK, np.uint8)]
+
+
+def pack_blocks(quantized: Quantized, bits: int) -> Array:
+    """uint8 [panels, blocks, bytes of a block]."""
+    codes = np.ascontiguousarray(_panels(quantized.codes), np.int8).view(np.uint8) + np.uint8(1 << bits - 1)
     panels, _, blocks, _ = codes.shape
     # Four neighbouring codes move as one word: [panel, block, group of 4 inputs, row].
     groups = codes.view(np.uint32).reshape(panels, PANEL, blocks, BLOCK // 4).transpose(0, 2, 3, 1)
-    if bits == 4:
-        groups = groups[:, :, 0::2] | groups[:, :, 1::2] << 4
-    parts = _panels(quantized.scales).transpose(0, 2, 1), groups
+    parts = [_panels(quantized.scales).transpose(0, 2, 1)]
+    parts += [groups] if bits == 8 else [_bit_plane(groups, 0, 4)]
+    if bits in (5, 6):
+        parts.append(_bit_plane(groups, 4, bits - 4))
     as_bytes = [np.ascontiguousarray(part).reshape(panels, blocks, -1).view(np.uint8) for part in parts]
-    return np.concatenate(as_bytes, axis=-1).ravel()
+    return np.concatenate(as_bytes, axis=-1)
+
+
+def _bit_plane(groups: Array, lowest: int, width: int) -> Array:
+    """`width` bits of each code, with as many neighbouring groups in a byte as fit."""
+    fields, together = groups >> lowest & np.uint32(0x01010101 * ((1 << width) - 1)), 8 // width
+    return np.asarray(np.bitwise_or.reduce([fields[:, :, i::together] << i * width for i in range(together)]))
+
+
+def _drop_zeros(blocks: Array, zero: int) -> tuple[Array, Array]:
+    """The sparse bytes of these panels, and each panel's size."""
+    codes = blocks[..., _SCALE_BYTES:] ^ np.uint8(zero)
+    masks = np.packbits(codes, axis=-1, bitorder="little")
+    whole = np.concatenate([blocks[..., :_SCALE_BYTES], masks, codes], axis=-1)
+    kept = whole != 0
+    kept[..., : -codes.shape[-1]] = True
+    return whole[kept], np.count_nonzero(kept, axis=(1, 2))
 
 
 def _panels(rows: Array) -> Array:

@@ -8,10 +8,15 @@ from stillshape.arrays import Array, Floats
 from stillshape.errors import StillshapeError
 
 BLOCK = 32
-CODE_BITS = {"int8": 8, "int4": 4}
+CODE_BITS = {"int8": 8, "int6": 6, "int5": 5, "int4": 4}
 
 # Codes onto which a block's largest weight is tried. Beyond the range it is clipped, which buys the rest finer steps.
-_PEAK_CODES = {8: (128.0, 127.0, 126.0, 125.0), 4: (8.0, 7.0, 7.35, 7.7, 8.3, 8.6, 9.0)}
+_PEAK_CODES = {
+    8: (128.0, 127.0, 126.0, 125.0),
+    6: (32.0, 30.0, 30.6, 31.3, 32.5, 33.0),
+    5: (16.0, 14.5, 15.0, 15.5, 16.4, 16.8),
+    4: (8.0, 7.0, 7.35, 7.7, 8.3, 8.6, 9.0),
+}
 
 
 class Quantized(NamedTuple):

@@ -1,55 +1,21 @@
-"""What the user asks of a calibrated export, checked before anything slow starts."""
+"""How each matrix is quantized when there is no calibration text to measure on."""
 
-import math
-import numbers
-import os
-from dataclasses import dataclass
-from pathlib import Path
-
-from stillshape.errors import StillshapeError
-from stillshape.graph_tools.compression.calibration import read_corpus
-from stillshape.graph_tools.compression.prune import Sparsity
-from stillshape.graph_tools.source import ModelPath
-
-_PRECISIONS = {"fused": ("int4", "int8"), "portable": ("int8",)}  # by form; the first is the default without sparsity
+from stillshape.graph_tools.checkpoint.reader import Checkpoint
+from stillshape.graph_tools.compression.columns import Columns, common_row, scale_for_gains
+from stillshape.graph_tools.compression.quantize import CODE_BITS
 
 
-@dataclass(frozen=True)
-class Recipe:
-    precision: str
-    corpus: str
-    sparsity: Sparsity | None = None
-    bits_per_weight: float | None = None
+def encoding_for(checkpoint: Checkpoint, name: str, precision: str) -> str:
+    if precision not in CODE_BITS or name.startswith("layers."):
+        return precision
+    # Position tables are small and only looked up. Four bits in the vocabulary's matrices cost more than they save.
+    return "float32" if name == "positions.weight" else "int8"
 
-    @classmethod
-    def from_options(
-        cls, form: str, precision: str | None, sparsity: object, calibration: ModelPath | None, bits: float | None
-    ) -> "Recipe | None":
-        """None if the options ask for no calibration."""
-        pruning = None if sparsity is None else Sparsity.parse(sparsity)
-        if calibration is None:
-            if pruning:
-                raise StillshapeError(
-                    "sparsity needs calibration text (--calibration FILE): pruning by the weights' size alone ruins a "
-                    "language model. A checkpoint that is already pruned needs neither option."
-                )
-            if bits is not None:
-                raise StillshapeError("bits needs calibration text (--calibration FILE), to find where they help.")
-            return None
-        if not isinstance(calibration, str | os.PathLike):
-            raise StillshapeError(f"calibration must name a text file, not {type(calibration).__name__}.")
-        if form not in _PRECISIONS:
-            raise StillshapeError(
-                f"Calibration and sparsity are for the {' and '.join(_PRECISIONS)} forms, not {form}."
-            )
-        precision = precision or ("int8" if pruning else _PRECISIONS[form][0])
-        if precision not in _PRECISIONS[form]:
-            raise StillshapeError(
-                f"With calibration or sparsity the {form} form is {' or '.join(_PRECISIONS[form])}, not {precision}."
-            )
-        if bits is not None:
-            if isinstance(bits, bool) or not isinstance(bits, numbers.Real) or not 0 < float(bits) < math.inf:
-                raise StillshapeError(f"bits must be a number of bits a weight, such as 5.5, not {bits!r}.")
-            if precision != "int4" or pruning:
-                raise StillshapeError("bits sets the size of calibrated int4. It takes no sparsity or other precision.")
-        return cls(precision, read_corpus(Path(calibration).expanduser()), pruning, bits)
+
+def columns_for(checkpoint: Checkpoint, module: str) -> Columns:
+    model = checkpoint.architecture
+    if module != ("embedding" if model.tied_head else "head"):
+        return Columns()
+    follows_norm = model.final_norm and not model.projected_embedding
+    scale = scale_for_gains(checkpoint.read("final_norm.weight")) if follows_norm else None
+    return Columns(scale, common_row(checkpoint.bands(f"{module}.weight")))

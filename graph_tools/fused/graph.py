@@ -103,6 +103,8 @@ class _Builder:
         ]
         sizes = {"inputs": width, "outputs": outputs, "encoding": stored.encoding}
         attributes = {**sizes, "activation": activation, **(self.norm_attributes() if norm else {})}
+        if gate:
+            attributes["gate_encoding"] = self.tensors[f"{gate}.weight"].encoding
         return self.node("Linear", module, inputs, x.live, outputs, attributes)
 
     def embed(self, module: str, ids: gs.Variable, residual: _Rows | None = None) -> _Rows:

@@ -10,9 +10,10 @@ from stillshape.arrays import Array, Floats
 from stillshape.console import track
 from stillshape.errors import StillshapeError
 from stillshape.graph_tools.checkpoint.reader import Checkpoint
-from stillshape.graph_tools.compression.columns import Columns, common_row, scale_for_gains
-from stillshape.graph_tools.compression.pack import pack
-from stillshape.graph_tools.compression.quantize import BLOCK, CODE_BITS
+from stillshape.graph_tools.compression import recipe
+from stillshape.graph_tools.compression.columns import Columns
+from stillshape.graph_tools.compression.pack import pack, pack_matrix
+from stillshape.graph_tools.compression.quantize import BLOCK, CODE_BITS, Quantized, quantize
 from stillshape.graph_tools.fused.graph import build_graph
 from stillshape.graph_tools.fused.layout import (
     GRAPH_FILE,
@@ -38,8 +39,13 @@ class WeightsFile:
         offset = self._file.tell()
         for piece in pieces:
             self._file.write(piece.data)
-        block_size = BLOCK if encoding in CODE_BITS else None
+        block_size = BLOCK if encoding.removeprefix("sparse_") in CODE_BITS else None
         self.tensors[name] = StoredWeights(encoding, list(shape), block_size, offset, self._file.tell() - offset)
+
+    def add_quantized(self, name: str, shape: tuple[int, ...], bands: Iterable[Quantized], bits: int) -> None:
+        # Rows of a table are looked up one at a time, which a sparse layout cannot do.
+        encoding, pieces = pack_matrix(bands, bits, sparse=False if name == "embedding.weight" else None)
+        self.add(name, encoding, shape, pieces)
 
     def add_vector(self, name: str, values: Floats | None) -> None:
         if values is not None:
@@ -54,7 +60,7 @@ def write(checkpoint: Checkpoint, folder: Path, precision: str, sequence_length:
             if len(checkpoint.shape(name)) == 1:
                 weights.add_vector(name, checkpoint.read(name))
             else:
-                _add_matrix(weights, checkpoint, name, _encoding_for(name, precision))
+                _add_matrix(weights, checkpoint, name, recipe.encoding_for(checkpoint, name, precision))
     layout = FusedLayout(checkpoint.architecture, weights.tensors)
     graph = build_graph(layout)
     (folder / GRAPH_FILE).write_bytes(graph)
@@ -71,29 +77,16 @@ def _in_order_of_use(names: list[str]) -> list[str]:
     return sorted(names, key=place)
 
 
-def _encoding_for(name: str, precision: str) -> str:
-    if precision not in CODE_BITS or name.startswith("layers."):
-        return precision
-    # Position tables are small and only looked up. Four bits in the vocabulary's matrices cost more than they save.
-    return "float32" if name == "positions.weight" else "int8"
-
-
 def _add_matrix(weights: WeightsFile, checkpoint: Checkpoint, name: str, encoding: str) -> None:
     module = name.removesuffix(".weight")
-    columns = _columns_for(checkpoint, module) if encoding in CODE_BITS else Columns()
+    columns = recipe.columns_for(checkpoint, module) if encoding in CODE_BITS else Columns()
     weights.add_vector(f"{module}.column_scale", columns.scale)
     weights.add_vector(f"{module}.column_offset", columns.offset)
-    bands = (pack(columns.to_stored(band), encoding) for band in checkpoint.bands(name))
+    shape, bands = checkpoint.shape(name), map(columns.to_stored, checkpoint.bands(name))
     try:
-        weights.add(name, encoding, checkpoint.shape(name), bands)
+        if bits := CODE_BITS.get(encoding):
+            weights.add_quantized(name, shape, (quantize(band, bits) for band in bands), bits)
+        else:
+            weights.add(name, encoding, shape, (pack(band, encoding) for band in bands))
     except StillshapeError as error:
         raise StillshapeError(f"Cannot convert {name} to {encoding}: {error}") from None
-
-
-def _columns_for(checkpoint: Checkpoint, module: str) -> Columns:
-    model = checkpoint.architecture
-    if module != ("embedding" if model.tied_head else "head"):
-        return Columns()
-    follows_norm = model.final_norm and not model.projected_embedding
-    scale = scale_for_gains(checkpoint.read("final_norm.weight")) if follows_norm else None
-    return Columns(scale, common_row(checkpoint.bands(f"{module}.weight")))

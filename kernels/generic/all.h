@@ -6,6 +6,8 @@
  *   MANY_REGISTERS            whether there are 32 vector registers
  *   multiply_add, maximum, load_halves, load_shorts
  *   quantize_block            32 floats to an InputBlock, for weights of so many bits
+ *   spread                    `lines` of 64 bytes: fill, XORed where the mask has a bit with the next kept byte. It
+ *                             returns the end of the kept bytes, and may read 64 bytes further
  *   dot_start, dot_step, dot_finish
  *                             a block's integer dot products. A step takes 8 inputs and two vectors of unsigned weight
  *                             codes, in which each lane holds 4 codes of one output

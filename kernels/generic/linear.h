@@ -3,9 +3,14 @@
 
 #include "generic/activation.h"
 #include "generic/norm.h"
-#include "generic/tiles.h"
+#include "generic/unpack.h"
 
-enum { BAND_ROWS = 132 }; /* rows whose sums are kept on the stack at once */
+enum {
+  BAND_ROWS = 132,     /* rows whose sums are kept on the stack at once */
+  CHUNK_BLOCKS = 32,   /* blocks of a panel that stay in the first-level cache while all rows pass */
+  STREAMED_BLOCKS = 2, /* blocks unpacked at a time for one row: few, so that reading and multiplying overlap */
+  WIDENING_ROWS = 16,  /* from here on, splitting 4-bit codes once beats splitting them in every tile */
+};
 
 static void prepare(const Linear *job, size_t row) {
   const size_t width = job->inputs, blocks = divide_up(width, BLOCK);
@@ -34,32 +39,83 @@ static void prepare(const Linear *job, size_t row) {
   job->shifts[row] = sum_lanes(shift);
 }
 
-/* sums[rows, TASK_WIDTH] for the task's panels. Past the last panel a tile repeats it, and those sums go unused. */
+/* A task's panels lie far apart, and the next task's follow each of them. A thread that takes tasks in order so reads
+ * several long streams, which memory serves faster than one. */
+INLINE size_t panel_of(const Linear *job, size_t task, size_t index) {
+  return task + index * divide_up(job->outputs, TASK_WIDTH);
+}
+
+INLINE TileKind tile_kind(Encoding encoding, size_t rows) {
+  switch (encoding) {
+    case FLOAT32: return FLOATS;
+    case FLOAT16: return HALVES;
+    case INT4: case SPARSE_INT4: return rows < WIDENING_ROWS ? NIBBLES : BYTES_OF_4_BITS;
+    case INT5: case INT6: return BYTES_OF_6_BITS;
+    default: return BYTES;
+  }
+}
+
+/* Adds the products of `rows` rows and `count` panels to sums[rows, TASK_WIDTH]. */
+static void multiply_panels(const Linear *job, const Matrix *matrix, Reader *readers, size_t count, size_t first_row,
+                            size_t rows, float *sums) {
+  _Alignas(64) uint8_t buffer[TILE_PANELS * CHUNK_BLOCKS * (SCALE_BYTES + PANEL * BLOCK)];
+  const Encoding encoding = matrix->encoding;
+  const TileKind kind = tile_kind(encoding, rows);
+  const bool quantized = is_quantized(encoding), widen = kind >= BYTES_OF_4_BITS, direct = !widen && !is_sparse(encoding);
+  const size_t depth = quantized ? divide_up(job->inputs, BLOCK) : job->inputs;
+  const size_t unit = quantized ? sizeof(InputBlock) : sizeof(float);
+  const size_t height = divide_up(rows, divide_up(rows, quantized ? TILE_ROWS : FLOAT_ROWS));
+  const size_t chunk = !quantized ? depth
+                       : rows > 1 ? divide_up(depth, divide_up(depth, CHUNK_BLOCKS))
+                                  : direct ? depth : STREAMED_BLOCKS;
+
+  for (size_t start = 0; start < depth; start += chunk) {
+    Tile tile = {.depth = smaller(chunk, depth - start), .row_stride = depth, .sums = sums};
+    size_t consumed = 0;
+    for (size_t p = 0; p < count; p++) {
+      const uint8_t *from = readers[p].at;
+      if (direct) {
+        tile.panels[p] = from;
+        readers[p].at += panel_bytes(encoding, quantized ? tile.depth * BLOCK : depth);
+      } else {
+        uint8_t *unpacked = buffer + p * chunk * block_bytes(INT8);
+        unpack(readers + p, encoding, widen, tile.depth, unpacked);
+        tile.panels[p] = unpacked;
+      }
+      consumed = (size_t)(readers[p].at - from);
+    }
+    const uint8_t *x = (const uint8_t *)job->prepared + (first_row * depth + start) * unit;
+    if (rows == 1) {
+      tile.x = x;
+      run_single_row(&tile, kind, direct);
+      continue;
+    }
+    /* The tiles share the work of fetching what follows this chunk. */
+    const size_t lines = divide_up(consumed, LINE * tile.depth * divide_up(rows, height));
+    for (size_t row = 0, fetched = 0; row < rows; row += height, fetched += lines * LINE * tile.depth) {
+      for (size_t p = 0; p < TILE_PANELS; p++) tile.ahead[p] = (uintptr_t)readers[p].at + fetched;
+      tile.lines = fetched < consumed ? lines : 0;
+      tile.x = x + row * depth * unit;
+      tile.sums = sums + row * TASK_WIDTH;
+      run_tile(&tile, smaller(height, rows - row), kind);
+    }
+  }
+}
+
+/* sums[rows, TASK_WIDTH] for the task's panels. Past the last panel a tile repeats the first, and those sums go unused. */
 static void multiply_band(const Linear *job, const Matrix *matrix, size_t task, size_t first_row, size_t rows,
                           float *sums) {
-  const Encoding encoding = matrix->encoding;
-  const size_t last_panel = (job->outputs - 1) / PANEL, bytes = panel_bytes(encoding, job->inputs);
-  const size_t blocks = divide_up(job->inputs, BLOCK), width = rows == 1 ? ROW_PANELS : TILE_PANELS;
-  const size_t row_bytes = is_quantized(encoding) ? blocks * sizeof(InputBlock) : job->inputs * sizeof(float);
-  const size_t tiles = divide_up(rows, is_quantized(encoding) ? TILE_ROWS : FLOAT_ROWS);
-
-  for (size_t done = 0; done < ROW_PANELS && task * ROW_PANELS + done <= last_panel; done += width) {
-    const size_t panel = task * ROW_PANELS + done;
-    Tile tile = {.inputs = job->inputs, .ahead = (uintptr_t)matrix->data + (panel + width) * bytes};
-    for (size_t p = 0; p < width; p++) tile.panels[p] = matrix->data + smaller(panel + p, last_panel) * bytes;
-    /* The tiles of these panels share the work of fetching the next ones. */
-    const uintptr_t fetched = tile.ahead + width * bytes;
-    const size_t lines = divide_up(width * bytes, LINE * blocks * tiles), height = divide_up(rows, tiles);
-    for (size_t row = 0; row < rows; row += height) {
-      tile.x = (const uint8_t *)job->prepared + (first_row + row) * row_bytes;
-      tile.sums = sums + row * TASK_WIDTH + done * PANEL;
-      tile.lines = tile.ahead < fetched ? lines : 0;
-      if (rows == 1)
-        run_single_row(&tile, encoding);
-      else
-        run_tile(&tile, smaller(height, rows - row), encoding);
-      tile.ahead += tile.lines * LINE * blocks;
+  const size_t panels = divide_up(job->outputs, PANEL), together = rows == 1 ? ROW_PANELS : TILE_PANELS;
+  memset(sums, 0, rows * TASK_WIDTH * sizeof(float));
+  for (size_t done = 0; done < ROW_PANELS && panel_of(job, task, done) < panels; done += together) {
+    Reader readers[ROW_PANELS];
+    for (size_t p = 0; p < together; p++) {
+      const size_t panel = panel_of(job, task, done + p);
+      readers[p] = open_panel(matrix, panel < panels ? panel : task, job->inputs);
     }
+    multiply_panels(job, matrix, readers, together, first_row, rows, sums + done * PANEL);
+    for (size_t p = 0; p < together; p++)
+      if (readers[p].at != readers[p].end) *job->damaged = true;
   }
 }
 
@@ -68,24 +124,26 @@ INLINE Floats with_bias(const Matrix *matrix, const float *sums, float shift, si
   return matrix->bias ? v + load_some(matrix->bias + output, count) : v;
 }
 
-static void multiply(const Linear *job, size_t task) {
+static void multiply(const Linear *shared_job, size_t task) {
   _Alignas(64) float sums[BAND_ROWS][TASK_WIDTH], gates[BAND_ROWS][TASK_WIDTH];
-  const size_t first = task * TASK_WIDTH, width = smaller(TASK_WIDTH, job->outputs - first);
+  const Linear copy = *shared_job, *job = &copy; /* a copy cannot alias the output, so its fields stay in registers */
   for (size_t band = 0; band < job->rows; band += BAND_ROWS) {
     const size_t rows = smaller(BAND_ROWS, job->rows - band);
-    if (job->gate.data) multiply_band(job, &job->gate, task, band, rows, gates[0]);
-    multiply_band(job, &job->matrix, task, band, rows, sums[0]);
-    for (size_t r = 0; r < rows; r++)
-      for (size_t i = 0; i < width; i += LANES) {
-        const size_t at = (band + r) * job->outputs + first + i;
+    if (job->gate.data) multiply_band(shared_job, &shared_job->gate, task, band, rows, gates[0]);
+    multiply_band(shared_job, &shared_job->matrix, task, band, rows, sums[0]);
+    for (size_t i = 0; i < TASK_WIDTH; i += LANES) {
+      const size_t output = panel_of(job, task, i / PANEL) * PANEL + i % PANEL, left = job->outputs - output;
+      for (size_t r = 0; r < rows && output < job->outputs; r++) {
+        const size_t at = (band + r) * job->outputs + output;
         const float shift = job->shifts[band + r];
-        Floats v = with_bias(&job->matrix, &sums[r][i], shift, first + i, width - i);
+        Floats v = with_bias(&job->matrix, &sums[r][i], shift, output, left);
         if (job->gate.data)
-          v *= activate(job->activation, with_bias(&job->gate, &gates[r][i], shift, first + i, width - i));
+          v *= activate(job->activation, with_bias(&job->gate, &gates[r][i], shift, output, left));
         else
           v = activate(job->activation, v);
-        if (job->residual) v += load_some(job->residual + at, width - i);
-        save_some(job->y + at, v, width - i);
+        if (job->residual) v += load_some(job->residual + at, left);
+        save_some(job->y + at, v, left);
       }
+    }
   }
 }

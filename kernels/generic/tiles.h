@@ -9,36 +9,36 @@ enum { STREAM_AHEAD = 1024 }; /* bytes by which one row's prefetches lead its re
 
 typedef struct {
   const uint8_t *panels[ROW_PANELS];
-  const void *x; /* the first prepared row */
-  size_t inputs;
-  float *sums;     /* [R, TASK_WIDTH] */
-  uintptr_t ahead; /* several rows: where to prefetch next, and how many lines for each block */
+  const void *x;              /* the first row's first input */
+  size_t depth, row_stride;   /* in blocks if quantized, and else in floats */
+  float *sums;                /* [R, TASK_WIDTH]; a quantized tile adds to them */
+  uintptr_t ahead[TILE_PANELS]; /* several rows: where to prefetch next, and how many lines with each block */
   size_t lines;
 } Tile;
 
 INLINE void prefetch(uintptr_t address) { __builtin_prefetch((const void *)address); }
 
-INLINE void save_sums(const Tile *tile, Floats sums[MOST_ROWS][MOST_VECTORS], const int R, const int V) {
-  UNROLL for (int r = 0; r < R; r++)
-    UNROLL for (int v = 0; v < V; v++) save(tile->sums + r * TASK_WIDTH + v * LANES, sums[r][v]);
+INLINE void prefetch_stream(const uint8_t *from, const size_t bytes) {
+  UNROLL for (size_t line = 0; line < bytes; line += LINE) prefetch((uintptr_t)from + STREAM_AHEAD + line);
 }
 
-INLINE void quantized_tile(const Tile *tile, const int R, const int P, const Encoding encoding) {
-  const int V = P * PANEL_VECTORS, bits = code_bits(encoding);
-  const size_t blocks = divide_up(tile->inputs, BLOCK), stride = block_bytes(encoding);
+/* `layout` is INT8 or INT4. Codes of `bits` bits may have been widened to INT8's layout. */
+INLINE void quantized_tile(const Tile *tile, const int R, const int P, const Encoding layout, const int bits,
+                           const bool streaming) {
+  const int V = P * PANEL_VECTORS;
+  const size_t blocks = tile->row_stride, stride = block_bytes(layout), end = tile->depth * stride;
+  const size_t fetch_step = tile->lines * LINE;
   const InputBlock *x = tile->x;
-  uintptr_t ahead = tile->ahead;
-  Floats sums[MOST_ROWS][MOST_VECTORS];
-  UNROLL for (int r = 0; r < R; r++)
-    UNROLL for (int v = 0; v < V; v++) sums[r][v] = (Floats){0};
+  float *restrict sums = tile->sums;
+  const uint8_t *panels[ROW_PANELS];
+  UNROLL for (int p = 0; p < P; p++) panels[p] = tile->panels[p];
 
-  for (size_t at = 0; at < blocks * stride; at += stride, x++) {
-    if (P == ROW_PANELS && R == 1) {
-      UNROLL for (int p = 0; p < P; p++)
-        UNROLL for (size_t line = 0; line < stride; line += LINE)
-          prefetch((uintptr_t)tile->panels[p] + at + STREAM_AHEAD + line);
-    } else {
-      for (size_t line = 0; line < tile->lines; line++, ahead += LINE) prefetch(ahead);
+  for (size_t at = 0, fetched = 0; at < end; at += stride, x++) {
+    if (streaming) {
+      UNROLL for (int p = 0; p < P; p++) prefetch_stream(panels[p] + at, stride);
+    } else if (P == TILE_PANELS && fetch_step) {
+      for (const size_t until = fetched + fetch_step; fetched < until; fetched += LINE)
+        UNROLL for (int p = 0; p < TILE_PANELS; p++) prefetch(tile->ahead[p] + fetched);
     }
 
     Ints dots[MOST_ROWS][MOST_VECTORS];
@@ -46,29 +46,29 @@ INLINE void quantized_tile(const Tile *tile, const int R, const int P, const Enc
       UNROLL for (int v = 0; v < V; v++) dots[r][v] = dot_start(x[r * blocks].correction, bits);
     UNROLL for (int step = 0; step < BLOCK / 8; step++)
       UNROLL for (int v = 0; v < V; v++) {
-        const uint8_t *codes = tile->panels[v / PANEL_VECTORS] + at + SCALE_BYTES + step * PANEL * bits +
+        const uint8_t *codes = panels[v / PANEL_VECTORS] + at + SCALE_BYTES + step * PANEL * code_bits(layout) +
                                v % PANEL_VECTORS * sizeof(Words);
         const Words packed = (Words)load(codes);
-        const Words first = bits == 4 ? packed & 0x0F0F0F0F : packed;
-        const Words second = bits == 4 ? packed >> 4 & 0x0F0F0F0F : (Words)load(codes + 4 * PANEL);
+        const Words first = layout == INT4 ? packed & 0x0F0F0F0F : packed;
+        const Words second = layout == INT4 ? packed >> 4 & 0x0F0F0F0F : (Words)load(codes + 4 * PANEL);
         UNROLL for (int r = 0; r < R; r++)
           dots[r][v] = dot_step(dots[r][v], first, second, x[r * blocks].codes + 8 * step, bits);
       }
 
     UNROLL for (int v = 0; v < V; v++) {
-      const Floats scales = load_halves(tile->panels[v / PANEL_VECTORS] + at + v % PANEL_VECTORS * LANES * 2);
+      const Floats scales = load_halves(panels[v / PANEL_VECTORS] + at + v % PANEL_VECTORS * LANES * 2);
       UNROLL for (int r = 0; r < R; r++) {
         const Floats dot = to_floats(dot_finish(dots[r][v], x[r * blocks].correction, bits));
-        sums[r][v] = multiply_add(dot, scales * x[r * blocks].scale, sums[r][v]);
+        float *sum = sums + r * TASK_WIDTH + v * LANES;
+        save(sum, multiply_add(dot, scales * x[r * blocks].scale, load(sum)));
       }
     }
   }
-  save_sums(tile, sums, R, V);
 }
 
 INLINE void float_tile(const Tile *tile, const int R, const int P, const Encoding encoding) {
   const int V = P * PANEL_VECTORS;
-  const size_t item = encoding == FLOAT32 ? 4 : 2, inputs = tile->inputs;
+  const size_t item = encoding == FLOAT32 ? 4 : 2, inputs = tile->depth;
   const float *x = tile->x;
   Floats sums[MOST_ROWS][MOST_VECTORS];
   UNROLL for (int r = 0; r < R; r++)
@@ -84,27 +84,39 @@ INLINE void float_tile(const Tile *tile, const int R, const int P, const Encodin
     UNROLL for (int r = 0; r < R; r++)
       UNROLL for (int v = 0; v < V; v++) sums[r][v] = multiply_add(weights[v], splat(x[r * inputs + k]), sums[r][v]);
   }
-  save_sums(tile, sums, R, V);
+  UNROLL for (int r = 0; r < R; r++)
+    UNROLL for (int v = 0; v < V; v++) save(tile->sums + r * TASK_WIDTH + v * LANES, sums[r][v]);
 }
 
-INLINE void encoded_tile(const Tile *tile, const int R, const int P, Encoding encoding) {
-  switch (encoding) {
-    case FLOAT32: if (R <= FLOAT_ROWS) float_tile(tile, R, P, FLOAT32); break;
-    case FLOAT16: if (R <= FLOAT_ROWS) float_tile(tile, R, P, FLOAT16); break;
-    case INT8: if (R <= TILE_ROWS) quantized_tile(tile, R, P, INT8); break;
-    case INT4: if (R <= TILE_ROWS) quantized_tile(tile, R, P, INT4); break;
+typedef enum { FLOATS, HALVES, NIBBLES, BYTES, BYTES_OF_4_BITS, BYTES_OF_6_BITS } TileKind;
+
+INLINE void any_tile(const Tile *tile, const int R, const int P, TileKind kind, const bool streaming) {
+  if (R > (kind <= HALVES ? FLOAT_ROWS : TILE_ROWS)) return;
+  switch (kind) {
+    case FLOATS: float_tile(tile, R, P, FLOAT32); break;
+    case HALVES: float_tile(tile, R, P, FLOAT16); break;
+    case NIBBLES: quantized_tile(tile, R, P, INT4, 4, streaming); break;
+    case BYTES: quantized_tile(tile, R, P, INT8, 8, streaming); break;
+    case BYTES_OF_4_BITS: quantized_tile(tile, R, P, INT8, 4, streaming); break;
+    case BYTES_OF_6_BITS: quantized_tile(tile, R, P, INT8, 6, streaming); break;
   }
 }
 
-static void run_single_row(const Tile *tile, Encoding encoding) { encoded_tile(tile, 1, ROW_PANELS, encoding); }
+/* `streaming`: the panels come straight from memory. */
+static void run_single_row(const Tile *tile, TileKind kind, bool streaming) {
+  if (streaming)
+    any_tile(tile, 1, ROW_PANELS, kind, true);
+  else
+    any_tile(tile, 1, ROW_PANELS, kind, false);
+}
 
-static void run_tile(const Tile *tile, size_t rows, Encoding encoding) {
+static void run_tile(const Tile *tile, size_t rows, TileKind kind) {
   switch (rows) {
-    case 1: encoded_tile(tile, 1, TILE_PANELS, encoding); break;
-    case 2: encoded_tile(tile, 2, TILE_PANELS, encoding); break;
-    case 3: encoded_tile(tile, 3, TILE_PANELS, encoding); break;
-    case 4: encoded_tile(tile, 4, TILE_PANELS, encoding); break;
-    case 5: encoded_tile(tile, 5, TILE_PANELS, encoding); break;
-    default: encoded_tile(tile, 6, TILE_PANELS, encoding); break;
+    case 1: any_tile(tile, 1, TILE_PANELS, kind, false); break;
+    case 2: any_tile(tile, 2, TILE_PANELS, kind, false); break;
+    case 3: any_tile(tile, 3, TILE_PANELS, kind, false); break;
+    case 4: any_tile(tile, 4, TILE_PANELS, kind, false); break;
+    case 5: any_tile(tile, 5, TILE_PANELS, kind, false); break;
+    default: any_tile(tile, 6, TILE_PANELS, kind, false); break;
   }
 }

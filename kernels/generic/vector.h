@@ -3,7 +3,9 @@
 
 #include <math.h>
 
+#ifndef UNROLL
 #define UNROLL _Pragma("GCC unroll 16")
+#endif
 enum { PANEL_VECTORS = PANEL / LANES };
 
 INLINE Floats load(const void *from) {

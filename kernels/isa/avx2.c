@@ -3,10 +3,11 @@
 
 #define KERNELS avx2_kernels
 #define NAME "avx2"
-enum { LANES = 8, TILE_ROWS = 3, FLOAT_ROWS = 6, TILE_PANELS = 1, ROW_PANELS = 2, MANY_REGISTERS = 0 };
+enum { LANES = 8, TILE_ROWS = 3, FLOAT_ROWS = 6, TILE_PANELS = 1, ROW_PANELS = 3, MANY_REGISTERS = 0 };
 
 #include "generic/types.h"
 #include "isa/x86_quantize.h"
+#include "isa/x86_spread.h"
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Floats maximum(Floats a, Floats b) { return _mm256_max_ps(a, b); }
@@ -14,7 +15,11 @@ INLINE Floats load_halves(const void *from) { return _mm256_cvtph_ps(_mm_loadu_s
 INLINE Ints load_shorts(const void *from) { return (Ints)_mm256_cvtepi16_epi32(_mm_loadu_si128(from)); }
 
 INLINE void quantize_block(const float *values, InputBlock *block, int bits) {
-  quantize_with_avx2(values, block, bits, bits == 8);
+  quantize_with_avx2(values, block, bits, bits > 4);
+}
+
+INLINE const uint8_t *spread(const uint8_t *masks, const uint8_t *kept, uint8_t *to, int lines, uint8_t fill) {
+  return spread_with_avx2(masks, kept, to, lines, fill);
 }
 
 INLINE __m256i widen(__m256i shorts) { return _mm256_madd_epi16(shorts, _mm256_set1_epi16(1)); }

@@ -9,18 +9,28 @@ enum { LANES = 4, TILE_ROWS = 3, FLOAT_ROWS = 6, TILE_PANELS = 1, ROW_PANELS = 2
 
 #include "generic/types.h"
 #include "isa/plain_quantize.h"
+#include "isa/spread_table.h"
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 INLINE Floats maximum(Floats a, Floats b) { return vmaxq_f32(a, b); }
 INLINE Floats load_halves(const void *from) { return vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(from))); }
 INLINE Ints load_shorts(const void *from) { return vmovl_s16(vreinterpret_s16_u8(vld1_u8(from))); }
 
-/* The instruction multiplies signed bytes. 4-bit codes are valid as they are, and keep their offset until the
+INLINE const uint8_t *spread(const uint8_t *masks, const uint8_t *kept, uint8_t *to, int lines, uint8_t fill) {
+  for (int i = 0; i < 8 * lines; i += 2) {
+    const uint8x16_t order = vaddq_u8(vld1q_u8(spread_first[masks[i]]), vld1q_u8(spread_second[masks[i + 1]]));
+    vst1q_u8(to + 8 * i, veorq_u8(vqtbl1q_u8(vld1q_u8(kept), order), vdupq_n_u8(fill)));
+    kept += spread_first[masks[i]][8] + spread_first[masks[i + 1]][8];
+  }
+  return kept;
+}
+
+/* The instruction multiplies signed bytes. Narrower codes are valid as they are, and keep their offset until the
  * correction. 8-bit codes lose theirs by a flip of the top bit. */
-INLINE Ints dot_start(int32_t correction, int bits) { return vdupq_n_s32(bits == 4 ? correction : 0); }
+INLINE Ints dot_start(int32_t correction, int bits) { return vdupq_n_s32(bits < 8 ? correction : 0); }
 
 INLINE Ints dot_step(Ints dot, Words first, Words second, const int8_t *codes, int bits) {
-  const uint32_t flip = bits == 4 ? 0 : 0x80808080u;
+  const uint32_t flip = bits < 8 ? 0 : 0x80808080u;
   const int8x8_t inputs = vld1_s8(codes);
   dot = vdotq_lane_s32(dot, (int8x16_t)(first ^ flip), inputs, 0);
   return vdotq_lane_s32(dot, (int8x16_t)(second ^ flip), inputs, 1);

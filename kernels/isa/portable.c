@@ -31,6 +31,16 @@ INLINE Floats load_halves(const void *from) {
   return (Floats)((half & INT32_MIN) | (subnormal & tiny) | (~subnormal & normal));
 }
 
+INLINE const uint8_t *spread(const uint8_t *masks, const uint8_t *kept, uint8_t *to, int lines, uint8_t fill) {
+  memset(to, fill, 64 * (size_t)lines);
+  for (int line = 0; line < lines; line++) {
+    uint64_t mask;
+    memcpy(&mask, masks + 8 * line, sizeof mask);
+    for (; mask; mask &= mask - 1) to[64 * line + __builtin_ctzll(mask)] ^= *kept++;
+  }
+  return kept;
+}
+
 /* Each lane's 4 bytes times 4 codes. One product fits in 16 bits: 255 * 127 < 2^15. */
 INLINE Ints dot_four(Words weights, const int8_t *codes) {
   Ints dot = {0};

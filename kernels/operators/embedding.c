@@ -29,6 +29,7 @@ static void configure(Call *call, void *memory) {
   settings->entries = size_attribute(call, "entries", 1, -1);
   settings->width = size_attribute(call, "width", 1, -1);
   settings->encoding = encoding_attribute(call, "encoding", -1);
+  require(call, !is_sparse(settings->encoding), "a table cannot be sparse");
 }
 
 static float read_half(const uint8_t *from) {
@@ -37,6 +38,14 @@ static float read_half(const uint8_t *from) {
                      : exponent     ? (float)(fraction + 1024) * (float)(1 << exponent) * 0x1p-25f
                                     : (float)fraction * 0x1p-24f;
   return from[1] & 128 ? -size : size;
+}
+
+static int read_code(const uint8_t *codes, size_t group, int bits) {
+  if (bits == 8) return codes[group * 64] - 128;
+  const size_t extra = (size_t)bits - 4, at = group * extra;
+  const int low = codes[group / 2 * 64] >> group % 2 * 4 & 15;
+  const int high = extra ? codes[(4 + at / 8) * 64] >> at % 8 & ((1 << extra) - 1) : 0;
+  return (high << 4 | low) - (1 << (bits - 1));
 }
 
 static void decode_row(const Matrix *table, size_t entry, size_t width, float *y) {
@@ -50,11 +59,9 @@ static void decode_row(const Matrix *table, size_t entry, size_t width, float *y
     } else if (encoding == FLOAT16) {
       y[k] = read_half(panel + (k * PANEL + lane) * 2);
     } else {
-      const uint8_t *block = panel + k / BLOCK * block_bytes(encoding), *codes = block + SCALE_BYTES + lane * 4 + k % 4;
-      const size_t group = k % BLOCK / 4;
+      const uint8_t *block = panel + k / BLOCK * block_bytes(encoding);
       if (k % BLOCK == 0) scale = read_half(block + lane * 2);
-      const int code = encoding == INT8 ? codes[group * 64] - 128 : (codes[group / 2 * 64] >> group % 2 * 4 & 15) - 8;
-      y[k] = (float)code * scale;
+      y[k] = (float)read_code(block + SCALE_BYTES + lane * 4 + k % 4, k % BLOCK / 4, code_bits(encoding)) * scale;
     }
   }
 }

@@ -16,7 +16,7 @@ enum { PREPARED_TOGETHER = 4 }; /* fewer rows are not worth waking another threa
 
 typedef struct {
   size_t inputs, outputs;
-  Encoding encoding;
+  Encoding encoding, gate_encoding;
   Norm norm;
   Activation activation;
 } Settings;
@@ -35,6 +35,9 @@ static void configure(Call *call, void *memory) {
   settings->inputs = size_attribute(call, "inputs", 1, -1);
   settings->outputs = size_attribute(call, "outputs", 1, -1);
   settings->encoding = encoding_attribute(call, "encoding", -1);
+  const Encoding gate = settings->gate_encoding = encoding_attribute(call, "gate_encoding", (int)settings->encoding);
+  require(call, is_quantized(gate) == is_quantized(settings->encoding) && code_bits(gate) == code_bits(settings->encoding),
+          "the gate must have as many bits as the weights");
   settings->norm = norm_attributes(call);
   settings->activation = (Activation)choice_attribute(call, "activation", activations, COUNT(activations), IDENTITY);
 }
@@ -60,7 +63,7 @@ static void compute(Call *call, const void *memory) {
   linear->rows = live_rows(call, LIVE, x.rows);
   linear->matrix = matrix_input(call, WEIGHTS, settings->encoding, width, depth);
   linear->matrix.bias = sized_input(call, BIAS, width);
-  linear->gate = matrix_input(call, GATE, settings->encoding, width, depth);
+  linear->gate = matrix_input(call, GATE, settings->gate_encoding, width, depth);
   linear->gate.bias = sized_input(call, GATE_BIAS, width);
   linear->residual = sized_input(call, RESIDUAL, x.rows * width);
   linear->norm = norm_inputs(call, settings->norm, NORM_WEIGHT, depth);
@@ -74,8 +77,11 @@ static void compute(Call *call, const void *memory) {
   linear->shifts = malloc(linear->rows * (sizeof(float) + row_bytes));
   if (!require(call, linear->shifts, "out of memory")) return;
   linear->prepared = linear->shifts + linear->rows;
+  atomic_bool damaged = false;
+  linear->damaged = &damaged;
   parallel_for(call, divide_up(linear->rows, PREPARED_TOGETHER), prepare_rows, &job);
   if (!call->fault) parallel_for(call, divide_up(width, call->kernels->task_panels * PANEL), multiply_panels, &job);
+  require(call, !damaged, "a sparse matrix is damaged: its offsets and masks disagree");
   free(linear->shifts);
 }
 

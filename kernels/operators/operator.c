@@ -58,7 +58,10 @@ int choice_attribute(Call *call, const char *name, const char *const *choices, s
 }
 
 Encoding encoding_attribute(Call *call, const char *name, int fallback) {
-  static const char *const names[] = {[FLOAT32] = "float32", [FLOAT16] = "float16", [INT8] = "int8", [INT4] = "int4"};
+  static const char *const names[] = {
+      [FLOAT32] = "float32", [FLOAT16] = "float16", [INT8] = "int8",               [INT6] = "int6",
+      [INT5] = "int5",       [INT4] = "int4",       [SPARSE_INT8] = "sparse_int8", [SPARSE_INT4] = "sparse_int4",
+  };
   return (Encoding)choice_attribute(call, name, names, COUNT(names), fallback);
 }
 
@@ -130,8 +133,13 @@ Norm norm_inputs(Call *call, Norm norm, size_t index, size_t width) {
 }
 
 Matrix matrix_input(Call *call, size_t index, Encoding encoding, size_t outputs, size_t inputs) {
-  const size_t bytes = divide_up(outputs, PANEL) * panel_bytes(encoding, inputs);
-  return (Matrix){.data = sized_input(call, index, bytes), .encoding = encoding};
+  const size_t panels = divide_up(outputs, PANEL);
+  size_t bytes = panels * panel_bytes(encoding, inputs);
+  const Value *value = is_sparse(encoding) ? input_value(call, index) : NULL;
+  if (value && succeeded(call, ort.GetTensorSizeInBytes(value, &bytes))) /* the kernels check the rest as they read */
+    require(call, bytes >= (panels + 1) * sizeof(uint64_t) + SPARSE_SLACK, "input %s is too short for its offsets",
+            call->definition->inputs[index].name);
+  return (Matrix){.data = sized_input(call, index, bytes), .bytes = bytes, .encoding = encoding};
 }
 
 void *output_like(Call *call, size_t index, const Tensor *like, size_t width) {

@@ -1,0 +1,101 @@
+import numpy as np
+import pytest
+
+from stillshape.graph_tools.fused.layout import position_bytes
+from tests.support.operators import ints, normalize
+
+CAPACITY = 304
+# heads, kv_heads, head_size, rotary_pairs, window, norm
+SHAPES = [
+    (1, 1, 1, 0, 0, None),
+    (3, 1, 64, 32, 0, None),
+    (4, 4, 80, 16, 0, "layer"),
+    (10, 2, 20, 3, 37, "rms"),
+    (27, 1, 8, 4, 140, None),
+]
+
+
+class Layer:
+    def __init__(self, run, shape, precision, length=300):
+        self.run = run
+        heads, kv_heads, size, pairs, window, norm = self.shape = shape
+        random = np.random.default_rng(0)
+        self.qkv = random.standard_normal((length, (heads + 2 * kv_heads) * size), np.float32)
+        angles = np.arange(length)[:, None] * random.random(pairs)
+        self.rotation = np.concatenate([np.cos(angles), np.sin(angles)], -1).astype(np.float32)
+        # Every stale byte reads as NaN.
+        self.cache = np.full((2, kv_heads, CAPACITY, position_bytes(size, precision)), 255, np.uint8)
+        self.attributes = {"heads": heads, "kv_heads": kv_heads, "head_size": size, "rotary_pairs": pairs}
+        self.attributes |= {"window": window, "scale": 0.4} | ({"norm": norm, "epsilon": 0.01} if norm else {})
+        names = [f"{letter}_norm_{part}" for letter in "qk" for part in ("weight", "bias")] if norm else []
+        self.norms = {name: random.standard_normal(size, np.float32) for name in names}
+
+    def step(self, positions, slots=0, threads=1, in_place=True, changed_attributes=None, **changed):
+        positions = ints(*positions)
+        inputs = {"qkv": self.qkv[positions % len(self.qkv)], "positions": positions, "cache": self.cache, **self.norms}
+        inputs["slots"] = np.broadcast_to(slots, positions.shape).astype(np.int32)
+        inputs["rotation"] = self.rotation[positions % len(self.qkv)] if self.rotation.size else None
+        attributes = self.attributes | (changed_attributes or {})
+        return self.run("Attention", inputs | changed, attributes, threads=threads, in_place=in_place)
+
+    def expected(self):
+        heads, kv_heads, size, pairs, window, norm = self.shape
+        q, k, v = np.split(self.qkv.reshape(len(self.qkv), -1, size).astype(np.float64), [heads, heads + kv_heads], 1)
+
+        def position(x, letter):
+            if norm:
+                x = normalize(x, norm, self.norms[f"{letter}_norm_weight"], self.norms[f"{letter}_norm_bias"], 0.01)
+            turn = (self.rotation[:, :pairs] + 1j * self.rotation[:, pairs:])[:, None]
+            turned = (x[..., :pairs] + 1j * x[..., pairs : 2 * pairs]) * turn
+            return np.concatenate([turned.real, turned.imag, x[..., 2 * pairs :]], -1)
+
+        k, v = (x.repeat(heads // kv_heads, 1) for x in (position(k, "k"), v))
+        scores = np.einsum("qhd,khd->hqk", position(q, "q"), k) * 0.4
+        distance = np.subtract.outer(*[np.arange(len(q))] * 2)
+        weights = np.exp(scores) * ((distance >= 0) & (distance < (window or np.inf)))
+        return np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), v).reshape(len(q), -1)
+
+
+@pytest.mark.parametrize("precision", ["float32", "int16"])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_matches_numpy_and_is_bit_identical_however_it_is_cut(run, shape, precision):
+    layer = Layer(run, shape, precision)
+    whole = layer.step(range(300), threads=3)
+    np.testing.assert_allclose(whole, layer.expected(), atol=3e-5 if precision == "float32" else 2e-3)
+    edges = [0, 1, 2, 15, 16, 17, 127, 128, 129, 131, 255, 256, 257, 299, 300]
+    pieces = [layer.step(range(start, end), slots=1) for start, end in zip(edges, edges[1:], strict=False)]
+    assert np.array_equal(np.concatenate(pieces), whole)
+    assert np.array_equal(layer.step([200, 201, 50], slots=[1, 1, 0], threads=2), whole[[200, 201, 50]])
+
+
+def test_rows_that_are_not_live_are_neither_checked_nor_cached(run):
+    layer = Layer(run, SHAPES[1], "float32")
+    actual = layer.step([0, 1, -5], slots=[0, 0, 99], live=ints(2))
+    np.testing.assert_allclose(actual[:2], layer.expected()[:2], atol=1e-5)
+    assert (layer.cache[1] == 255).all() and (layer.cache[0, :, 16:] == 255).all()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"positions": [CAPACITY]}, "position 304 is outside"),
+        ({"positions": [-1]}, "position -1 is outside"),
+        ({"slots": 2}, "slot 2 is outside"),
+        ({"slots": -1}, "slot -1 is outside"),
+        ({"positions": [0, 2]}, "consecutive positions"),
+        ({"positions": [0, 0, 1], "slots": [0, 1, 0]}, "must be adjacent"),
+        ({"in_place": False}, "bound to one buffer"),
+        ({"cache": np.zeros((1, 1, 15, 512), np.uint8)}, "the cache must be"),
+        ({"cache": np.zeros((1, 1, 16, 500), np.uint8)}, "the cache must be"),
+        ({"cache": np.zeros((1, 16, 512), np.uint8)}, "the cache must be"),
+        ({"rotation": None}, "rotation is missing"),
+        ({"rotation": np.zeros(3, np.float32)}, "rotation has 3 elements"),
+        ({"changed_attributes": {"heads": 4}}, "320 wide, not 384"),
+        ({"changed_attributes": {"kv_heads": 2}}, "must divide"),
+        ({"changed_attributes": {"head_size": 513}}, "past the limit"),
+        ({"changed_attributes": {"rotary_pairs": 33}}, "more than half"),
+    ],
+)
+def test_bad_operands_are_errors(run, changes, message):
+    with pytest.raises(Exception, match=message):
+        Layer(run, SHAPES[1], "float32", length=4).step(**{"positions": [0], **changes})

@@ -1,0 +1,62 @@
+"""Running one of our operators alone."""
+
+import numpy as np
+import onnxruntime as ort
+from onnx import helper
+
+from stillshape.graph_tools.fused.layout import OPERATOR_DOMAIN
+
+PORTS = {
+    "Linear": "x weights live bias residual norm_weight norm_bias column_scale column_offset gate gate_bias",
+    "Embedding": "ids weights live residual column_scale column_offset",
+    "Norm": "x weight bias live",
+    "Pick": "x rows live",
+    "Rotation": "positions frequencies live",
+    "Attention": "qkv positions slots cache live rotation q_norm_weight q_norm_bias k_norm_weight k_norm_bias",
+}
+
+
+def ints(*values):
+    return np.array(values, np.int32)
+
+
+def run_operator(library, operator, inputs, attributes=None, *, threads=1, in_place=True):
+    """The first output. A `cache` input is updated in place."""
+    # Fresh copies end where their data ends, so that a sanitizer sees any read past it.
+    arrays = {name: array if name == "cache" else array.copy() for name, array in inputs.items() if array is not None}
+    ports = [name if name in arrays else "" for name in PORTS[operator].split()]
+    outputs = {"y": 1, "updated": 2} if operator == "Attention" else {"y": 1}  # name -> ONNX element type
+    node = helper.make_node(operator, ports, list(outputs), domain=OPERATOR_DOMAIN)
+    node.attribute.extend(helper.make_attribute(name, value) for name, value in (attributes or {}).items())
+    graph = helper.make_graph(
+        [node],
+        "test",
+        [
+            helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(a.dtype), a.shape)
+            for n, a in arrays.items()
+        ],
+        [helper.make_tensor_value_info(name, element, None) for name, element in outputs.items()],
+    )
+    opsets = [helper.make_opsetid("", 18), helper.make_opsetid(OPERATOR_DOMAIN, 1)]
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.enable_cpu_mem_arena = False
+    options.log_severity_level = 4
+    options.register_custom_ops_library(str(library))
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
+    session = ort.InferenceSession(model.SerializeToString(), options, enable_fallback=False)
+    binding = session.io_binding()
+    for name, array in arrays.items():
+        binding.bind_input(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
+    binding.bind_output("y")
+    if operator == "Attention":
+        cache = arrays["cache"] if in_place else arrays["cache"].copy()
+        binding.bind_output("updated", "cpu", 0, cache.dtype, cache.shape, cache.ctypes.data)
+    session.run_with_iobinding(binding)
+    return binding.get_outputs()[0].numpy().copy()
+
+
+def normalize(x, kind, weight, bias, epsilon):
+    x = x.astype(np.float64)
+    centred = x - x.mean(-1, keepdims=True) if kind == "layer" else x
+    return centred / np.sqrt((centred**2).mean(-1, keepdims=True) + epsilon) * weight + (0 if bias is None else bias)
