@@ -16,7 +16,7 @@ from stillshape.graph_tools.source import LocalSource, Source, has_checkpoint, h
 if TYPE_CHECKING:  # opening a converted model must not pay for these
     from stillshape.arrays import Array
     from stillshape.graph_tools.checkpoint.reader import Checkpoint
-    from stillshape.graph_tools.compression.recipe import Recipe
+    from stillshape.graph_tools.compression.options import CompressionOptions
 
 # A writer module has DEFAULT_PRECISION and write(checkpoint, folder, precision, sequence_length) -> manifest details.
 # Where the form can be calibrated, a Compressor may follow those arguments.
@@ -107,7 +107,7 @@ def write_folder(source: Source, folder: Path, form: str, precision: str | None,
 
 
 def write_compressed(
-    source: Source, folder: Path, form: str, sequence_length: int | None, recipe: "Recipe"
+    source: Source, folder: Path, form: str, sequence_length: int | None, options: "CompressionOptions"
 ) -> tuple["Checkpoint", "Array"]:
     """Returns the checkpoint, and windows of calibration text that the weights were not fitted to."""
     from stillshape.graph_tools.compression.calibration import cut_windows
@@ -117,11 +117,11 @@ def write_compressed(
         cause = missing_patch(origin) if kind == UNPATCHED else f"{origin} holds an ONNX export."
         raise StillshapeError(f"Calibration needs a checkpoint of a supported architecture. {cause}")
     checkpoint = _begin(origin, source.name, folder, sequence_length)
-    windows = cut_windows(recipe.corpus, folder, checkpoint.architecture)
-    compressor = Compressor(checkpoint, windows.fitted, recipe)
-    details = find_writer(form).write(checkpoint, folder, recipe.precision, sequence_length, compressor)
-    details["calibration"] = {"tokens": windows.fitted.size, "pruning": recipe.sparsity and str(recipe.sparsity)}
-    _finish(checkpoint, folder, form, recipe.precision, sequence_length, details)
+    windows = cut_windows(options.corpus, folder, checkpoint.architecture)
+    compressor = Compressor(checkpoint, windows.fitted, options)
+    details = find_writer(form).write(checkpoint, folder, options.precision, sequence_length, compressor)
+    details["calibration"] = {"tokens": windows.fitted.size, "pruning": options.sparsity and str(options.sparsity)}
+    _finish(checkpoint, folder, form, options.precision, sequence_length, details)
     return checkpoint, windows.held_out
 
 

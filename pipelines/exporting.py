@@ -10,7 +10,7 @@ from stillshape.errors import StillshapeError, check_choice, check_integer
 from stillshape.folder import PRECISIONS, ModelFolder, open_folder, write_manifest
 from stillshape.graph_tools.checkpoint.reader import Checkpoint
 from stillshape.graph_tools.compression.forward import Forward
-from stillshape.graph_tools.compression.recipe import Recipe
+from stillshape.graph_tools.compression.options import CompressionOptions
 from stillshape.graph_tools.exporting import find_writer, write_compressed, write_folder
 from stillshape.graph_tools.source import ModelPath, find_source
 from stillshape.pipelines.engines import DEFAULT_ENGINE
@@ -37,18 +37,18 @@ def export(
     default = find_writer(form).DEFAULT_PRECISION
     chosen = check_choice("precision", default if precision is None else precision, PRECISIONS)
     length = None if sequence_length is None else check_integer("sequence_length", sequence_length)
-    recipe = Recipe.from_options(form, precision, sparsity, calibration, bits)
+    options = CompressionOptions.check(form, precision, sparsity, calibration, bits)
     source, destination = find_source(model), Path(out).expanduser()
 
     def write(path: Path) -> None:
-        if recipe is None:
+        if options is None:
             return write_folder(source, path, form, chosen, length)
-        checkpoint, held_out = write_compressed(source, path, form, length, recipe)
+        checkpoint, held_out = write_compressed(source, path, form, length, options)
         folder = open_folder(path)
         quality = _measure(folder, checkpoint, held_out)
         details = {**folder.manifest.details, "quality": quality}
         write_manifest(path, dataclasses.replace(folder.manifest, details=details))
-        _announce(quality, recipe)
+        _announce(quality, options)
 
     publish(destination, write)
     return destination
@@ -70,12 +70,12 @@ def _measure(folder: ModelFolder, checkpoint: Checkpoint, windows: Array) -> dic
     return {**quality, "ruined": quality["kl"] > RUINED_KL}
 
 
-def _announce(quality: dict[str, Any], recipe: Recipe) -> None:
+def _announce(quality: dict[str, Any], options: CompressionOptions) -> None:
     notice(
         f"on {quality['tokens']:,} held-out tokens: perplexity {quality['perplexity']:.2f} against "
         f"{quality['reference_perplexity']:.2f} in float32, KL {quality['kl']:.2g}, "
         f"same top token {quality['same_top_token']:.1%}"
     )
     if quality["ruined"]:
-        remedy = "less sparsity, or calibrated int4 with none" if recipe.sparsity else "more bits, or int8"
+        remedy = "less sparsity, or calibrated int4 with none" if options.sparsity else "more bits, or int8"
         notice(f"WARNING: THIS MODEL IS RUINED. Its KL is past {RUINED_KL}, so expect broken text. Use {remedy}.")

@@ -12,9 +12,9 @@ from stillshape.graph_tools.compression.allocation import allocate_bits
 from stillshape.graph_tools.compression.columns import Columns, common_row
 from stillshape.graph_tools.compression.curvature import Curvature, mean_product, token_weights
 from stillshape.graph_tools.compression.forward import Forward, Group, head_module, layer_groups
+from stillshape.graph_tools.compression.options import CompressionOptions
 from stillshape.graph_tools.compression.prune import Sparsity, prune
 from stillshape.graph_tools.compression.quantize import CODE_BITS, Quantized
-from stillshape.graph_tools.compression.recipe import Recipe
 from stillshape.graph_tools.compression.rounding import balance_columns, round_columns
 
 _HEAD_BAND_ROWS = 8192
@@ -28,20 +28,20 @@ class Compressed(NamedTuple):
 
 
 class Compressor:
-    def __init__(self, checkpoint: Checkpoint, windows: Array, recipe: Recipe) -> None:
+    def __init__(self, checkpoint: Checkpoint, windows: Array, options: CompressionOptions) -> None:
         """`windows` is [windows, tokens] of token ids."""
         self._checkpoint = checkpoint
         groups = [group for index in range(checkpoint.architecture.layers) for group in layer_groups(checkpoint, index)]
-        run = recipe.sparsity.run if recipe.sparsity else 1
+        run = options.sparsity.run if options.sparsity else 1
         for module, *_ in groups:
             if (width := checkpoint.shape(f"{module}.weight")[1]) % run:
                 raise StillshapeError(f"2:4 sparsity needs widths that 4 divides, and {module} has {width} inputs.")
-        self._bits = dict.fromkeys(groups, CODE_BITS[recipe.precision])
-        if recipe.precision == "int4" and not recipe.sparsity:
-            self._bits = allocate_bits(checkpoint, windows, recipe.bits_per_weight)
+        self._bits = dict.fromkeys(groups, CODE_BITS[options.precision])
+        if options.precision == "int4" and not options.sparsity:
+            self._bits = allocate_bits(checkpoint, windows, options.bits_per_weight)
         # Pruning's errors are large enough to be worth a second, exact stream for later matrices to steer back to.
-        self._exact = _Recording(checkpoint) if recipe.sparsity else None
-        self._forward = _Compressing(checkpoint, self._bits, recipe.sparsity, self._exact)
+        self._exact = _Recording(checkpoint) if options.sparsity else None
+        self._forward = _Compressing(checkpoint, self._bits, options.sparsity, self._exact)
         self._x = self._exact_x = self._forward.embed(windows)
         self._layers_done = 0
 
