@@ -1,6 +1,7 @@
 """Reading a saved package: its signatures, operators and constants, as the files state them."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from stillshape.arrays import Array
 from stillshape.errors import StillshapeError
 from stillshape.files import read_bytes
 from stillshape.folder import ModelFolder
-from stillshape.graph_tools.coreml.layout import DECODE, INPUT_IDS, PACKAGE, PREFILL, SPEC_FILE, WEIGHTS_FILE
+from stillshape.graph_tools.coreml.layout import DECODE, INPUT_IDS, LOGITS, PACKAGE, PREFILL, SPEC_FILE, WEIGHTS_FILE
 from stillshape.graph_tools.coreml.library import coremltools
 
 _BLOB_READERS = {"float16": "fp16", "float32": "float", "int32": "int32", "int8": "int8", "int4": "int4"}
@@ -23,8 +24,12 @@ class TensorType(NamedTuple):
     shape: tuple[int, ...]
 
     @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
     def bytes(self) -> int:
-        return -(-int(np.prod(self.shape)) * _BITS[self.dtype] // 8)
+        return -(-self.size * _BITS[self.dtype] // 8)
 
 
 class Package:
@@ -43,13 +48,14 @@ class Package:
             self.sequence_length = next(iter(self.states.values())).shape[1]
             self.blobs = dict(self._list_blobs())  # offset -> type
             needed = max(offset + _BLOB_HEADER_BYTES + blob.bytes for offset, blob in self.blobs.items())
-        if self._weights_file.stat().st_size < needed:
+            self.cache_bytes = sum(state.bytes for state in self.states.values())
+            self.vocabulary = self.outputs(DECODE)[LOGITS].shape[-1]
+            if self.vocabulary != folder.manifest.vocabulary or min(self.chunk, self.cache_bytes) < 1:
+                raise ValueError("its shapes do not fit the manifest")
+        self.weights_bytes = self._weights_file.stat().st_size
+        if self.weights_bytes < needed:
             raise StillshapeError(f"{self._weights_file} is truncated. Export the model again.")
         self._reader: Any = None
-
-    @property
-    def cache_bytes(self) -> int:
-        return sum(state.bytes for state in self.states.values())
 
     @contextlib.contextmanager
     def reporting_damage(self) -> Iterator[None]:
@@ -116,4 +122,4 @@ def _from_bytes(content: bytes, dtype: str, shape: tuple[int, ...]) -> Array:
     if dtype != "int4":
         return np.frombuffer(content, dtype)
     packed = np.frombuffer(content, np.int8)  # low half first
-    return np.stack([packed << 4 >> 4, packed >> 4], axis=1).ravel()[: int(np.prod(shape))]
+    return np.stack([packed << 4 >> 4, packed >> 4], axis=1).ravel()[: math.prod(shape)]

@@ -1,6 +1,7 @@
 """Building the MIL program: two functions over one set of weights, with a float type chosen for each operator."""
 
 import hashlib
+import threading
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from stillshape.graph_tools.coreml.ranges import Ranges
 from stillshape.graph_tools.coreml.weights import Weights, matrix_name
 
 _NUMPY_TYPES = {"fp16": np.float16, "fp32": np.float32}
+_BUILDER = threading.Lock()  # MIL keeps the function under construction in a global
 
 
 def build_program(weights: Weights, ranges: Ranges, length: int, chunk: int) -> tuple[Any, list[str]]:
@@ -26,7 +28,7 @@ def build_program(weights: Weights, ranges: Ranges, length: int, chunk: int) -> 
         inputs = {key: mil.Builder.placeholder((size,), mil.types.int32) for key, size in sizes.items()}
         for state, shape in decoder.states().items():
             inputs[state] = mil.Builder.state_tensor_placeholder(shape, mil.types.fp16)
-        with mil.Function(inputs, opset_version=coremltools().target.iOS18) as function:
+        with _BUILDER, mil.Function(inputs, opset_version=coremltools().target.iOS18) as function:
             graph = _FunctionGraph(function.inputs, weights, ranges)
             function.set_outputs([graph.finish(decoder.emit(graph, function.inputs))])
         program.add_function(name, function)

@@ -9,25 +9,30 @@ from stillshape.graph_tools.coreml.package import Package, TensorType
 
 
 def summarize(folder: ModelFolder) -> dict[str, Any]:
-    package = Package(folder)
+    package, details = Package(folder), folder.manifest.details
     with package.reporting_damage():
-        weight_bytes: Counter[str] = Counter()
+        stored: Counter[str] = Counter()
         for blob in package.blobs.values():
-            weight_bytes[blob.dtype] += blob.bytes
+            stored[blob.dtype] += blob.size
         operators = Counter(operation.type for operation in package.operations(DECODE) if operation.type != "const")
         return {
+            "architecture": details["architecture"]["name"],
             "sequence_length": package.sequence_length,
-            "functions": {
-                name: {"inputs": _describe(package.inputs(name)), "outputs": _describe(package.outputs(name))}
-                for name in (PREFILL, DECODE)
-            },
+            "chunk_length": package.chunk,
+            "weights_bytes": package.weights_bytes,
+            "stored_values": dict(stored.most_common()),
             "cache_bytes": package.cache_bytes,
-            "weight_bytes": dict(weight_bytes.most_common()),
+            "inputs": _describe({name: package.inputs(name) for name in (PREFILL, DECODE)}),
+            "outputs": _describe({name: package.outputs(name) for name in (PREFILL, DECODE)}),
             "operators": dict(operators.most_common()),
-            "float32_operators": list(folder.manifest.details["float32_operators"]),
+            "float32_operators": list(details["float32_operators"]),
             "metadata": package.metadata,
         }
 
 
-def _describe(tensors: dict[str, TensorType]) -> dict[str, str]:
-    return {name: f"{tensor.dtype}{list(tensor.shape)}" for name, tensor in tensors.items()}
+def _describe(functions: dict[str, dict[str, TensorType]]) -> list[dict[str, Any]]:
+    return [
+        {"name": f"{function}.{name}", "dtype": tensor.dtype, "shape": list(tensor.shape)}
+        for function, tensors in functions.items()
+        for name, tensor in tensors.items()
+    ]

@@ -29,7 +29,7 @@ def plan_capacity(package: Package, settings: EngineSettings) -> Capacity:
             f"{package.path} holds {package.sequence_length} positions, fewer than sequence_length "
             f"{settings.sequence_length}. Its length is fixed: export again with that --sequence-length."
         )
-    slots = plan_slots(settings, package.cache_bytes, sum(blob.bytes for blob in package.blobs.values()))
+    slots = plan_slots(settings, package.cache_bytes, package.weights_bytes)
     rows = max(package.chunk, slots)
     return Capacity(slots, settings.sequence_length, rows, rows, exact=False, cache_bytes=slots * package.cache_bytes)
 
@@ -39,7 +39,7 @@ class CoreMLEngine:
 
     def __init__(self, package: Package, runtime: Runtime, capacity: Capacity) -> None:
         self.capacity, self._runtime, self._chunk = capacity, runtime, package.chunk
-        self._vocabulary = package.outputs(DECODE)[LOGITS].shape[-1]
+        self._vocabulary = package.vocabulary
         self._states: dict[int, Any] = {}
 
     def step(self, segments: Sequence[Segment]) -> Floats:

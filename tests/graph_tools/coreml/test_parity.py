@@ -1,0 +1,44 @@
+"""Saved packages against transformers."""
+
+import pytest
+
+from stillshape.patches import MODEL_TYPES
+from tests.support import coreml
+from tests.support.tiny import (
+    ARCHITECTURES,
+    END_TOKEN_ID,
+    MODELS,
+    assert_logits_close,
+    random_ids,
+    reference_greedy,
+    reference_logits,
+)
+
+
+def test_every_architecture_has_a_tiny_model():
+    assert set(ARCHITECTURES) == set(MODEL_TYPES)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_float32_gives_the_greedy_tokens_and_logits(tiny, tmp_path, name):
+    checkpoint, model = tiny(name)
+    folder = coreml.export(checkpoint, tmp_path / "out")
+    prompt = random_ids(75)  # a whole chunk and a padded one
+    assert coreml.greedy(folder, prompt, 12, [END_TOKEN_ID]) == reference_greedy(model, prompt, 12)
+
+    full = random_ids(coreml.LENGTH, seed=1)  # the second chunk's padding lies past the end of the cache
+    assert_logits_close(coreml.last_logits(folder, full, 6), reference_logits(model, full)[-6:], 2e-5)
+
+
+@pytest.mark.parametrize("name", [*ARCHITECTURES, "opt-350m", "opt-bare", "llama-biased"])
+def test_float16_stays_close(tiny, tmp_path, name):
+    checkpoint, model = tiny(name)
+    folder, ids = coreml.export(checkpoint, tmp_path / "out", "float16"), random_ids(90)
+    assert_logits_close(coreml.last_logits(folder, ids, 12), reference_logits(model, ids)[-12:], 6e-3)
+
+
+@pytest.mark.parametrize("length", [1, 2, 5, 64])
+def test_lengths_within_one_chunk(tiny, tmp_path, length):
+    checkpoint, model = tiny("gpt2")
+    folder, ids = coreml.export(checkpoint, tmp_path / "out", length=length), random_ids(length)
+    assert_logits_close(coreml.last_logits(folder, ids, 1), reference_logits(model, ids)[-1:], 2e-5)
