@@ -47,7 +47,7 @@ def read_interface(graph: gs.Graph) -> Interface:
 
 
 def _check_cache(tensor: gs.Variable) -> None:
-    shape = tensor.shape or ()
+    shape = tensor.shape or []
     if len(shape) != 4 or not all(isinstance(size, int) and size > 0 for size in (shape[1], shape[3])):
         raise StillshapeError(
             f"The cache input {tensor.name} has shape {list(shape)}, not [batch, heads, positions, head size] with "

@@ -4,11 +4,14 @@ The two graphs differ only in the dimensions of their inputs and outputs. Inside
 so other lengths are bound by editing those dimensions alone.
 """
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
+
+import numpy as np
 
 from stillshape.errors import StillshapeError
 from stillshape.files import read_bytes, refuse_lfs_pointer
@@ -70,6 +73,10 @@ class Port(NamedTuple):
 
     dtype: str
     shape: tuple[int, ...]
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
 
 Ports = Mapping[str, Port]

@@ -25,7 +25,7 @@ def read_model(path: Path) -> onnx.ModelProto:
     refuse_lfs_pointer(path)
     try:
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
-            model = onnx.ModelProto.FromString(_without_weights(Message.of(mapped), path.name))
+            model: onnx.ModelProto = onnx.ModelProto.FromString(_without_weights(Message.of(mapped), path.name))
         if not model.graph.node:
             raise ValueError("it has no operators")
         for tensor in tensors_of(model.graph):
@@ -95,7 +95,7 @@ def _without_weights(model: Message, name: str) -> bytes:
             return wire.field(wire.TENSOR_RAW_DATA, bytes(data))
         reference = onnx.TensorProto()
         store_at(reference, name, data.start, data.end - data.start)
-        return reference.SerializeToString()
+        return bytes(reference.SerializeToString())
 
     def edit_tensor(tensor: Message) -> bytes:
         if not tensor.children(wire.TENSOR_RAW_DATA) or tensor.child(wire.TENSOR_DATA_LOCATION).integer():

@@ -104,10 +104,10 @@ def write_rewritten(
     if (longest := min(limit, DEFAULT_SEQUENCE_LENGTH)) > length:  # the pipeline may bind a longer length later
         try:
             check.compare(Lengths(longest))
-        except Mismatch:
+        except StillshapeError:
             limit = length
     if limit < declared:
-        notice(f"{name} is limited to {limit} positions: beyond them, padding would change what its attention sees")
+        notice(f"{name} is limited to {limit} positions: it could not be shown to be right under padding beyond them")
 
     manifest = Manifest(
         form="portable",
@@ -128,7 +128,7 @@ def precision_of(graph: gs.Graph) -> str:
             return "int8" if node.attrs.get("bits") == 8 else "int4"
         if re.fullmatch("DequantizeLinear|QLinearMatMul|MatMulInteger.*|DynamicQuantize.*", node.op):
             return "int8"
-    return np.dtype(read_interface(graph).past[0].dtype).name
+    return str(np.dtype(read_interface(graph).past[0].dtype))
 
 
 def _prove(check: SelfCheck, lengths: Lengths, chunk_was_chosen: bool, name: str, report: Report) -> Lengths:

@@ -8,6 +8,7 @@ import numpy as np
 import onnxruntime
 
 from stillshape.arrays import Array
+from stillshape.console import format_bytes
 from stillshape.errors import StillshapeError
 from stillshape.graph_tools.passes.cache_branch import SWITCH
 from stillshape.graph_tools.portable.layout import (
@@ -22,6 +23,7 @@ from stillshape.graph_tools.portable.layout import (
 )
 from stillshape.graph_tools.portable.session import CPU_PROVIDER, SessionRuntime, explained, quiet_options
 from stillshape.graph_tools.portable.stepping import Step, copy_rows
+from stillshape.resources import usable_memory
 
 # Of a row's largest magnitude. Sums taken in another order stay well below; a position that is off by one, well above.
 _TOLERANCES = {"float32": 1e-3, "float16": 2e-2}
@@ -80,6 +82,13 @@ class SelfCheck:
 
         The rows of a batch stand at different positions, so that each needs offsets of its own.
         """
+        ports = [*self._graph.inputs(lengths).values(), *self._graph.outputs(lengths).values()]
+        # Two steps have buffers, and a run makes a copy of the cache.
+        if (needed := 3 * sum(port.bytes for port in ports)) > usable_memory():
+            raise StillshapeError(
+                f"Checking a batch of {lengths.batch} at sequence length {lengths.sequence_length} needs "
+                f"{format_bytes(needed)} of memory, and this process may use {format_bytes(usable_memory())}."
+            )
         try:
             chunk = Step(self._graph, self._runtime, lengths)
             decode = Step(self._graph, self._runtime, Lengths(lengths.sequence_length, 1, lengths.batch))

@@ -52,7 +52,7 @@ class DeepSparseRuntime:
         places, size = {}, 0
         for name, port in {**self._graph.inputs(lengths), **self._graph.outputs(lengths)}.items():
             places[name] = port.dtype, port.shape, size
-            size += math.ceil(math.prod(port.shape) * np.dtype(port.dtype).itemsize / mmap.PAGESIZE) * mmap.PAGESIZE
+            size += math.ceil(port.bytes / mmap.PAGESIZE) * mmap.PAGESIZE
         start, worker = self._allocated, self._worker
         self._allocated += size
         os.ftruncate(worker.memory, self._allocated)

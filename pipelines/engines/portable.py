@@ -33,7 +33,7 @@ class Plan:
         self.length = max(settings.sequence_length, 2)
         self.chunk = written.tokens if written.tokens < self.length else self.length // 2
         cache = [port for name, port in graph.inputs(Lengths(self.length)).items() if name in graph.cache_names]
-        slot_bytes = sum(math.prod(port.shape) * np.dtype(port.dtype).itemsize for port in cache)
+        slot_bytes = sum(port.bytes for port in cache)
         # A prompt chunk has a cache of its own.
         slots = plan_slots(settings, slot_bytes, self.weights_bytes + slot_bytes)
         self.batch = min(written.batch, slots)
