@@ -19,6 +19,7 @@ def draw(headline: dict[str, Result], path: Path) -> None:
     }
     heights = [len(names) for names in runtimes.values()]
     figure = Figure(figsize=(10, 0.9 + 0.42 * sum(heights)), layout="constrained")
+    figure.get_layout_engine().set(w_pad=0.1, h_pad=0.07)
     panels = figure.subplots(len(headline), 2, squeeze=False, sharex="col", height_ratios=heights)
     for pair, (precision, result) in zip(panels, headline.items(), strict=True):
         rows = result["rows"]
@@ -33,7 +34,7 @@ def draw(headline: dict[str, Result], path: Path) -> None:
             labels = [f"{median(row[speed]):.0f}{ratio if row is rows[0] else ''}" for row in best]
             panel.bar_label(bars, labels, padding=4, color=INK)
             panel.set_title(f"{precision} {speed}, tokens a second", loc="left", fontsize=11, weight="bold", color=INK)
-            panel.margins(x=0.28)
+            panel.margins(x=0.4)
             panel.set_xticks([])
             panel.tick_params(length=0, labelcolor=INK)
             panel.spines[:].set_visible(False)

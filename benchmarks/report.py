@@ -47,19 +47,22 @@ def _speed(values: list[float], digits: int) -> str:
     return f"{median(values):.{digits}f}{spread}"
 
 
-def _race(results: ByPrecision) -> str:
+def _race(results: ByPrecision, kl: dict[str, float]) -> str:
     workload = next(iter(results.values()))["workload"]
     each = f" for each of {workload['requests']} requests; speeds are totals" if workload["requests"] > 1 else ""
     lines = [f"{workload['prompt_tokens']:,} prompt tokens, then {workload['new_tokens']} new tokens{each}."]
-    rows = []
+    rows: list[list[str]] = []
     for precision, result in results.items():
         for row in result["rows"]:
             label = f"**{row['label']}**" if row is result["rows"][0] else row["label"]
             rows.append([label, _megabytes(row["bytes"]), _speed(row["prefill"], 0), _speed(row["decode"], 1)])
-        if workload["requests"] == 1:
+            if kl:
+                rows[-1].append(f"{kl[row['label']]:.4f}" if row["label"] in kl else "")
+        if workload["requests"] == 1 and workload["prompt_tokens"] <= 256:  # otherwise the cache is much of the traffic
             share, bandwidth = targets.bandwidth_share(result), result["bandwidth"] / 1e9
             lines.append(f"Our {precision} decode reads weights at {share:.0%} of the measured {bandwidth:.1f} GB/s.")
-    return "\n".join(lines) + "\n\n" + table(["", "Weights", "Prefill, tokens/s", "Decode, tokens/s"], rows)
+    header = ["", "Weights", "Prefill, tokens/s", "Decode, tokens/s", *(["KL"] if kl else [])]
+    return "\n".join(lines) + "\n\n" + table(header, rows)
 
 
 def _quality(results: ByPrecision) -> str:
@@ -123,8 +126,9 @@ def _checks(scenario: str, results: ByPrecision) -> str:
     return table(["Stillshape", "Measured", "Target", ""], rows) if rows else ""
 
 
-def section(scenario: str, results: ByPrecision) -> str:
-    body = {"quality": _quality, "speculation": _speculation, "footprint": _footprint}.get(scenario, _race)(results)
+def section(scenario: str, results: ByPrecision, kl: dict[str, float] | None = None) -> str:
+    special = {"quality": _quality, "speculation": _speculation, "footprint": _footprint}
+    body = special[scenario](results) if scenario in special else _race(results, kl or {})
     rounds = " and ".join(dict.fromkeys(str(result["rounds"]) for result in results.values()))
     command = f"`make bench ARGS={scenario}`" + ("." if scenario == "quality" else f", rounds: {rounds}.")
     parts = [f"### {TITLES[scenario]}", command, body, _checks(scenario, results)]
@@ -158,11 +162,12 @@ def write(folder: Path, page: Path = PAGE) -> None:
     chart = page.with_suffix(".png")
     draw(saved["headline"], chart)
     versions = {row["runtime"]: row["version"] for result in saved["headline"].values() for row in result["rows"]}
+    kl = {row["label"]: row["kl"] for result in saved.get("quality", {}).values() for row in result["rows"]}
     parts = [
         f"Measured with {threads} threads on {cpu}.\n"
         f"Versions: {'; '.join(f'{runtime} {version}' for runtime, version in versions.items())}.\n",
         f"![Decode and prefill speed of each runtime, from the first table below]({chart.name})\n",
-        *(section(scenario, results) for scenario, results in saved.items()),
+        *(section(scenario, results, kl if scenario == "headline" else None) for scenario, results in saved.items()),
     ]
     if absent := [f"`{scenario}`" for scenario in TITLES if scenario not in saved]:
         parts.append(f"Not measured: {', '.join(absent)}.\n")

@@ -37,15 +37,16 @@ class Workload:
 
 def race(contenders: Sequence[Contender], workload: Workload, threads: int, rounds: int) -> list[Row]:
     """A row for each contender, with its speeds in every round."""
-    warm_up = Workload(min(workload.prompt_tokens, 32), 4, workload.requests)
+    warm_up = Workload(prompt_tokens=8, new_tokens=4, requests=workload.requests)
     with ExitStack() as stack:
         entries = []
         for contender in contenders:
             worker = stack.enter_context(Worker(contender, threads, workload.sequence_length, workload.requests))
-            worker.generate(warm_up.prompts(seed=0), warm_up.new_tokens)
             entries.append((worker, describe(worker) | {"prefill": [], "decode": []}))
         for number in range(1, rounds + 1):
             for worker, row in entries if number % 2 else reversed(entries):
+                # Before every turn, since the system may have dropped an idle worker's mapped weights.
+                worker.generate(warm_up.prompts(rounds + number), warm_up.new_tokens)
                 prefill, decode = workload.speeds(worker.generate(workload.prompts(number), workload.new_tokens))
                 row["prefill"].append(prefill)
                 row["decode"].append(decode)

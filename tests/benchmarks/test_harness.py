@@ -51,7 +51,7 @@ def test_rounds_interleave_on_the_same_tokens(stand_in):
     rows = race([first, second], Workload(prompt_tokens=100, new_tokens=11, requests=2), threads=1, rounds=2)
 
     assert [(row["prefill"], row["decode"]) for row in rows] == [([200, 200], [10, 10]), ([50, 50], [2.5, 2.5])]
-    names, prompts = zip(*(line.split() for line in first.model.read_text().splitlines()[2:]), strict=True)
+    names, prompts = zip(*(line.split() for line in first.model.read_text().splitlines()[1::2]), strict=True)
     assert names == ("a", "b", "b", "a")
     assert prompts[0] == prompts[1] != prompts[2] == prompts[3]
 
