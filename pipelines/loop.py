@@ -50,10 +50,16 @@ class GenerationLoop:
                         continue
                     self._driver = this_call
                 if not done():
-                    self._step()
+                    self.step()
                 self._end_turn(this_call)
         finally:
             self._end_turn(this_call)
+
+    def claim_cache(self) -> None:
+        """Write to the whole cache before any request, so that memory is taken now and never grows."""
+        assert self._engine
+        for slot in range(self.capacity.slots):
+            self._engine.copy_prefix((slot + 1) % self.capacity.slots, slot, self.capacity.sequence_length)
 
     def close(self) -> None:
         with self._turn_ended:
@@ -69,24 +75,26 @@ class GenerationLoop:
                 self._driver = None
                 self._turn_ended.notify_all()
 
-    def _step(self) -> None:
+    def step(self) -> bool:
+        """False if no request could go on. Only a thread that has the loop to itself may call this directly."""
         if self._engine is None or self._closed:
             raise StillshapeError("This pipeline is closed.")
         step = self.scheduler.schedule()
         if not step:
-            return
+            return False
         segments = [segment for _, segment in step]
         try:
             logits = self._engine.step(segments)
         except Exception as error:
             for request, _ in step:
                 request.fail(error)
-            return
+            return True
         self.scheduler.record(segments)
         for request, segment in step:
             _deliver(request, segment, logits[: segment.logit_rows])
             logits = logits[segment.logit_rows :]
         self.scheduler.release_finished()
+        return True
 
     def _abandon(self, reason: str) -> Engine | None:
         """Fail every request, and hand over the engine."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from stillshape.errors import StillshapeError, check_choice, check_integer
+from stillshape.pipelines.response_format import read_response_format
 
 _SAMPLING = ("sampling_temperature", "top_k", "top_p", "min_p", "seed")
 _LENGTHS = ("num_tokens_to_generate", "max_new_tokens")
@@ -25,9 +26,19 @@ class GenerationOptions:
     max_new_tokens: int | None = None
     stop: tuple[str, ...] = ()
     repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] | None = None
+    response_format: Mapping[str, Any] | None = None  # once read: the JSON schema itself
     logprobs: int | None = None  # how many of the likeliest tokens to report
+    prompt_logprobs: int | None = None
     speculate: bool | None = None  # None: on where the engine is exact
     reuse_prefix: bool | None = None
+
+    @property
+    def room_needed(self) -> int:
+        """Positions that a prompt must leave free."""
+        return self.num_tokens_to_generate or (0 if self.max_new_tokens == 0 else 1)
 
     def updated(self, given: Mapping[str, Any]) -> "GenerationOptions":
         """These options under `given`. A value of None means the built-in default."""
@@ -48,6 +59,8 @@ class GenerationOptions:
                 f"{', '.join(ignored)} would have no effect while deterministic is True. "
                 "Pass deterministic=False to sample."
             )
+        if options.response_format is not None and options.num_tokens_to_generate:
+            raise StillshapeError("response_format decides where the text ends, so its length cannot be exact as well.")
         return options
 
 
@@ -84,6 +97,18 @@ def _stop_strings(name: str, value: object) -> tuple[str, ...]:
     return tuple(strings)
 
 
+def _biases(name: str, value: object) -> dict[int, float]:
+    if not isinstance(value, Mapping):
+        raise StillshapeError(f"{name} must be a dict of token id to bias, not {type(value).__name__}.")
+    check_bias = _number(lambda bias: abs(bias) <= 100, "from -100 to 100")
+    biases = {}
+    for key, bias in value.items():
+        is_digits = isinstance(key, str) and key.isdecimal() and len(key) < 12  # JSON's keys are always text
+        token_id = _natural(f"A token id in {name}", int(key) if is_digits else key)
+        biases[token_id] = check_bias(f"A bias in {name}", bias)
+    return biases
+
+
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "deterministic": _flag,
     "sampling_temperature": _number(lambda value: value > 0, "above 0 (for greedy text, use deterministic=True)"),
@@ -95,7 +120,12 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "max_new_tokens": check_integer,
     "stop": _stop_strings,
     "repetition_penalty": _number(lambda value: 1e-6 <= value <= 1e6, "from 1e-6 to 1e6"),
+    "presence_penalty": _number(lambda value: abs(value) <= 2, "from -2 to 2"),
+    "frequency_penalty": _number(lambda value: abs(value) <= 2, "from -2 to 2"),
+    "logit_bias": _biases,
+    "response_format": read_response_format,
     "logprobs": _top_count,
+    "prompt_logprobs": _top_count,
     "speculate": _flag,
     "reuse_prefix": _flag,
 }

@@ -1,22 +1,24 @@
 """The work that shares an engine: sequences that want logits, and what each does with them."""
 
-import math
-import secrets
 import time
 from collections import deque
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from stillshape.arrays import Floats
-from stillshape.errors import StillshapeError
 from stillshape.pipelines import sampling
+from stillshape.pipelines.choosing import TokenChooser, likeliest_token
 from stillshape.pipelines.detokenizing import Detokenizer
 from stillshape.pipelines.options import GenerationOptions
 from stillshape.pipelines.results import FinishReason, Generation, Timings, Token, TokenLogprob
 from stillshape.pipelines.speculation import Drafter
 from stillshape.pipelines.stopping import StopFilter
 from stillshape.pipelines.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from stillshape.pipelines.grammar import Grammar
 
 
 class Request:
@@ -76,8 +78,11 @@ class GenerationRequest(Request):
         end_token_ids: list[int],
         sequence_length: int,
         backlog: int | None = None,
+        grammar: "Grammar | None" = None,
     ) -> None:
-        super().__init__(prompt_ids, len(prompt_ids) - 1, bool(options.reuse_prefix))
+        scores_prompt = options.prompt_logprobs is not None
+        super().__init__(prompt_ids, 0 if scores_prompt else len(prompt_ids) - 1, bool(options.reuse_prefix))
+        self.prompt_logprobs: list[TokenLogprob] | None = [] if scores_prompt else None
         self.unread: deque[Token] = deque()
         self.generation: Generation | None = None
         self._options = options
@@ -85,9 +90,9 @@ class GenerationRequest(Request):
         self._end_token_ids = end_token_ids
         self._prompt_tokens = len(prompt_ids)
         self._asked = options.num_tokens_to_generate or options.max_new_tokens
-        self._most_tokens = min(self._prompt_tokens + (self._asked or sequence_length), sequence_length)
-        self._seed = secrets.randbits(64) if options.seed is None else options.seed
-        self._seen = set(prompt_ids)
+        most_new = sequence_length if self._asked is None else self._asked
+        self._most_tokens = min(self._prompt_tokens + most_new, sequence_length)
+        self._chooser = TokenChooser(prompt_ids, options, end_token_ids, grammar)
         self._detokenizer = Detokenizer(tokenizer, prompt_ids)
         self._stop_filter = StopFilter(options.stop)
         self._drafter = Drafter() if options.speculate else None
@@ -109,10 +114,21 @@ class GenerationRequest(Request):
         return self._drafter.draft(self.token_ids, limit) if self._drafter and limit > 0 else []
 
     def receive(self, logits: Floats) -> None:
-        token_id = self._choose(logits)
+        if self.prompt_logprobs is not None and self.next_logits < self._prompt_tokens - 1:
+            likeliest_token(logits)  # refuses NaN
+            self.next_logits += 1
+            follower, top_count = self.token_ids[self.next_logits], self._options.prompt_logprobs or 0
+            self.prompt_logprobs.append(sampling.logprob_of(logits, follower, top_count))
+        elif self._asked == 0:  # the server's way to score a prompt, or to cache it
+            self._first_token_at = time.perf_counter()
+            self.generation, self.finished = self._summarize("length"), True
+        else:
+            self._add_token(logits)
+
+    def _add_token(self, logits: Floats) -> None:
+        token_id = self._chooser.choose(logits, len(self._pieces))
         self._first_token_at = self._first_token_at or time.perf_counter()
         self.token_ids.append(token_id)
-        self._seen.add(token_id)
         self.next_logits += 1
         logprob = None
         if self._options.logprobs is not None:
@@ -127,21 +143,6 @@ class GenerationRequest(Request):
         self.unread.append(Token(token_id, text, logprob, self.generation))
         if reason:
             self.finished = True
-
-    def _choose(self, logits: Floats) -> int:
-        options = self._options
-        if options.repetition_penalty != 1 or options.num_tokens_to_generate:
-            logits = logits.copy()
-        if options.repetition_penalty != 1:
-            sampling.penalize_repeats(logits, self._seen, options.repetition_penalty)
-        if options.num_tokens_to_generate:
-            logits[self._end_token_ids] = -np.inf
-        likeliest = int(logits.argmax())  # the first NaN, if there is one
-        if not math.isfinite(logits[likeliest]):
-            raise StillshapeError("The model's logits are not finite: its weights are damaged, or it has overflowed.")
-        if options.deterministic:
-            return likeliest
-        return sampling.sample(logits, options, sampling.uniform(self._seed, len(self._pieces)))
 
     def _reason_to_finish(self, token_id: int) -> FinishReason | None:
         if token_id in self._end_token_ids:
@@ -158,4 +159,5 @@ class GenerationRequest(Request):
             generation_seconds=time.perf_counter() - self._first_token_at,
         )
         logprobs = None if self._options.logprobs is None else self._logprobs
-        return Generation("".join(self._pieces), self.token_ids[self._prompt_tokens :], reason, logprobs, timings)
+        new_ids = self.token_ids[self._prompt_tokens :]
+        return Generation("".join(self._pieces), new_ids, reason, logprobs, timings, self.prompt_logprobs)

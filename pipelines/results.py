@@ -31,6 +31,7 @@ class Generation:
     finish_reason: FinishReason
     logprobs: list[TokenLogprob] | None
     timings: Timings
+    prompt_logprobs: list[TokenLogprob] | None = None  # for each prompt token but the first
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Choosing a token from logits. Filters are defined, and applied in the order, that transformers gives them."""
 
 import hashlib
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
@@ -22,6 +22,12 @@ def penalize_repeats(logits: Floats, seen: Collection[int], penalty: float) -> N
     indices = np.fromiter(seen, np.intp, len(seen))
     values = logits[indices]
     logits[indices] = np.where(values < 0, values * penalty, values / penalty)
+
+
+def penalize_counts(logits: Floats, counts: Mapping[int, int], presence: float, frequency: float) -> None:
+    """OpenAI's penalties: `presence` once for a token that has occurred, and `frequency` for each time."""
+    indices = np.fromiter(counts, np.intp, len(counts))
+    logits[indices] -= np.fromiter(counts.values(), np.float32, len(counts)) * np.float32(frequency) + presence
 
 
 def candidates(logits: Floats, options: GenerationOptions) -> tuple[Array | None, Array]:

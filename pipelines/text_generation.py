@@ -1,6 +1,5 @@
 """`stillshape.TextGenerationPipeline`."""
 
-import dataclasses
 import functools
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any, Self
@@ -8,14 +7,13 @@ from typing import Any, Self
 from stillshape.arrays import Floats
 from stillshape.errors import StillshapeError
 from stillshape.graph_tools.source import ModelPath
-from stillshape.pipelines.engines import DEFAULT_ENGINE, open_engine
-from stillshape.pipelines.loading import check_requests, choose_settings, find_folder
-from stillshape.pipelines.loop import GenerationLoop
+from stillshape.pipelines.engines import DEFAULT_ENGINE
+from stillshape.pipelines.loaded_model import LoadedModel
 from stillshape.pipelines.options import GenerationOptions
-from stillshape.pipelines.prompts import Prompt, PromptReader, split_prompts
+from stillshape.pipelines.prompts import Prompt, split_prompts
 from stillshape.pipelines.requests import GenerationRequest, LogitsRequest, Request
 from stillshape.pipelines.results import TextGenerationOutput, Token
-from stillshape.pipelines.tokenizer import Messages, Tokenizer
+from stillshape.pipelines.tokenizer import Messages
 
 _STREAM_BACKLOG = 16  # tokens by which other threads' steps may run a stream ahead of its reader
 
@@ -38,46 +36,44 @@ class TextGenerationPipeline:
         engine_options: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
-        self._defaults = GenerationOptions().updated(options)
-        check_requests(sequence_length, num_threads, slots, engine_options)
-        folder = find_folder(model_path, engine_type, precision)
-        settings = choose_settings(folder, sequence_length, num_threads, slots, engine_options)
-        self._manifest = folder.manifest
-        self.tokenizer = Tokenizer(folder)
-        self._loop = GenerationLoop(functools.partial(open_engine, engine_type, folder, settings))
-        self.precision = folder.manifest.precision
-        self.num_threads = settings.threads
-        self.sequence_length = self._loop.capacity.sequence_length
-        self.slots = self._loop.capacity.slots
-        self._prompts = PromptReader(self.tokenizer, folder.manifest.vocabulary, self.sequence_length)
+        self._model = model = LoadedModel(
+            model_path, engine_type, sequence_length, precision, num_threads, slots, engine_options, options
+        )
+        self._loop, self._prompts = model.loop, model.prompts
+        self.tokenizer = model.tokenizer
+        self.precision = model.manifest.precision
+        self.num_threads = model.settings.threads
+        self.sequence_length = model.capacity.sequence_length
+        self.slots = model.capacity.slots
 
     def __call__(self, sequences: Any, **options: Any) -> TextGenerationOutput:
         """Continue a prompt, or a list of prompts as one batch. A prompt is text or a list of token ids."""
-        chosen = self._options_for(options)
+        chosen = self._model.options_for(options)
         given, prompts = split_prompts(sequences), []
         for index, prompt in enumerate(given):
             try:
-                prompts.append(self._prompts.read(prompt, _room_needed(chosen)))
+                prompts.append(self._prompts.read(prompt, chosen.room_needed))
             except StillshapeError as error:
                 raise StillshapeError(f"Prompt {index}: {error}" if len(given) > 1 else str(error)) from None
         return self._generate(prompts, chosen)
 
     def chat(self, messages: Messages, **options: Any) -> TextGenerationOutput:
         """Answer a conversation, through the model's chat template."""
-        chosen = self._options_for(options)
-        return self._generate([self._prompts.read_chat(messages, _room_needed(chosen))], chosen)
+        chosen = self._model.options_for(options)
+        return self._generate([self._prompts.read_chat(messages, chosen.room_needed)], chosen)
 
     def stream(self, prompt: Any, **options: Any) -> Generator[Token, None, None]:
         """An item for each new token of one prompt or conversation. The items' texts join to the whole text."""
-        chosen = self._options_for(options)
+        chosen = self._model.options_for(options)
         given = split_prompts(prompt)
         if len(given) > 1:
             raise StillshapeError(f"stream takes one prompt, not {len(given)}.")
-        return self._stream(self._request(self._prompts.read(given[0], _room_needed(chosen)), chosen, _STREAM_BACKLOG))
+        read = self._prompts.read(given[0], chosen.room_needed)
+        return self._stream(self._model.request(read, chosen, _STREAM_BACKLOG))
 
     def logits(self, token_ids: Sequence[int] | str) -> Floats:
         """float32 [tokens, vocabulary]: row i scores the token that follows the first i + 1."""
-        request = LogitsRequest(self._prompts.read(token_ids, 0).token_ids, self._manifest.vocabulary)
+        request = LogitsRequest(self._prompts.read(token_ids, 0).token_ids, self._model.manifest.vocabulary)
         self._complete([request])
         return request.logits
 
@@ -91,18 +87,8 @@ class TextGenerationPipeline:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _options_for(self, given: Mapping[str, Any]) -> GenerationOptions:
-        options = self._defaults.for_call(given)
-        unset = [name for name in ("speculate", "reuse_prefix") if getattr(options, name) is None]
-        defaults: dict[str, Any] = dict.fromkeys(unset, self._loop.capacity.exact)
-        return dataclasses.replace(options, **defaults)
-
-    def _request(self, prompt: Prompt, options: GenerationOptions, backlog: int | None = None) -> GenerationRequest:
-        ends = self._manifest.end_token_ids
-        return GenerationRequest(prompt.token_ids, options, self.tokenizer, ends, self.sequence_length, backlog)
-
     def _generate(self, prompts: list[Prompt], options: GenerationOptions) -> TextGenerationOutput:
-        requests = [self._request(prompt, options) for prompt in prompts]
+        requests = [self._model.request(prompt, options) for prompt in prompts]
         self._complete(requests)
         generations = [request.generation for request in requests if request.generation]
         sequences = [prompt.text + generation.text for prompt, generation in zip(prompts, generations, strict=True)]
@@ -132,7 +118,3 @@ class TextGenerationPipeline:
                 raise request.error
         finally:
             request.cancel()
-
-
-def _room_needed(options: GenerationOptions) -> int:
-    return options.num_tokens_to_generate or 1

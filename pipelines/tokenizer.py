@@ -41,11 +41,11 @@ class Tokenizer:
         except UnicodeEncodeError as error:
             raise StillshapeError(f"The text is not valid Unicode: see character {error.start}.") from None
         # Unlike `encode`, this lets other threads run meanwhile.
-        (encoding,) = self._require_backend().encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        (encoding,) = self.require_backend().encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
 
     def decode(self, token_ids: Iterable[int], *, skip_special_tokens: bool = False) -> str:
-        backend = self._require_backend()
+        backend = self.require_backend()
         checked = check_token_ids(token_ids, max(self._folder.manifest.vocabulary, backend.get_vocab_size()))
         return str(backend.decode(checked, skip_special_tokens=skip_special_tokens))
 
@@ -63,13 +63,17 @@ class Tokenizer:
         """False for special tokens, and for ids that only pad the model's vocabulary."""
         return bool(self._backend and token_id not in self._special and self._backend.id_to_token(token_id))
 
+    def token_name(self, token_id: int) -> str:
+        """As the vocabulary spells it."""
+        return str((self._backend and self._backend.id_to_token(token_id)) or f"token_id:{token_id}")
+
     def fewest_tokens(self, text: str) -> int:
         """A lower bound that costs nothing, by which a huge text is refused without being tokenized."""
         return len(text) // self._longest_token
 
     @functools.cached_property
     def _longest_token(self) -> int:
-        return max(map(len, self._require_backend().get_vocab()))
+        return max(map(len, self.require_backend().get_vocab()))
 
     @functools.cached_property
     def _chat_template(self) -> "ChatTemplate":
@@ -85,7 +89,7 @@ class Tokenizer:
         special = {name: token for name, token in settings.items() if name.endswith("_token")}
         return ChatTemplate(read_text(folder.require(CHAT_TEMPLATE_FILE)), special)
 
-    def _require_backend(self) -> tokenizers.Tokenizer:
+    def require_backend(self) -> tokenizers.Tokenizer:
         if self._backend is None:
             raise StillshapeError(
                 f"{self._folder.manifest.source} has no tokenizer (tokenizer.json, or vocab.json and merges.txt), "

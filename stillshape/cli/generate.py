@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import json
 import os
 import sys
@@ -21,6 +22,8 @@ def generate(
     model: arguments.Model,
     prompt: Annotated[str | None, Argument(help="The text to continue. Omit it, or give -, to read stdin.")] = None,
     prompt_file: Annotated[Path | None, Option("--prompt-file", help="Read the prompt from this file.")] = None,
+    source: Annotated[Path | None, Option("--input", help="Run each prompt of this JSON Lines file.")] = None,
+    target: Annotated[Path | None, Option("--output", help="Write --input's results here, or resume them.")] = None,
     max_new_tokens: arguments.MaxNewTokens = None,
     temperature: arguments.Temperature = 0.0,
     top_k: arguments.TopK = None,
@@ -33,16 +36,25 @@ def generate(
     precision: arguments.Precision = None,
     sequence_length: arguments.SequenceLength = None,
     threads: arguments.Threads = None,
+    slots: arguments.Slots = None,
     stats: arguments.Stats = False,
     as_json: arguments.Json = False,
 ) -> None:
-    """Continue a prompt, printing the new text as it is written."""
+    """Continue a prompt, printing the new text as it is written. Or run a file of prompts."""
     options = arguments.sampling_options(temperature, top_k=top_k, top_p=top_p, min_p=min_p, seed=seed)
     options |= {"max_new_tokens": max_new_tokens, "repetition_penalty": repetition_penalty, "stop": stop}
+    if source or target:
+        if not (source and target) or prompt is not None or prompt_file:
+            raise StillshapeError("--input and --output go together, and with no other prompt.")
+        from stillshape.cli.batch import run_batch
+        from stillshape.pipelines.loaded_model import LoadedModel
+
+        load = functools.partial(LoadedModel, model, engine, sequence_length, precision, threads, slots, None, options)
+        return run_batch(source.expanduser(), target.expanduser(), load)
     text = _read_prompt(prompt, prompt_file)
     began = time.perf_counter()
     with stillshape.TextGenerationPipeline(
-        model, engine, sequence_length, precision=precision, num_threads=threads, slots=1, **options
+        model, engine, sequence_length, precision=precision, num_threads=threads, slots=slots or 1, **options
     ) as pipe:
         load_seconds = time.perf_counter() - began
         if as_json:

@@ -1,0 +1,65 @@
+"""A model that is ready to take requests. The pipeline, batch files and the server are each a way to feed one."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from stillshape.errors import StillshapeError
+from stillshape.graph_tools.source import ModelPath
+from stillshape.pipelines.engines import DEFAULT_ENGINE, open_engine
+from stillshape.pipelines.loading import check_requests, choose_settings, find_folder
+from stillshape.pipelines.loop import GenerationLoop
+from stillshape.pipelines.options import GenerationOptions
+from stillshape.pipelines.prompts import Prompt, PromptReader
+from stillshape.pipelines.requests import GenerationRequest
+from stillshape.pipelines.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from stillshape.pipelines.grammar import GrammarCompiler
+
+
+class LoadedModel:
+    def __init__(
+        self,
+        model_path: ModelPath,
+        engine_type: str = DEFAULT_ENGINE,
+        sequence_length: int | None = None,
+        precision: str | None = None,
+        num_threads: int | None = None,
+        slots: int | None = None,
+        engine_options: Mapping[str, Any] | None = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.defaults = GenerationOptions().updated(options or {})
+        check_requests(sequence_length, num_threads, slots, engine_options)
+        self.folder = find_folder(model_path, engine_type, precision, sequence_length)
+        self.manifest = self.folder.manifest
+        self.settings = choose_settings(self.folder, sequence_length, num_threads, slots, engine_options)
+        self.tokenizer = Tokenizer(self.folder)
+        self.loop = GenerationLoop(functools.partial(open_engine, engine_type, self.folder, self.settings))
+        self.capacity = self.loop.capacity
+        self.prompts = PromptReader(self.tokenizer, self.manifest.vocabulary, self.capacity.sequence_length)
+
+    def options_for(self, given: Mapping[str, Any]) -> GenerationOptions:
+        """The defaults under one call's options, checked against this model."""
+        options = self.defaults.for_call(given)
+        if (largest := max(options.logit_bias or (), default=0)) >= self.manifest.vocabulary:
+            raise StillshapeError(
+                f"logit_bias has token id {largest}, outside the model's vocabulary of {self.manifest.vocabulary}."
+            )
+        unset = [name for name in ("speculate", "reuse_prefix") if getattr(options, name) is None]
+        defaults: dict[str, Any] = dict.fromkeys(unset, self.capacity.exact)
+        return dataclasses.replace(options, **defaults)
+
+    def request(self, prompt: Prompt, options: GenerationOptions, backlog: int | None = None) -> GenerationRequest:
+        """Not yet submitted. A schema is compiled here, so that the thread that runs the steps never waits for it."""
+        grammar = None if options.response_format is None else self._grammars.start(options.response_format)
+        ends, length = self.manifest.end_token_ids, self.capacity.sequence_length
+        return GenerationRequest(prompt.token_ids, options, self.tokenizer, ends, length, backlog, grammar)
+
+    @functools.cached_property
+    def _grammars(self) -> "GrammarCompiler":
+        from stillshape.pipelines.grammar import GrammarCompiler
+
+        return GrammarCompiler(self.tokenizer, self.manifest.vocabulary, self.manifest.end_token_ids)

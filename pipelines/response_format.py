@@ -1,0 +1,56 @@
+"""Reading the `response_format` option, which has OpenAI's shape."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from stillshape.errors import StillshapeError, check_choice
+
+MOST_SCHEMA_DEPTH = 32  # levels of JSON nesting
+MOST_SCHEMA_BYTES = 1 << 16
+MOST_SCHEMA_REFERENCES = 256  # the compiler follows a chain of them by recursion
+
+_SCHEMA_FIELDS = ("schema", "name", "description", "strict")
+
+
+class GrammarError(StillshapeError):
+    """The schema is at fault, not the model."""
+
+
+def read_response_format(name: str, value: object) -> dict[str, Any] | None:
+    """A private copy of the JSON schema that the text must match, or None for free text."""
+    if not isinstance(value, Mapping):
+        raise StillshapeError(f"{name} must be a dict such as {{'type': 'json_object'}}, not {type(value).__name__}.")
+    kind = check_choice(f"{name} type", value.get("type"), ("text", "json_object", "json_schema"))
+    for field in value:
+        check_choice(f"{name} field", field, ("type", "json_schema") if kind == "json_schema" else ("type",))
+    if kind != "json_schema":
+        return {"type": "object"} if kind == "json_object" else None
+    wrapper = value.get("json_schema")
+    if not isinstance(wrapper, Mapping) or not isinstance(wrapper.get("schema"), dict):
+        raise StillshapeError(
+            f"{name} needs its schema as {{'type': 'json_schema', 'json_schema': {{'schema': ...}}}}."
+        )
+    for field in wrapper:
+        check_choice(f"{name} json_schema field", field, _SCHEMA_FIELDS)
+    return _bounded_copy(name, wrapper["schema"])
+
+
+def _bounded_copy(name: str, schema: dict[str, Any]) -> dict[str, Any]:
+    try:
+        text = json.dumps(schema, allow_nan=False, separators=(",", ":"))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise StillshapeError(f"{name} has a schema that is not JSON: {error}.") from None
+    if len(text) > MOST_SCHEMA_BYTES:
+        raise StillshapeError(f"{name} has a schema of {len(text)} bytes, past the limit of {MOST_SCHEMA_BYTES}.")
+    copy: dict[str, Any] = json.loads(text)
+    if text.count('"$ref":') > MOST_SCHEMA_REFERENCES:
+        raise StillshapeError(f"{name} has a schema past the limit of {MOST_SCHEMA_REFERENCES} uses of $ref.")
+    level: list[Any] = [copy]
+    for _ in range(MOST_SCHEMA_DEPTH):
+        children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
+        level = [child for child in children if isinstance(child, dict | list)]
+    if level:
+        raise StillshapeError(f"{name} has a schema nested past the depth limit of {MOST_SCHEMA_DEPTH}.")
+    copy.pop("x-guidance", None)  # the compiler's own switches, by which the text could stop being JSON
+    return copy

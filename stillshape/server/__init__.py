@@ -1,0 +1,1 @@
+"""The OpenAI-compatible server behind `stillshape serve`. See docs/serving.md."""

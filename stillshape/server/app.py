@@ -1,0 +1,89 @@
+"""The routes. An ApiError passes out of the app, and the gate sends it: as a response, or as a stream's last event."""
+
+import functools
+from importlib import resources
+
+from fastapi import FastAPI, Request
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.responses import HTMLResponse, Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from stillshape.server.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from stillshape.server.errors import ApiError, json_response
+from stillshape.server.service import Service
+
+_PAGE_POLICY = (
+    "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'; connect-src 'self'; img-src data:"
+)
+
+
+class _Deferred(Response):
+    """A response that is worked out while it is sent."""
+
+    def __init__(self, respond: ASGIApp) -> None:
+        super().__init__()
+        self._respond = respond
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._respond(scope, receive, send)
+
+
+def build_app(service: Service) -> ASGIApp:
+    app = FastAPI(openapi_url=None, redirect_slashes=False)
+    page = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
+
+    @app.post("/v1/completions")
+    async def completions(request: Request) -> Response:
+        return _Deferred(functools.partial(service.generate, CompletionBody, await request.body()))
+
+    @app.post("/v1/chat/completions")
+    async def chat_completions(request: Request) -> Response:
+        return _Deferred(functools.partial(service.generate, ChatBody, await request.body()))
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        return json_response({"object": "list", "data": [service.model_card(name) for name in service.names]})
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        return json_response(service.model_card(name))
+
+    @app.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
+        return json_response(await service.tokenize(TokenizeBody.parse(await request.body())))
+
+    @app.post("/detokenize")
+    async def detokenize(request: Request) -> Response:
+        return json_response(await service.detokenize(DetokenizeBody.parse(await request.body())))
+
+    @app.api_route("/health", methods=["GET", "HEAD"])
+    async def health() -> Response:
+        if not service.worker.alive:
+            raise ApiError(503, "The generation thread has stopped.")
+        return json_response({"status": "ok"})
+
+    @app.api_route("/ready", methods=["GET", "HEAD"])
+    async def ready() -> Response:
+        if service.worker.full:
+            raise ApiError(503, "The queue is full.", code="queue_full")
+        return await health()
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/")
+    async def try_page() -> Response:
+        return HTMLResponse(page, headers={"Content-Security-Policy": _PAGE_POLICY})
+
+    @app.exception_handler(HTTPException)
+    async def no_route(request: Request, error: HTTPException) -> Response:
+        message = f"{error.detail}: {request.method} {request.scope['path']}. OpenAI's routes are under /v1."
+        return ApiError(error.status_code, message, headers=error.headers).response()
+
+    @app.exception_handler(Exception)
+    async def leave_to_gate(request: Request, error: Exception) -> Response:
+        raise error  # or Starlette would send a plain 500 first
+
+    return app

@@ -1,0 +1,155 @@
+"""The JSON that clients send. A field is used, or is known not to affect the answer, or is refused by name."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+import pydantic_core
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from stillshape.server import limits
+from stillshape.server.errors import ApiError
+
+_NO_TOOLS = "Tool calls are not supported. For JSON in a fixed shape, use response_format."
+_TEXT_ONLY = "This server reads and writes text only."
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+def _as_parts(value: object) -> object:
+    return [{"type": "text", "text": value}] if isinstance(value, str) else value
+
+
+class _Object(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    inert: ClassVar[tuple[str, ...]] = ()  # bookkeeping and hints, which cannot change an answer
+    unsupported: ClassVar[Mapping[str, tuple[list[Any], str]]] = {}  # name -> values that ask for nothing, and why
+
+    @model_validator(mode="before")
+    @classmethod
+    def _sift(cls, given: object) -> object:
+        if not isinstance(given, dict):
+            return given
+        for name, (neutral, reason) in cls.unsupported.items():
+            if given.get(name) is not None and given[name] not in neutral:
+                raise ApiError(400, f"{name} cannot be used. {reason}", name, "unsupported_parameter")
+        dropped = {*cls.inert, *cls.unsupported}
+        return {name: value for name, value in given.items() if value is not None and name not in dropped}
+
+
+class Body(_Object):
+    model: str | None = None
+
+    @classmethod
+    def parse(cls, data: bytes) -> Self:
+        try:
+            given = pydantic_core.from_json(
+                data.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False, cache_strings=False
+            )
+        except ValueError as error:
+            raise ApiError(400, f"The body is not valid JSON: {error}.") from None
+        if not isinstance(given, dict):
+            raise ApiError(400, "The body must be a JSON object.")
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            first = error.errors(include_url=False, include_input=False)[0]
+            name = "".join(f"[{part}]" if isinstance(part, int) else f".{part[:80]}" for part in first["loc"])[1:]
+            problem = "Unknown parameter" if first["type"] == "extra_forbidden" else first["msg"]
+            raise ApiError(400, f"{name}: {problem}.", name) from None
+
+
+class TextPart(_Object):
+    inert = ("cache_control", "prompt_cache_breakpoint")
+    unsupported = dict.fromkeys(("image_url", "input_audio", "file"), ([], _TEXT_ONLY))
+
+    type: Literal["text"]
+    text: str
+
+
+class ChatMessage(_Object):
+    inert = ("annotations", "parsed")  # clients send back the message that they were given
+    unsupported = {
+        **dict.fromkeys(("tool_calls", "function_call", "tool_call_id"), ([[]], _NO_TOOLS)),
+        **dict.fromkeys(("audio", "refusal"), ([], _TEXT_ONLY)),
+    }
+
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Annotated[list[TextPart], Field(fail_fast=True), BeforeValidator(_as_parts)]
+    name: str | None = None
+
+    def for_template(self) -> dict[str, str]:
+        role = "system" if self.role == "developer" else self.role
+        return {"role": role, "content": "\n".join(part.text for part in self.content)}
+
+
+Messages = Annotated[list[ChatMessage], Field(min_length=1, max_length=limits.MESSAGES, fail_fast=True)]
+_StopString = Annotated[str, Field(min_length=1, max_length=limits.STOP_CHARACTERS)]
+
+
+class StreamOptions(_Object):
+    inert = ("include_obfuscation",)
+
+    include_usage: bool = False
+
+
+class GenerationBody(Body):
+    inert = (
+        *("user", "safety_identifier", "metadata", "store", "service_tier", "parallel_tool_calls", "prediction"),
+        *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+    )
+    unsupported = {
+        **dict.fromkeys(("tools", "functions"), ([[]], _NO_TOOLS)),
+        **dict.fromkeys(("tool_choice", "function_call"), (["none", "auto"], _NO_TOOLS)),
+        "modalities": ([["text"]], _TEXT_ONLY),
+        "audio": ([], _TEXT_ONLY),
+        "suffix": ([""], "Text is only ever added at the end."),
+        "reasoning_effort": (["none"], "The model has no such setting."),
+        "verbosity": (["medium"], "The model has no such setting."),
+        "web_search_options": ([], "This server does not search."),
+        "moderation": ([], "This server does not moderate."),
+    }
+
+    n: int = Field(1, ge=1, le=limits.CHOICES)
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    max_tokens: int | None = Field(None, ge=0)
+    max_completion_tokens: int | None = Field(None, ge=0)
+    stop: Annotated[list[_StopString], Field(max_length=limits.STOP_STRINGS), BeforeValidator(_listed)] = []
+    temperature: float = Field(1, ge=0, le=2)
+    top_p: float = Field(1, ge=0, le=1)
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    presence_penalty: float = Field(0, ge=-2, le=2)
+    frequency_penalty: float = Field(0, ge=-2, le=2)
+    logit_bias: dict[str, Any] | None = None  # the library checks these two
+    response_format: dict[str, Any] | None = None
+    # Not OpenAI's, but spelled as other local servers spell them.
+    top_k: int = Field(0, ge=-1)
+    min_p: float = Field(0, ge=0, le=1)
+    repetition_penalty: float = Field(1, ge=1e-6, le=1e6)
+    ignore_eos: bool = False
+
+
+class CompletionBody(GenerationBody):
+    prompt: Any  # text, token ids, or a list of either
+    echo: bool = False
+    logprobs: int | None = Field(None, ge=0, le=limits.TOP_LOGPROBS)
+    best_of: int | None = None
+
+
+class ChatBody(GenerationBody):
+    messages: Messages
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=limits.TOP_LOGPROBS)
+
+
+class TokenizeBody(Body):
+    prompt: str | None = None
+    messages: Messages | None = None
+    add_special_tokens: bool | None = None
+
+
+class DetokenizeBody(Body):
+    tokens: list[int] = Field(fail_fast=True)

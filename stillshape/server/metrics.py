@@ -1,0 +1,64 @@
+"""What /metrics reports."""
+
+import time
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+from stillshape.pipelines.requests import GenerationRequest
+
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+
+        def gauge(name: str, meaning: str) -> Gauge:
+            return Gauge(f"stillshape_{name}", meaning, registry=registry)
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(f"stillshape_{name}", meaning, labels, registry=registry)
+
+        def seconds(name: str, meaning: str) -> Histogram:
+            return Histogram(f"stillshape_{name}_seconds", meaning, buckets=_SECONDS, registry=registry)
+
+        self.slots = gauge("slots", "Sequences that can run at once.")
+        self.slots_busy = gauge("slots_busy", "Slots that hold an unfinished sequence.")
+        self.queued = gauge("queued_sequences", "Sequences waiting for a slot.")
+        self.requests = counter("requests", "Generation requests. 499 means that the client left.", "route", "status")
+        self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of finished sequences.")
+        self.cached_tokens = counter("cached_tokens", "Prompt tokens that were not computed again.")
+        self.prefix_hits = counter("prefix_hits", "Finished sequences that reused a cached prefix.")
+        self.generated_tokens = counter("generated_tokens", "New tokens.")
+        self.first_token = seconds("first_token", "From a request's arrival to a sequence's first token.")
+        self.per_token = seconds("per_token", "Between a sequence's later tokens.")
+
+
+class Progress:
+    """Records one sequence's tokens as they appear."""
+
+    def __init__(self, metrics: Metrics, request: GenerationRequest, arrived: float) -> None:
+        self._metrics = metrics
+        self._request = request
+        self._last_seen = arrived
+        self._prompt_tokens = len(request.token_ids)
+        self._summed = False
+        self.new_tokens = 0
+
+    def record(self) -> None:
+        metrics, request = self._metrics, self._request
+        if fresh := len(request.token_ids) - self._prompt_tokens - self.new_tokens:
+            now = time.perf_counter()
+            if self.new_tokens:
+                for _ in range(fresh):
+                    metrics.per_token.observe((now - self._last_seen) / fresh)
+            else:
+                metrics.first_token.observe(now - self._last_seen)
+            metrics.generated_tokens.inc(fresh)
+            self._last_seen, self.new_tokens = now, self.new_tokens + fresh
+        if request.generation and not self._summed:
+            self._summed, timings = True, request.generation.timings
+            metrics.prompt_tokens.inc(timings.prompt_tokens)
+            metrics.cached_tokens.inc(timings.cached_tokens)
+            metrics.prefix_hits.inc(timings.cached_tokens > 0)

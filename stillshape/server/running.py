@@ -1,0 +1,96 @@
+"""Listening, and stopping without dropping anyone."""
+
+import asyncio
+import contextlib
+import ipaddress
+import logging
+import signal
+import socket
+from collections.abc import Callable
+from typing import NamedTuple
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from stillshape.console import notice
+from stillshape.errors import StillshapeError
+from stillshape.server.app import build_app
+from stillshape.server.errors import log
+from stillshape.server.gate import Gate
+from stillshape.server.service import Service, ServiceSettings
+
+_LAST_WORDS_SECONDS = 2  # after the drain, for the errors to reach their clients
+_KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers keep theirs, so that they close first
+
+
+class Backend(NamedTuple):
+    app: ASGIApp
+    description: str
+    give_up: Callable[[], None]  # fail whatever is still running
+    close: Callable[[], None]
+
+
+def one_process(settings: ServiceSettings) -> Backend:
+    service = Service(settings)
+    return Backend(build_app(service), service.describe(), service.worker.give_up, service.close)
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Bound but not listening: a port in use is reported before a slow load, and nobody connects until it is over."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        raise StillshapeError(
+            f"Cannot listen on {host} port {port}: {error}. Choose another --host or --port."
+        ) from None
+    return listener
+
+
+class Server(uvicorn.Server):
+    def __init__(self, backend: Backend, api_key: str | None, drain_seconds: int) -> None:
+        config = uvicorn.Config(
+            Gate(backend.app, api_key),
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,  # it would show query strings
+            server_header=False,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=drain_seconds + _LAST_WORDS_SECONDS,
+        )
+        super().__init__(config)
+        self._backend = backend
+        self._drain_seconds = drain_seconds
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        for listener in sockets or ():
+            host, port = listener.getsockname()[:2]
+            notice(f"serving {self._backend.description} at http://{f'[{host}]' if ':' in host else host}:{port}")
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        notice(f"stopping: requests in flight have {self._drain_seconds} seconds to finish")
+        asyncio.get_running_loop().call_later(self._drain_seconds, self._backend.give_up)
+        await super().shutdown(sockets)
+
+
+def run(listener: socket.socket, backend: Backend, api_key: str | None, drain_seconds: int) -> None:
+    """Serve until SIGTERM or Ctrl-C."""
+    start_logging()
+    if api_key is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+        notice("anyone who can reach this address can use the model. Set STILLSHAPE_API_KEY to require a key.")
+    for number in signal.SIGTERM, signal.SIGINT:
+        signal.signal(number, lambda *_: None)  # uvicorn raises them again after draining, and that is a clean exit
+    with contextlib.closing(backend):
+        Server(backend, api_key, drain_seconds).run([listener])
+
+
+def start_logging() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("stillshape: %(asctime)s %(message)s", "%Y-%m-%dT%H:%M:%S%z"))
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    log.propagate = False

@@ -1,0 +1,152 @@
+"""`stillshape generate --input --output`."""
+
+import codecs
+import json
+import subprocess
+import sys
+import time
+
+import pytest
+
+from stillshape import StillshapeError, TextGenerationPipeline
+from stillshape.cli.generate import generate
+from stillshape.pipelines.batch_results import open_results
+
+HELLO = [{"role": "user", "content": "Hi"}]
+CLEAN = '{"prompt": "café \u2028 🦉"}\n{"prompt": "two"}\n'
+
+
+@pytest.fixture
+def batch(tiny, tmp_path):
+    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+
+    def run(content=None, **flags):
+        if content is not None:
+            source.write_bytes(content.encode() if isinstance(content, str) else content)
+        generate(
+            str(tiny("llama").folder), **{"source": source, "target": target, "max_new_tokens": 6} | flags, threads=1
+        )
+        return run.records()
+
+    run.source, run.target = source, target
+    run.records = lambda: [json.loads(line) for line in target.read_bytes().splitlines()]
+    return run
+
+
+def texts(records):
+    return [record["generation"]["text"] for record in records]
+
+
+def as_lines(items):
+    return "".join(json.dumps(item) + "\n" for item in items)
+
+
+def test_each_kind_of_line_gets_the_librarys_answer_in_order(batch, tiny):
+    options = {"max_new_tokens": 40, "deterministic": False, "seed": 3}
+    records = batch(as_lines([{"prompt": "a", "id": 7, **options}, "b", {"prompt": [1, 2]}, {"messages": HELLO}]))
+    with TextGenerationPipeline(tiny("llama").folder, num_threads=1, max_new_tokens=6) as pipe:
+        expected = [pipe("a", **options), pipe("b"), pipe([1, 2]), pipe.chat(HELLO)]
+    assert texts(records) == [output.generations[0].text for output in expected]
+    assert [record["line"] for record in records] == [1, 2, 3, 4]
+    assert records[0]["id"] == 7
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        codecs.BOM_UTF8 + CLEAN.encode(),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        "\n" + CLEAN.replace("\n", "\n \n"),
+        CLEAN.rstrip(),
+    ],
+    ids=["bom", "utf-16", "crlf", "cr", "blank-lines", "no-last-newline"],
+)
+def test_files_as_people_save_them(batch, tmp_path, content):
+    expected = texts(batch(CLEAN))
+    batch.target.unlink()
+    assert texts(batch(content)) == expected
+
+
+BAD_LINES = {
+    b'{"prompt": "a"': "Not valid JSON",
+    b'{"prompt": "caf\xe9"}': "UTF-8",
+    b"[" * 100_000: "Not valid JSON",
+    b"3": "must be an object",
+    b'{"text": "a"}': "'prompt' or 'messages'",
+    b'{"prompt": "\\ud800"}': "Unicode",
+    b'{"prompt": ["a", "b"]}': "integer",
+    b'{"prompt": "a", "max_tokens": 2}': "max_new_tokens",
+    b'{"prompt": "a", "max_new_token": 2}': "max_new_tokens",
+    b'{"prompt": "a", "top_k": 2}': "deterministic",
+    b'{"prompt": "a", "error": 2}': "clash",
+    b'{"prompt": "%s"}' % (b"x" * 400): "sequence_length",
+}
+
+
+def test_bad_lines_are_reported_by_number_and_only_they_run_again(batch, capsys):
+    with pytest.raises(StillshapeError, match=f"{len(BAD_LINES)} of the lines failed"):
+        batch(b"\n".join([b'"first"', b"", *BAD_LINES, b'"last"']))
+    first, *failed, last = batch.records()
+    printed = capsys.readouterr().err
+    for number, (record, reason) in enumerate(zip(failed, BAD_LINES.values(), strict=True), 3):
+        assert reason in record["error"]
+        assert f"line {number}: {record['error']}" in printed
+    again = batch(b"\n".join([b'"first"', b"", *[b'"mended"'] * len(BAD_LINES), b'"last"']))
+    assert (again[0], again[-1]) == (first, last)  # timings included
+    assert len(texts(again)) == len(BAD_LINES) + 2
+
+
+@pytest.mark.parametrize("cut", [1, 5, 40, -1])
+def test_a_torn_last_record_is_written_again(batch, cut):
+    expected = texts(batch(CLEAN))
+    first, second = batch.target.read_bytes().splitlines(keepends=True)
+    batch.target.write_bytes(second + first[:cut])
+    assert texts(batch()) == expected
+    assert batch.target.read_bytes().endswith(second)
+
+
+def test_resuming_after_a_kill(batch, tiny):
+    expected = texts(batch(as_lines(f"prompt {index}" for index in range(150)), max_new_tokens=60))
+    batch.target.unlink()
+    flags = ["--input", batch.source, "--output", batch.target, "--max-new-tokens", "60", "--threads", "1"]
+    with subprocess.Popen([sys.executable, "-m", "stillshape", "generate", tiny("llama").folder, *flags]) as process:
+        while process.poll() is None and not (batch.target.exists() and batch.target.read_bytes().count(b"\n") > 2):
+            time.sleep(0.002)
+        process.kill()
+    kept = batch.target.read_bytes().split(b"\n")[:-1]
+    assert 2 < len(kept) < 150
+    assert texts(batch(max_new_tokens=60)) == expected
+    assert set(kept) <= set(batch.target.read_bytes().split(b"\n"))
+
+
+def test_nothing_of_the_users_is_overwritten(batch):
+    batch(CLEAN)
+    results = batch.target.read_bytes()
+    for content, flags in (CLEAN, {"max_new_tokens": 7}), (CLEAN.replace("two", "2"), {}):
+        with pytest.raises(StillshapeError, match="another prompt, model or options"):
+            batch(content, **flags)
+    assert batch.target.read_bytes() == results
+    with open_results(batch.target), pytest.raises(StillshapeError, match="Another run"):
+        batch()
+    with pytest.raises(StillshapeError, match="same file"):
+        batch(target=batch.source)
+    for notes in b"my notes", b'{"line": 3}\n':
+        batch.target.write_bytes(notes)
+        with pytest.raises(StillshapeError, match="not a batch's output"):
+            batch()
+        assert batch.target.read_bytes() == notes
+
+
+def test_misuse(batch, tmp_path):
+    for flags, reason in [
+        ({"content": "\n"}, "no prompts"),
+        ({"content": CLEAN.encode("utf-16-le")}, "UTF-8"),
+        ({"content": CLEAN, "target": None}, "go together"),
+        ({"prompt": "a"}, "go together"),
+        ({"target": tmp_path}, "ordinary file"),
+        ({"target": tmp_path / "no" / "folder"}, "Cannot write"),
+    ]:
+        with pytest.raises(StillshapeError, match=reason):
+            batch(**flags)
