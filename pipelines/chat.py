@@ -46,7 +46,7 @@ class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
                 for items, count in ((left, right), (right, left))
             )
         if too_large:
-            raise jinja2.sandbox.SecurityError(f"the result of {operator} is too large")
+            raise jinja2.exceptions.SecurityError(f"the result of {operator} is too large")
         return super().call_binop(context, operator, left, right)
 
 
@@ -71,7 +71,7 @@ class ChatTemplate:
 
         def watch(frame: FrameType, event: str, argument: object) -> Any:
             if time.thread_time() > deadline:
-                raise jinja2.sandbox.SecurityError(f"it ran for more than {_MOST_SECONDS:g} seconds")
+                raise jinja2.exceptions.SecurityError(f"it ran for more than {_MOST_SECONDS:g} seconds")
             return watch if frame.f_code.co_filename == "<template>" else None
 
         earlier_trace = sys.gettrace()

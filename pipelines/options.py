@@ -49,7 +49,8 @@ class GenerationOptions:
         lengths = [name for name in _LENGTHS if changes.get(name)]
         if len(lengths) > 1:
             raise StillshapeError("Give num_tokens_to_generate (exactly) or max_new_tokens (at most), not both.")
-        return dataclasses.replace(self, **(dict.fromkeys(_LENGTHS) if lengths else {}) | changes)
+        replaced: dict[str, Any] = dict.fromkeys(_LENGTHS) if lengths else {}
+        return dataclasses.replace(self, **replaced | changes)
 
     def for_call(self, given: Mapping[str, Any]) -> "GenerationOptions":
         options = self.updated(given)

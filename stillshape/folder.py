@@ -1,6 +1,7 @@
 """The model folder format: a manifest beside the weights, the graph and the tokenizer. See docs/model-format.md."""
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -80,7 +81,7 @@ def _is_count(value: object, minimum: int = 1) -> bool:
     return type(value) is int and minimum <= value < 2**31
 
 
-_FIELD_CHECKS = {
+_FIELD_CHECKS: dict[str, Callable[[Any], bool]] = {
     "format_version": _is_count,
     "form": lambda value: isinstance(value, str),
     "precision": lambda value: value in PRECISIONS,

@@ -48,5 +48,5 @@ class StoredTensor:
     def read(self, rows: Array, *, transposed: bool = False) -> Floats:
         values = np.ascontiguousarray((self.view().T if transposed else self.view())[rows])
         if self.dtype == "bfloat16":
-            return np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
+            values = np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
         return values.astype(np.float32, copy=False)

@@ -10,7 +10,7 @@ from stillshape.errors import StillshapeError
 from stillshape.graph_tools.checkpoint.reader import Checkpoint
 from stillshape.graph_tools.compression.allocation import allocate_bits
 from stillshape.graph_tools.compression.columns import Columns, common_row
-from stillshape.graph_tools.compression.curvature import Curvature, mean_product, token_weights
+from stillshape.graph_tools.compression.curvature import DAMPING, Curvature, mean_product, token_weights
 from stillshape.graph_tools.compression.forward import Forward, Group, head_module, layer_groups
 from stillshape.graph_tools.compression.options import CompressionOptions
 from stillshape.graph_tools.compression.prune import Sparsity, prune
@@ -70,8 +70,8 @@ class Compressor:
     def _compress_head(self) -> Compressed:
         checkpoint, module = self._checkpoint, head_module(self._checkpoint)
         name, bits, x = f"{module}.weight", self._bits[module,], _flat(self._forward.head_input(self._x))
-        damping = {"damping": _TIED_DAMPING} if checkpoint.architecture.tied_head else {}
-        curvature = Curvature(_checked(mean_product(x, x, token_weights(x)), module), len(x), **damping)
+        damping = _TIED_DAMPING if checkpoint.architecture.tied_head else DAMPING
+        curvature = Curvature(_checked(mean_product(x, x, token_weights(x)), module), len(x), damping=damping)
         centred, scale, parts = Columns(offset=common_row(checkpoint.bands(name))), None, []
         for start in range(0, checkpoint.shape(name)[0], _HEAD_BAND_ROWS):
             columns = centred.to_stored(checkpoint.read(name, start, start + _HEAD_BAND_ROWS)).T[curvature.order]

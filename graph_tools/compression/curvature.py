@@ -11,7 +11,7 @@ import numpy as np
 from stillshape.arrays import Array, Floats
 
 SWEEP_COLUMNS = 128  # errors reach the columns beyond so many in one product
-_DAMPING = 0.02
+DAMPING = 0.02
 _CHUNK_TOKENS = 4096
 _LOUDEST_TOKEN = 3.0  # times the median token's size
 
@@ -36,7 +36,7 @@ def mean_product(left: Floats, right: Floats, weights: Floats) -> Floats:
 class Curvature:
     """Every attribute is in sweep order: the inputs that matter most go first, while most columns can still move."""
 
-    def __init__(self, products: Floats, tokens: int, *, together: int = 1, damping: float = _DAMPING) -> None:
+    def __init__(self, products: Floats, tokens: int, *, together: int = 1, damping: float = DAMPING) -> None:
         """Runs of `together` neighbouring inputs stay neighbours."""
         energy = products.diagonal()
         runs = np.argsort(-energy.reshape(-1, together).sum(1), kind="stable")

@@ -76,7 +76,7 @@ class Forward:
         return np.concatenate([self.checkpoint.read(f"{module}.bias") for module in group])
 
     def _norm(self, module: str, x: Floats) -> Floats:
-        x = x - x.mean(-1, keepdims=True) if self.model.norm == "layer" else x.copy()
+        x = np.asarray(x - x.mean(-1, keepdims=True)) if self.model.norm == "layer" else x.copy()
         x /= np.sqrt(np.einsum("...k,...k->...", x, x) / x.shape[-1] + self.model.norm_epsilon)[..., None]
         x *= self.checkpoint.read(f"{module}.weight")
         x += self.bias((module,))

@@ -28,7 +28,7 @@ def pack_matrix(bands: Iterable[Quantized], bits: int, *, sparse: bool | None = 
     if sparse is None and bits in _ZERO_BYTES:
         kept = sum(np.count_nonzero(band[..., _SCALE_BYTES:] != _ZERO_BYTES[bits]) for band in blocks)
         fixed = sum(band.shape[0] * band.shape[1] for band in blocks) * (_SCALE_BYTES + 8 * bits) + _SPARSE_SLACK
-        sparse = kept + fixed < _SPARSE_PAYS_BELOW * sum(band.size for band in blocks)
+        sparse = bool(kept + fixed < _SPARSE_PAYS_BELOW * sum(band.size for band in blocks))
     if not sparse:
         return f"int{bits}", [band.ravel() for band in blocks]
     pieces, sizes = zip(*(_drop_zeros(band, _ZERO_BYTES[bits]) for band in blocks), strict=True)

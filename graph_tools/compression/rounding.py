@@ -29,7 +29,7 @@ def round_columns(columns: Floats, zeros: Array, column_scale: Floats, curvature
     steps = scales.astype(np.float32)
     inverses = np.divide(1, steps, out=np.zeros_like(steps), where=steps != 0)
     codes = np.zeros((len(stored) * BLOCK, outputs), np.int8)
-    places, has_zeros = curvature.order.tolist(), zeros.any(1).tolist()
+    places, has_zeros = curvature.order.tolist(), np.asarray(zeros.any(1)).tolist()
 
     def settle(k: int, current: Floats) -> Floats:
         block = places[k] // BLOCK

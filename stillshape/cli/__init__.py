@@ -11,7 +11,7 @@ import typer
 import stillshape
 from stillshape.errors import StillshapeError
 
-_COMMANDS = ("generate", "chat", "export", "rewrite", "inspect", "verify", "benchmark", "engines", "cache")
+_COMMANDS = ("generate", "chat", "export", "rewrite", "inspect", "verify", "benchmark", "serve", "engines", "cache")
 
 
 def _show_version(wanted: bool) -> None:

@@ -22,4 +22,5 @@ def describe_speed(generation: Generation) -> str:
     prompt_speed = (timings.prompt_tokens - timings.cached_tokens) / timings.prompt_seconds
     # The first new token comes out of the prompt's last step.
     speed = f" at {(count - 1) / timings.generation_seconds:.1f} tokens/s" if count > 1 else ""
-    return f"prompt {timings.prompt_tokens} tokens{cached} at {prompt_speed:.1f} tokens/s, generation {count} tokens{speed}"
+    prompt = f"prompt {timings.prompt_tokens} tokens{cached} at {prompt_speed:.1f} tokens/s"
+    return f"{prompt}, generation {count} tokens{speed}"

@@ -77,7 +77,8 @@ class Service:
         files, cache = folder_bytes(model.folder.path), capacity.cache_bytes
         return (
             f"{self.names[0]} ({model.manifest.precision}, {model.settings.threads} threads), "
-            f"{capacity.slots} slots of {capacity.sequence_length} tokens, memory fixed at {format_bytes(files + cache)} "
+            f"{capacity.slots} slots of {capacity.sequence_length} tokens, "
+            f"memory fixed at {format_bytes(files + cache)} "
             f"({format_bytes(files)} of model and {format_bytes(cache)} of cache)"
         )
 

@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 
@@ -63,7 +65,7 @@ def test_matches_numpy_and_is_bit_identical_however_it_is_cut(run, shape, precis
     whole = layer.step(range(300), threads=3)
     np.testing.assert_allclose(whole, layer.expected(), atol=3e-5 if precision == "float32" else 2e-3)
     edges = [0, 1, 2, 15, 16, 17, 127, 128, 129, 131, 255, 256, 257, 299, 300]
-    pieces = [layer.step(range(start, end), slots=1) for start, end in zip(edges, edges[1:], strict=False)]
+    pieces = [layer.step(range(start, end), slots=1) for start, end in itertools.pairwise(edges)]
     assert np.array_equal(np.concatenate(pieces), whole)
     assert np.array_equal(layer.step([200, 201, 50], slots=[1, 1, 0], threads=2), whole[[200, 201, 50]])
 
