@@ -10,7 +10,7 @@ from benchmarks.cache import CHECKOUT, BenchmarkError, say
 from benchmarks.targets import Result
 
 PAGE = CHECKOUT / "docs" / "benchmarks.md"
-BEGIN = "<!-- Written by `make bench ARGS=report`, down to the closing mark. -->"
+BEGIN = "<!-- Written by `{}`, down to the closing mark. -->"
 END = "<!-- End of the written part. -->"
 
 ByPrecision = dict[str, Result]
@@ -154,11 +154,6 @@ def write(folder: Path, page: Path = PAGE) -> None:
     if len(machines) > 1:
         raise BenchmarkError(f"the results in {folder} mix CPUs or thread counts, {sorted(machines)}: run them again")
     ((cpu, threads),) = machines
-    before, _, rest = page.read_text(encoding="utf-8").partition(BEGIN)
-    _, found, after = rest.partition(END)
-    if not found:
-        raise BenchmarkError(f"{page} has lost the marks that the results go between:\n{BEGIN}\n{END}")
-
     chart = page.with_suffix(".png")
     draw(saved["headline"], chart)
     versions = {row["runtime"]: row["version"] for result in saved["headline"].values() for row in result["rows"]}
@@ -171,5 +166,15 @@ def write(folder: Path, page: Path = PAGE) -> None:
     ]
     if absent := [f"`{scenario}`" for scenario in TITLES if scenario not in saved]:
         parts.append(f"Not measured: {', '.join(absent)}.\n")
-    page.write_text("\n".join([before + BEGIN + "\n", *parts, END + after]), encoding="utf-8")
-    say(f"wrote {page} and {chart}")
+    replace_results(page, "make bench ARGS=report", "\n".join(parts))
+
+
+def replace_results(page: Path, command: str, results: str) -> None:
+    """Rewrite the part of a page that belongs to this command."""
+    begin = BEGIN.format(command)
+    before, _, rest = page.read_text(encoding="utf-8").partition(begin)
+    _, found, after = rest.partition(END)
+    if not found:
+        raise BenchmarkError(f"{page} has lost the marks that the results go between:\n{begin}\n{END}")
+    page.write_text(f"{before}{begin}\n\n{results.strip()}\n\n{END}{after}", encoding="utf-8")
+    say(f"wrote {page}")

@@ -16,7 +16,7 @@ static size_t list_usable(const Kernels *usable[MOST_SETS]) {
 #if defined(__x86_64__)
   __builtin_cpu_init();
   if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl"))
-    usable[count++] = &avx512_kernels;
+    usable[count++] = __builtin_cpu_supports("avx512vbmi2") ? &avx512_vbmi2_kernels : &avx512_kernels;
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2"))
     usable[count++] = &avx2_kernels;
 #elif defined(__aarch64__) && defined(__APPLE__)

@@ -112,10 +112,13 @@ typedef struct {
   void (*store)(const Attention *, size_t row, size_t kv_head);
   /* Queries are numbered row * group + head in the group. These share a slot and have consecutive positions. */
   void (*attend)(const Attention *, size_t first_query, size_t queries, size_t kv_head);
+  /* These prefetch one piece, of a few kilobytes, of what `multiply` reads from a task on, and of a cached head. */
+  void (*warm_weights)(const Linear *, size_t task, size_t piece);
+  void (*warm_cache)(const Attention *, size_t row, size_t kv_head, size_t piece);
   uint32_t (*read_memory)(const uint8_t *data, size_t bytes, size_t streams);
 } Kernels;
 
-extern const Kernels avx512_kernels, avx2_kernels, neon_kernels, portable_kernels;
+extern const Kernels avx512_vbmi2_kernels, avx512_kernels, avx2_kernels, neon_kernels, portable_kernels;
 
 /* The set that STILLSHAPE_ISA names, or else the best here. NULL if this processor cannot run the named one. */
 const Kernels *choose_kernels(void);

@@ -10,7 +10,7 @@ import stillshape
 
 
 class Stillshape:
-    def __init__(self, model: str, threads: int, sequence_length: int, slots: int) -> None:
+    def __init__(self, model: str, threads: int, sequence_length: int, slots: int, **settings: Any) -> None:
         self.version = stillshape.__version__
         self.pipe = stillshape.TextGenerationPipeline(
             model_path=model,
@@ -19,6 +19,7 @@ class Stillshape:
             slots=slots,
             speculate=False,
             reuse_prefix=False,
+            **settings,
         )
 
     def generate(self, prompts: list[Any], new_tokens: int, exact: bool = True, **options: Any) -> dict[str, Any]:

@@ -21,7 +21,10 @@ _TENSOR_SLACK = 64  # bytes of alignment
 
 
 def allocate_bits(checkpoint: Checkpoint, windows: Array, bits_per_weight: float | None) -> dict[Group, int]:
-    """Bits for the head and every group. The budget is for the whole weights file; by default, that of plain int4."""
+    """Bits for the head and every group. The budget is for the whole weights file.
+
+    By default it is that of 4-bit layers and an 8-bit head, as in llama.cpp's Q4_0.
+    """
     head = (head_module(checkpoint),)
     groups = [group for index in range(checkpoint.architecture.layers) for group in layer_groups(checkpoint, index)]
     bits = {**dict.fromkeys(groups, 4), head: _HEAD_BITS}

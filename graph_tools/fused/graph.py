@@ -10,6 +10,7 @@ import onnx
 import onnx_graphsurgeon as gs
 from onnx_graphsurgeon.ir.tensor import LazyValues
 
+from stillshape.graph_tools.fused.chain import Member, chain
 from stillshape.graph_tools.fused.layout import OPERATOR_DOMAIN, VECTOR, WEIGHTS_FILE, FusedLayout
 
 
@@ -34,12 +35,16 @@ class _Builder:
         self.model = layout.architecture
         self.tensors = layout.tensors
         self.constants: dict[str, gs.Constant] = {}
+        self.members: list[Member] = []
         self.graph = gs.Graph(name=self.model.name, producer_name="stillshape")
         self.ids, self.positions, self.slots = (
             self.input(name, "rows") for name in ("input_ids", "positions", "slots")
         )
         self.chosen = self.input("logit_indices", "logit_rows")
         self.live, self.live_chosen = self.input("live_rows", 1), self.input("live_logit_rows", 1)
+        shape = (self.model.layers, "slots", self.model.kv_heads, "capacity", "position_bytes")
+        self.cache = self.input("cache", *shape, dtype=np.uint8)
+        self.updated_cache = gs.Variable("updated_cache", np.uint8, shape)
         self.rotation = self.rotate()
 
     def build(self) -> gs.Graph:
@@ -56,7 +61,8 @@ class _Builder:
             x, norm = self.linear("project_out", x, norm=norm), None
         logits = self.linear("head", x, norm=norm, matrix="embedding" if model.tied_head else None).values
         logits.name = "logits"
-        self.graph.outputs.insert(0, logits)
+        self.graph.outputs = [logits, self.updated_cache]
+        self.graph.nodes = [chain(self.members, self.updated_cache)]
         return self.graph
 
     def layer(self, index: int, x: _Rows) -> _Rows:
@@ -132,10 +138,9 @@ class _Builder:
 
     def attend(self, index: int, qkv: _Rows) -> _Rows:
         model, layer = self.model, f"layers.{index}"
-        shape = ("slots", model.kv_heads, "capacity", "position_bytes")
-        cache = self.input(f"cache.{index}", *shape, dtype=np.uint8)
         norms = [*self.pair(f"{layer}.q_norm"), *self.pair(f"{layer}.k_norm")]
         attributes = {
+            "layer": index,
             "heads": model.heads,
             "kv_heads": model.kv_heads,
             "head_size": model.head_size,
@@ -144,21 +149,14 @@ class _Builder:
             "rotary_pairs": len(model.rotary.frequencies) if model.rotary else 0,
             **(self.norm_attributes() if model.qk_norm else {}),
         }
-        inputs = [qkv.values, self.positions, self.slots, cache, self.live, self.rotation, *norms]
-        attended = self.node("Attention", f"{layer}.attention", inputs, self.live, model.qkv_widths[0], attributes)
-        updated = gs.Variable(f"cache.{index}.updated", np.uint8, shape)
-        self.graph.nodes[-1].outputs.append(updated)
-        self.graph.outputs.append(updated)
-        return attended
+        inputs = [qkv.values, self.positions, self.slots, self.cache, self.live, self.rotation, *norms]
+        return self.node("Attention", f"{layer}.attention", inputs, self.live, model.qkv_widths[0], attributes)
 
     def node(
         self, operator: str, name: str, inputs: list[Any], live: gs.Variable, width: int, attributes: dict[str, Any]
     ) -> _Rows:
-        while inputs[-1] is None:
-            inputs.pop()
         output = gs.Variable(f"{name}.output", np.float32, ("rows" if live is self.live else "logit_rows", width))
-        present = [gs.Variable.empty() if tensor is None else tensor for tensor in inputs]
-        self.graph.nodes.append(gs.Node(operator, name, attributes, present, [output], domain=OPERATOR_DOMAIN))
+        self.members.append(Member(operator, attributes, inputs, output))
         return _Rows(output, live)
 
     def input(self, name: str, *shape: int | str, dtype: Any = np.int32) -> gs.Variable:

@@ -110,7 +110,8 @@ def _add_compressed(weights: WeightsFile, name: str, shape: tuple[int, ...], mat
 def _add_matrix(weights: WeightsFile, checkpoint: Checkpoint, name: str, encoding: str) -> int:
     """Returns how many of its weights are zero."""
     module, zeros = name.removesuffix(".weight"), []
-    columns = recipe.columns_for(checkpoint, module) if encoding in CODE_BITS else Columns()
+    bits = CODE_BITS.get(encoding)
+    columns = recipe.columns_for(checkpoint, module, bits) if bits else Columns()
     weights.add_columns(module, columns)
 
     def counted(band: Floats) -> Floats:
@@ -119,7 +120,7 @@ def _add_matrix(weights: WeightsFile, checkpoint: Checkpoint, name: str, encodin
 
     shape, bands = checkpoint.shape(name), map(counted, checkpoint.bands(name))
     try:
-        if bits := CODE_BITS.get(encoding):
+        if bits:
             weights.add_quantized(name, shape, (quantize(band, bits) for band in bands), bits)
         else:
             weights.add(name, encoding, shape, (pack(band, encoding) for band in bands))

@@ -7,7 +7,7 @@
  *   multiply_add, maximum, load_halves, load_shorts
  *   quantize_block            32 floats to an InputBlock, for weights of so many bits
  *   spread                    `lines` of 64 bytes: fill, XORed where the mask has a bit with the next kept byte. It
- *                             returns the end of the kept bytes, and may read 64 bytes further
+ *                             returns the end of the kept bytes, and may read 8 bytes before them and 64 after
  *   dot_start, dot_step, dot_finish
  *                             a block's integer dot products. A step takes 8 inputs and two vectors of unsigned weight
  *                             codes, in which each lane holds 4 codes of one output
@@ -15,4 +15,4 @@
 #include "generic/attention.h"
 #include "generic/linear.h"
 
-const Kernels KERNELS = {NAME, ROW_PANELS, normalize, prepare, multiply, store, attend, read_memory};
+const Kernels KERNELS = {NAME, ROW_PANELS, normalize, prepare, multiply, store, attend, warm_weights, warm_cache, read_memory};

@@ -23,11 +23,21 @@ INLINE const uint8_t *page_of(const CachedHead *head, size_t position) {
   return head->pages + position / PAGE * head->page_bytes;
 }
 
+INLINE size_t first_visible(const Attention *job, size_t position) {
+  return job->window && position >= job->window ? position - job->window + 1 : 0;
+}
+
 INLINE int vectors_at_once(const int Q) { return MANY_REGISTERS || Q <= 3 ? MOST_WIDE : 2; }
+
+/* For each `bytes` that are read of one span, as many of the next are prefetched. */
+INLINE void fetch_ahead(uintptr_t *ahead, const size_t bytes) {
+  UNROLL for (size_t line = 0; line < bytes; line += LINE) prefetch(*ahead + line);
+  *ahead += bytes;
+}
 
 /* weights[position - span] = query . key, for the positions from `from` (a page's start) up to `to`. */
 INLINE void score(const CachedHead *head, Query *queries, size_t size, size_t span, size_t from, size_t to,
-                  const int Q, const bool quantized) {
+                  uintptr_t *ahead, const int Q, const bool quantized) {
   const int W = vectors_at_once(Q);
   for (size_t position = from; position < to; position += W * LANES) {
     const uint8_t *keys[MOST_WIDE];
@@ -38,6 +48,7 @@ INLINE void score(const CachedHead *head, Query *queries, size_t size, size_t sp
     }
     for (size_t i = 0; i < size; i++) {
       Floats key[MOST_WIDE];
+      if (ahead) fetch_ahead(ahead, W * LANES * (quantized ? 2 : 4));
       UNROLL for (int w = 0; w < W; w++) key[w] = load_cached(keys[w], i * PAGE, quantized);
       UNROLL for (int q = 0; q < Q; q++)
         UNROLL for (int w = 0; w < W; w++)
@@ -86,7 +97,7 @@ static void soften(const Attention *job, const CachedHead *head, Query *query, s
 
 /* sums += weights . values, for W vectors of features from `feature` on. */
 INLINE void gather(const CachedHead *head, Query *queries, size_t feature, size_t span, size_t from, size_t to,
-                   const int Q, const int W, const bool quantized) {
+                   uintptr_t *ahead, const int Q, const int W, const bool quantized) {
   const size_t row_bytes = head->padded * (quantized ? 2 : 4);
   Floats sums[MOST_QUERIES][MOST_WIDE];
   UNROLL for (int q = 0; q < Q; q++)
@@ -95,6 +106,7 @@ INLINE void gather(const CachedHead *head, Query *queries, size_t feature, size_
     const uint8_t *values = page_of(head, position) + head->values_at + position % PAGE * row_bytes;
     for (const size_t end = smaller(to, (position / PAGE + 1) * PAGE); position < end; position++, values += row_bytes) {
       Floats value[MOST_WIDE];
+      if (ahead) fetch_ahead(ahead, W * LANES * (quantized ? 2 : 4));
       UNROLL for (int w = 0; w < W; w++) value[w] = load_cached(values, feature + w * LANES, quantized);
       UNROLL for (int q = 0; q < Q; q++)
         UNROLL for (int w = 0; w < W; w++)
@@ -110,12 +122,18 @@ INLINE void attend_span(const Attention *job, const CachedHead *head, Query *que
   const size_t from = larger(span, queries[0].first), to = smaller(span + SPAN, queries[Q - 1].last + 1);
   if (from >= to) return;
   const size_t page_start = from / PAGE * PAGE, W = vectors_at_once(Q);
-  score(head, queries, job->head_size, span, page_start, to, Q, quantized);
+  /* After a head's last span comes the next head's first. Six queries at once keep a thread busy without this. */
+  const size_t next_head = job->capacity / PAGE * head->page_bytes;
+  uintptr_t next = to > queries[Q - 1].last ? (uintptr_t)page_of(head, queries[0].first) + next_head
+                                            : (uintptr_t)page_of(head, to);
+  uintptr_t *ahead = Q < MOST_QUERIES ? &next : NULL;
+  score(head, queries, job->head_size, span, page_start, to, ahead, Q, quantized);
   for (int q = 0; q < Q; q++) soften(job, head, queries + q, span, page_start, to);
   size_t feature = 0;
   for (; feature + W * LANES <= head->padded; feature += W * LANES)
-    gather(head, queries, feature, span, from, to, Q, W, quantized);
-  for (; feature < head->padded; feature += 16) gather(head, queries, feature, span, from, to, Q, 16 / LANES, quantized);
+    gather(head, queries, feature, span, from, to, ahead, Q, W, quantized);
+  for (; feature < head->padded; feature += 16)
+    gather(head, queries, feature, span, from, to, ahead, Q, 16 / LANES, quantized);
 }
 
 INLINE void attend_some(const Attention *job, const CachedHead *head, Query *queries, size_t span, size_t count,
@@ -130,14 +148,22 @@ INLINE void attend_some(const Attention *job, const CachedHead *head, Query *que
   }
 }
 
+static void warm_cache(const Attention *job, size_t row, size_t kv_head, size_t piece) {
+  const CachedHead head = cached_head(job, row, kv_head);
+  const size_t last = (size_t)job->positions[row], position = first_visible(job, last) + piece * PAGE;
+  if (position <= last) prefetch_range((uintptr_t)page_of(&head, position), head.page_bytes);
+}
+
 static void attend(const Attention *job, size_t first_query, size_t count, size_t kv_head) {
   const size_t group = job->heads / job->kv_heads, size = job->head_size;
   const CachedHead head = cached_head(job, first_query / group, kv_head);
   Query queries[TILE_QUERIES];
+  for (size_t piece = 0; piece < SPAN / PAGE && count < MOST_QUERIES; piece++)
+    warm_cache(job, first_query / group, kv_head, piece);
   for (size_t q = 0; q < count; q++) {
     const size_t row = (first_query + q) / group, position = (size_t)job->positions[row];
     Query *query = queries + q;
-    query->first = job->window && position >= job->window ? position - job->window + 1 : 0;
+    query->first = first_visible(job, position);
     query->last = position;
     query->top = -3e38f; /* finite, so that score - top is never infinity minus infinity */
     query->total = (Floats){0};

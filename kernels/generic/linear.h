@@ -3,7 +3,7 @@
 
 #include "generic/activation.h"
 #include "generic/norm.h"
-#include "generic/unpack.h"
+#include "generic/sparse_row.h"
 
 enum {
   BAND_ROWS = 132,     /* rows whose sums are kept on the stack at once */
@@ -43,6 +43,18 @@ static void prepare(const Linear *job, size_t row) {
  * several long streams, which memory serves faster than one. */
 INLINE size_t panel_of(const Linear *job, size_t task, size_t index) {
   return task + index * divide_up(job->outputs, TASK_WIDTH);
+}
+
+static void warm_weights(const Linear *job, size_t task, size_t piece) {
+  const float *const vectors[] = {job->norm.weight, job->norm.bias, job->column_scale, job->column_offset};
+  for (size_t i = 0; i < 4 && !piece; i++)
+    if (vectors[i]) prefetch_range((uintptr_t)vectors[i], job->inputs * sizeof(float));
+  const Matrix *const matrices[] = {&job->gate, &job->matrix};
+  for (size_t i = !job->gate.data; i < 2; i++)
+    for (size_t p = 0; p < ROW_PANELS && panel_of(job, task, p) * PANEL < job->outputs; p++) {
+      const Reader panel = open_panel(matrices[i], panel_of(job, task, p), job->inputs);
+      prefetch_range((uintptr_t)panel.at + piece * STREAM_AHEAD, STREAM_AHEAD);
+    }
 }
 
 INLINE TileKind tile_kind(Encoding encoding, size_t rows) {
@@ -113,7 +125,10 @@ static void multiply_band(const Linear *job, const Matrix *matrix, size_t task, 
       const size_t panel = panel_of(job, task, done + p);
       readers[p] = open_panel(matrix, panel < panels ? panel : task, job->inputs);
     }
-    multiply_panels(job, matrix, readers, together, first_row, rows, sums + done * PANEL);
+    if (job->rows == 1 && is_sparse(matrix->encoding))
+      run_sparse_row(readers, job->prepared, divide_up(job->inputs, BLOCK), sums, matrix->encoding);
+    else
+      multiply_panels(job, matrix, readers, together, first_row, rows, sums + done * PANEL);
     for (size_t p = 0; p < together; p++)
       if (readers[p].at != readers[p].end) *job->damaged = true;
   }

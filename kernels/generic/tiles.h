@@ -4,7 +4,7 @@
 
 #include "generic/vector.h"
 
-enum { MOST_ROWS = 6, TASK_WIDTH = ROW_PANELS * PANEL, MOST_VECTORS = ROW_PANELS * PANEL_VECTORS, LINE = 64 };
+enum { MOST_ROWS = 6, TASK_WIDTH = ROW_PANELS * PANEL, MOST_VECTORS = ROW_PANELS * PANEL_VECTORS };
 enum { STREAM_AHEAD = 1024 }; /* bytes by which one row's prefetches lead its reads */
 
 typedef struct {
@@ -16,10 +16,12 @@ typedef struct {
   size_t lines;
 } Tile;
 
-INLINE void prefetch(uintptr_t address) { __builtin_prefetch((const void *)address); }
-
 INLINE void prefetch_stream(const uint8_t *from, const size_t bytes) {
   UNROLL for (size_t line = 0; line < bytes; line += LINE) prefetch((uintptr_t)from + STREAM_AHEAD + line);
+}
+
+INLINE void add_block(float *sums, Ints dots, Floats scales, const InputBlock *x, const int bits) {
+  save(sums, multiply_add(to_floats(dot_finish(dots, x->correction, bits)), scales * x->scale, load(sums)));
 }
 
 /* `layout` is INT8 or INT4. Codes of `bits` bits may have been widened to INT8's layout. */
@@ -57,11 +59,8 @@ INLINE void quantized_tile(const Tile *tile, const int R, const int P, const Enc
 
     UNROLL for (int v = 0; v < V; v++) {
       const Floats scales = load_halves(panels[v / PANEL_VECTORS] + at + v % PANEL_VECTORS * LANES * 2);
-      UNROLL for (int r = 0; r < R; r++) {
-        const Floats dot = to_floats(dot_finish(dots[r][v], x[r * blocks].correction, bits));
-        float *sum = sums + r * TASK_WIDTH + v * LANES;
-        save(sum, multiply_add(dot, scales * x[r * blocks].scale, load(sum)));
-      }
+      UNROLL for (int r = 0; r < R; r++)
+        add_block(sums + r * TASK_WIDTH + v * LANES, dots[r][v], scales, x + r * blocks, bits);
     }
   }
 }

@@ -6,7 +6,14 @@
 #ifndef UNROLL
 #define UNROLL _Pragma("GCC unroll 16")
 #endif
-enum { PANEL_VECTORS = PANEL / LANES };
+enum { PANEL_VECTORS = PANEL / LANES, LINE = 64 };
+
+/* Any address will do: a prefetch never faults. */
+INLINE void prefetch(uintptr_t address) { __builtin_prefetch((const void *)address); }
+
+INLINE void prefetch_range(uintptr_t address, size_t bytes) {
+  for (size_t line = 0; line < bytes; line += LINE) prefetch(address + line);
+}
 
 INLINE Floats load(const void *from) {
   Floats v;

@@ -1,14 +1,13 @@
 /* AVX-512 with VNNI. */
 #if defined(__x86_64__)
 
+#ifdef WITH_VBMI2
+#define KERNELS avx512_vbmi2_kernels
+#else
 #define KERNELS avx512_kernels
+#endif
 #define NAME "avx512"
 enum { LANES = 16, TILE_ROWS = 6, FLOAT_ROWS = 6, TILE_PANELS = 2, ROW_PANELS = 4, MANY_REGISTERS = 1 };
-
-#ifndef HAS_VBMI2 /* the tests emulate it */
-#define HAS_VBMI2 __builtin_cpu_supports("avx512vbmi2")
-#define WITH_VBMI2 __attribute__((target("avx512vbmi2")))
-#endif
 
 #include "generic/types.h"
 #include "isa/x86_quantize.h"
@@ -23,11 +22,10 @@ INLINE void quantize_block(const float *values, InputBlock *block, int bits) {
   quantize_with_avx2(values, block, bits, false);
 }
 
-/* One instruction does it all, but the first processors with VNNI lack that one. */
-WITH_VBMI2 static const uint8_t *spread_with_vbmi2(const uint8_t *masks, const uint8_t *kept, uint8_t *to, int lines,
-                                                   uint8_t fill) {
+INLINE const uint8_t *spread(const uint8_t *masks, const uint8_t *kept, uint8_t *to, int lines, uint8_t fill) {
+#ifdef WITH_VBMI2 /* the first processors with VNNI lack it */
   const __m512i fills = _mm512_set1_epi8((char)fill);
-  for (int line = 0; line < lines; line++) {
+  _Pragma("GCC unroll 8") for (int line = 0; line < lines; line++) {
     uint64_t mask;
     memcpy(&mask, masks + 8 * line, sizeof mask);
     const __m512i bytes = _mm512_maskz_expand_epi8(mask, _mm512_loadu_si512(kept)) ^ fills;
@@ -35,10 +33,9 @@ WITH_VBMI2 static const uint8_t *spread_with_vbmi2(const uint8_t *masks, const u
     kept += __builtin_popcountll(mask);
   }
   return kept;
-}
-
-INLINE const uint8_t *spread(const uint8_t *masks, const uint8_t *kept, uint8_t *to, int lines, uint8_t fill) {
-  return HAS_VBMI2 ? spread_with_vbmi2(masks, kept, to, lines, fill) : spread_with_avx2(masks, kept, to, lines, fill);
+#else
+  return spread_with_avx2(masks, kept, to, lines, fill);
+#endif
 }
 
 INLINE Ints dot_start(int32_t correction, int bits) {

@@ -18,9 +18,10 @@ INLINE Ints load_shorts(const void *from) { return vmovl_s16(vreinterpret_s16_u8
 
 INLINE const uint8_t *spread(const uint8_t *masks, const uint8_t *kept, uint8_t *to, int lines, uint8_t fill) {
   for (int i = 0; i < 8 * lines; i += 2) {
-    const uint8x16_t order = vaddq_u8(vld1q_u8(spread_first[masks[i]]), vld1q_u8(spread_second[masks[i + 1]]));
-    vst1q_u8(to + 8 * i, veorq_u8(vqtbl1q_u8(vld1q_u8(kept), order), vdupq_n_u8(fill)));
-    kept += spread_first[masks[i]][8] + spread_first[masks[i + 1]][8];
+    const uint8x16_t order = vcombine_u8(vld1_u8(spread_table.low[masks[i]]), vld1_u8(spread_table.high[masks[i + 1]]));
+    const uint8_t *middle = kept + spread_table.counts[masks[i]];
+    kept = middle + spread_table.counts[masks[i + 1]];
+    vst1q_u8(to + 8 * i, veorq_u8(vqtbl1q_u8(vld1q_u8(middle - 8), order), vdupq_n_u8(fill)));
   }
   return kept;
 }

@@ -7,21 +7,31 @@
 #include "isa/spread_table.h"
 #include "kernels.h"
 
-INLINE __m256i load_two(const uint8_t *low, const uint8_t *high) {
-  return _mm256_inserti128_si256(_mm256_castsi128_si256(_mm_loadu_si128((const __m128i *)low)),
-                                 _mm_loadu_si128((const __m128i *)high), 1);
+INLINE __m128i spread_order(size_t first, size_t second) {
+  const __m128 low = _mm_castsi128_ps(_mm_loadl_epi64((const __m128i *)spread_table.low[first]));
+  return _mm_castps_si128(_mm_loadh_pi(low, (const __m64 *)spread_table.high[second]));
 }
 
+INLINE size_t two_bytes(const uint8_t *from) {
+  uint16_t two;
+  memcpy(&two, from, sizeof two);
+  return two;
+}
+
+/* Loads are what limits this. Mask bytes are read in the pairs that lie between two middles, and split in registers. */
 INLINE const uint8_t *spread_with_avx2(const uint8_t *masks, const uint8_t *kept, uint8_t *to, int lines, uint8_t fill) {
-  const uint8_t *first = spread_first[0], *second = spread_second[0];
-  _Pragma("GCC unroll 16") for (int half = 0; half < 2 * lines; half++) {
-    uint32_t mask;
-    memcpy(&mask, masks + 4 * half, sizeof mask);
-    const __m256i order = _mm256_add_epi8(load_two(first + (mask << 4 & 0xFF0), first + (mask >> 12 & 0xFF0)),
-                                          load_two(second + (mask >> 4 & 0xFF0), second + (mask >> 20 & 0xFF0)));
-    const __m256i bytes = _mm256_shuffle_epi8(load_two(kept, kept + __builtin_popcount(mask & 0xFFFF)), order);
-    _mm256_storeu_si256((__m256i *)(to + 32 * half), _mm256_xor_si256(bytes, _mm256_set1_epi8((char)fill)));
-    kept += __builtin_popcount(mask);
+  size_t opening = masks[0];
+  const uint8_t *middle = kept + __builtin_popcountll(opening);
+  _Pragma("GCC unroll 16") for (int half = 0; half < 2 * lines; half++, masks += 4) {
+    const size_t inner = two_bytes(masks + 1), outer = half + 1 < 2 * lines ? two_bytes(masks + 3) : masks[3];
+    const uint8_t *second = middle + __builtin_popcountll(inner);
+    const __m256i bytes = _mm256_set_m128i(_mm_loadu_si128((const __m128i *)(second - 8)),
+                                           _mm_loadu_si128((const __m128i *)(middle - 8)));
+    const __m256i order = _mm256_set_m128i(spread_order(inner >> 8, outer & 255), spread_order(opening, inner & 255));
+    const __m256i codes = _mm256_xor_si256(_mm256_shuffle_epi8(bytes, order), _mm256_set1_epi8((char)fill));
+    memcpy(to + 32 * half, &codes, sizeof codes);
+    middle = second + __builtin_popcountll(outer);
+    opening = outer >> 8;
   }
-  return kept;
+  return middle;
 }

@@ -1,6 +1,4 @@
 /* Attention: writes each row's key and value into its slot of the cache, in place, and attends to that slot. */
-#include <stdlib.h>
-
 #include "operators/operator.h"
 
 enum { QKV, POSITIONS, SLOTS, CACHE, LIVE, ROTATION, Q_NORM_WEIGHT, Q_NORM_BIAS, K_NORM_WEIGHT, K_NORM_BIAS };
@@ -19,13 +17,16 @@ typedef struct {
 typedef struct {
   const Kernels *kernels;
   Attention attention;
-  size_t rows, tile_count;
+  size_t layer, rows, tile_count;
   Queries *tiles;
-  bool independent; /* no tile needs another's keys, so each task stores its own and one hand-off is saved */
+  bool independent; /* no tile needs another's keys, so each task stores its own and a stage is saved */
 } Job;
 
 static void configure(Call *call, void *memory) {
-  Attention *settings = memory;
+  Job *job = memory;
+  Attention *settings = &job->attention;
+  job->kernels = call->kernels;
+  job->layer = size_attribute(call, "layer", 0, 0);
   settings->heads = size_attribute(call, "heads", 1, -1);
   settings->kv_heads = size_attribute(call, "kv_heads", 1, -1);
   settings->head_size = size_attribute(call, "head_size", 1, -1);
@@ -38,20 +39,32 @@ static void configure(Call *call, void *memory) {
   require(call, 2 * settings->pairs <= settings->head_size, "rotary_pairs is more than half of head_size");
 }
 
-static void store_page(void *memory, size_t task) {
+static void store_pages(const void *memory, size_t first, size_t end, Scratch scratch) {
+  (void)scratch;
   const Job *job = memory;
-  const size_t pages = divide_up(job->rows, PAGE), first = task % pages * PAGE;
-  for (size_t row = first; row < smaller(job->rows, first + PAGE); row++)
-    job->kernels->store(&job->attention, row, task / pages);
+  const size_t pages = divide_up(job->rows, PAGE);
+  for (size_t task = first; task < end; task++)
+    for (size_t row = task % pages * PAGE; row < smaller(job->rows, (task % pages + 1) * PAGE); row++)
+      job->kernels->store(&job->attention, row, task / pages);
 }
 
-static void attend_tile(void *memory, size_t task) {
+static void attend_tiles(const void *memory, size_t first, size_t end, Scratch scratch) {
+  (void)scratch;
   const Job *job = memory;
-  const size_t kv_head = task / job->tile_count, group = job->attention.heads / job->attention.kv_heads;
-  const Queries tile = job->tiles[task % job->tile_count];
-  for (size_t query = 0; job->independent && query < tile.count; query += group)
-    job->kernels->store(&job->attention, (tile.first + query) / group, kv_head);
-  job->kernels->attend(&job->attention, tile.first, tile.count, kv_head);
+  const size_t group = job->attention.heads / job->attention.kv_heads;
+  for (size_t task = first; task < end; task++) {
+    const size_t kv_head = task / job->tile_count;
+    const Queries tile = job->tiles[task % job->tile_count];
+    for (size_t query = 0; job->independent && query < tile.count; query += group)
+      job->kernels->store(&job->attention, (tile.first + query) / group, kv_head);
+    job->kernels->attend(&job->attention, tile.first, tile.count, kv_head);
+  }
+}
+
+static void warm(const void *memory, size_t task, size_t piece) {
+  const Job *job = memory;
+  const size_t group = job->attention.heads / job->attention.kv_heads;
+  job->kernels->warm_cache(&job->attention, job->tiles[task % job->tile_count].first / group, task / job->tile_count, piece);
 }
 
 /* Cuts each run of consecutive positions in one slot into tiles of queries. */
@@ -75,23 +88,23 @@ static void bind_cache(Call *call, Job *job) {
   const Tensor cache = shaped_input(call, CACHE);
   attention->quantized_cache = cache.width == position_bytes(attention->head_size, true);
   if (!require(call,
-               cache.rank == 4 && (size_t)cache.shape[1] == attention->kv_heads && cache.shape[2] % PAGE == 0 &&
-                   cache.width == position_bytes(attention->head_size, attention->quantized_cache),
-               "the cache must be [slots, kv_heads, a multiple of %d positions, bytes a position]", PAGE))
+               cache.rank == 5 && (size_t)cache.shape[0] > job->layer && (size_t)cache.shape[2] == attention->kv_heads &&
+                   cache.shape[3] % PAGE == 0 && cache.width == position_bytes(attention->head_size, attention->quantized_cache),
+               "the cache must be [layers, slots, kv_heads, a multiple of %d positions, bytes a position]", PAGE))
     return;
-  attention->cache = cache.data;
-  attention->capacity = (size_t)cache.shape[2];
+  attention->cache = (uint8_t *)cache.data + cache.rows / (size_t)cache.shape[0] * job->layer * cache.width;
+  attention->capacity = (size_t)cache.shape[3];
   const void *updated = output_like(call, 1, &cache, cache.width);
   require(call, updated == cache.data, "the cache's input and output must be bound to one buffer");
   for (size_t row = 0; row < job->rows && !call->fault; row++) {
     const int32_t slot = attention->slots[row], position = attention->positions[row];
-    require(call, slot >= 0 && slot < cache.shape[0], "slot %d is outside the cache", slot);
-    require(call, position >= 0 && position < cache.shape[2], "position %d is outside the cache", position);
+    require(call, slot >= 0 && slot < cache.shape[1], "slot %d is outside the cache", slot);
+    require(call, position >= 0 && position < cache.shape[3], "position %d is outside the cache", position);
   }
 }
 
-static void compute(Call *call, const void *settings) {
-  Job job = {.kernels = call->kernels, .attention = *(const Attention *)settings};
+static void plan(Call *call, const void *settings) {
+  Job job = *(const Job *)settings;
   Attention *attention = &job.attention;
   const Tensor qkv = shaped_input(call, QKV);
   const size_t size = attention->head_size, width = (attention->heads + 2 * attention->kv_heads) * size;
@@ -108,14 +121,13 @@ static void compute(Call *call, const void *settings) {
   bind_cache(call, &job);
   if (call->fault || !job.rows) return;
 
-  job.tiles = malloc(job.rows * divide_up(attention->heads / attention->kv_heads, TILE_QUERIES) * sizeof *job.tiles);
-  if (!require(call, job.tiles, "out of memory")) return;
+  job.tiles = call_memory(call, job.rows * divide_up(attention->heads / attention->kv_heads, TILE_QUERIES) * sizeof *job.tiles);
+  if (!job.tiles) return;
   plan_tiles(call, &job);
-  if (!call->fault && !job.independent)
-    parallel_for(call, attention->kv_heads * divide_up(job.rows, PAGE), store_page, &job);
-  if (!call->fault) parallel_for(call, attention->kv_heads * job.tile_count, attend_tile, &job);
-  free(job.tiles);
+  const size_t stores = job.independent ? 0 : attention->kv_heads * divide_up(job.rows, PAGE);
+  add_stage(call, (Stage){.tasks = stores, .job = &job, .run = store_pages}, sizeof job);
+  const size_t tasks = attention->kv_heads * job.tile_count;
+  add_stage(call, (Stage){.tasks = tasks, .job = &job, .run = attend_tiles, .warm = warm}, sizeof job);
 }
 
-const Operator attention_operator = {"Attention", inputs,            outputs,   COUNT(inputs), LIVE,
-                                     2,           sizeof(Attention), configure, compute};
+const Operator attention_operator = {"Attention", inputs, outputs, COUNT(inputs), LIVE, 2, sizeof(Job), configure, plan, NULL};

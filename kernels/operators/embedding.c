@@ -66,18 +66,21 @@ static void decode_row(const Matrix *table, size_t entry, size_t width, float *y
   }
 }
 
-static void look_up(void *memory, size_t row) {
+static void look_up(const void *memory, size_t first, size_t end, Scratch scratch) {
+  (void)scratch;
   const Job *job = memory;
-  float *y = job->y + row * job->width;
-  decode_row(&job->table, (size_t)job->ids[row], job->width, y);
-  for (size_t k = 0; k < job->width; k++) {
-    if (job->column_scale) y[k] *= job->column_scale[k];
-    if (job->column_offset) y[k] += job->column_offset[k];
-    if (job->residual) y[k] += job->residual[row * job->width + k];
+  for (size_t row = first; row < end; row++) {
+    float *y = job->y + row * job->width;
+    decode_row(&job->table, (size_t)job->ids[row], job->width, y);
+    for (size_t k = 0; k < job->width; k++) {
+      if (job->column_scale) y[k] *= job->column_scale[k];
+      if (job->column_offset) y[k] += job->column_offset[k];
+      if (job->residual) y[k] += job->residual[row * job->width + k];
+    }
   }
 }
 
-static void compute(Call *call, const void *memory) {
+static void plan(Call *call, const void *memory) {
   const Settings *settings = memory;
   const Tensor ids = shaped_input(call, IDS);
   require(call, ids.rank == 1, "input ids must have rank 1");
@@ -91,8 +94,8 @@ static void compute(Call *call, const void *memory) {
   for (size_t row = 0; row < rows && !call->fault; row++)
     require(call, job.ids[row] >= 0 && (size_t)job.ids[row] < settings->entries, "id %d is outside the table of %zu",
             job.ids[row], settings->entries);
-  if (!call->fault) parallel_for(call, rows, look_up, &job);
+  add_stage(call, (Stage){.tasks = rows, .job = &job, .run = look_up}, sizeof job);
 }
 
 const Operator embedding_operator = {"Embedding", inputs,           outputs,   COUNT(inputs), LIVE,
-                                     1,           sizeof(Settings), configure, compute};
+                                     1,           sizeof(Settings), configure, plan, NULL};

@@ -1,6 +1,4 @@
 /* Linear: a norm, a packed matrix, a bias, an activation, a gate and a residual, for x of any rank. */
-#include <stdlib.h>
-
 #include "operators/operator.h"
 
 enum { X, WEIGHTS, LIVE, BIAS, RESIDUAL, NORM_WEIGHT, NORM_BIAS, COLUMN_SCALE, COLUMN_OFFSET, GATE, GATE_BIAS };
@@ -12,7 +10,7 @@ static const Port inputs[] = {
 };
 static const Port outputs[] = {{"y", FLOAT_TENSOR}};
 
-enum { PREPARED_TOGETHER = 4 }; /* fewer rows are not worth waking another thread */
+enum { FEW_ROWS = 2 }; /* so few are prepared by each thread for itself, which is quicker than waiting */
 
 typedef struct {
   size_t inputs, outputs;
@@ -24,6 +22,7 @@ typedef struct {
 typedef struct {
   const Kernels *kernels;
   Linear linear;
+  bool each_prepares;
 } Job;
 
 static void configure(Call *call, void *memory) {
@@ -42,23 +41,38 @@ static void configure(Call *call, void *memory) {
   settings->activation = (Activation)choice_attribute(call, "activation", activations, COUNT(activations), IDENTITY);
 }
 
-static void prepare_rows(void *memory, size_t task) {
-  const Job *job = memory;
-  for (size_t row = task * PREPARED_TOGETHER; row < smaller(job->linear.rows, (task + 1) * PREPARED_TOGETHER); row++)
-    job->kernels->prepare(&job->linear, row);
+static Linear prepared_in(const Job *job, Scratch scratch) {
+  Linear linear = job->linear;
+  linear.shifts = job->each_prepares ? scratch.own : scratch.shared;
+  linear.prepared = linear.shifts + linear.rows;
+  return linear;
 }
 
-static void multiply_panels(void *memory, size_t task) {
+static void prepare_rows(const void *memory, size_t first, size_t end, Scratch scratch) {
   const Job *job = memory;
-  job->kernels->multiply(&job->linear, task);
+  const Linear linear = prepared_in(job, scratch);
+  for (size_t row = first; row < end; row++) job->kernels->prepare(&linear, row);
 }
 
-static void compute(Call *call, const void *memory) {
+static void prepare_all(const void *job, Scratch scratch) { prepare_rows(job, 0, ((const Job *)job)->linear.rows, scratch); }
+
+static void multiply_panels(const void *memory, size_t first, size_t end, Scratch scratch) {
+  const Job *job = memory;
+  const Linear linear = prepared_in(job, scratch);
+  for (size_t task = first; task < end; task++) job->kernels->multiply(&linear, task);
+}
+
+static void warm(const void *memory, size_t task, size_t piece) {
+  const Job *job = memory;
+  job->kernels->warm_weights(&job->linear, task, piece);
+}
+
+static void plan(Call *call, const void *memory) {
   const Settings *settings = memory;
   const size_t depth = settings->inputs, width = settings->outputs;
   const Tensor x = shaped_input(call, X);
   require(call, x.width == depth, "input x is %zu wide, not %zu", x.width, depth);
-  Job job = {call->kernels, {.inputs = depth, .outputs = width, .x = x.data, .activation = settings->activation}};
+  Job job = {call->kernels, {.inputs = depth, .outputs = width, .x = x.data, .activation = settings->activation}, false};
   Linear *linear = &job.linear;
   linear->rows = live_rows(call, LIVE, x.rows);
   linear->matrix = matrix_input(call, WEIGHTS, settings->encoding, width, depth);
@@ -70,19 +84,17 @@ static void compute(Call *call, const void *memory) {
   linear->column_scale = sized_input(call, COLUMN_SCALE, depth);
   linear->column_offset = sized_input(call, COLUMN_OFFSET, depth);
   linear->y = output_like(call, 0, &x, width);
-  if (call->fault || !linear->rows) return;
+  linear->damaged = &call->plan->damaged;
+  if (!linear->rows) return;
 
   const size_t row_bytes =
       is_quantized(settings->encoding) ? divide_up(depth, BLOCK) * sizeof(InputBlock) : depth * sizeof(float);
-  linear->shifts = malloc(linear->rows * (sizeof(float) + row_bytes));
-  if (!require(call, linear->shifts, "out of memory")) return;
-  linear->prepared = linear->shifts + linear->rows;
-  atomic_bool damaged = false;
-  linear->damaged = &damaged;
-  parallel_for(call, divide_up(linear->rows, PREPARED_TOGETHER), prepare_rows, &job);
-  if (!call->fault) parallel_for(call, divide_up(width, call->kernels->task_panels * PANEL), multiply_panels, &job);
-  require(call, !damaged, "a sparse matrix is damaged: its offsets and masks disagree");
-  free(linear->shifts);
+  const size_t bytes = linear->rows * (sizeof(float) + row_bytes);
+  job.each_prepares = linear->rows <= FEW_ROWS && bytes <= OWN_BYTES;
+  if (!job.each_prepares)
+    add_stage(call, (Stage){.tasks = linear->rows, .shared_bytes = bytes, .job = &job, .run = prepare_rows}, sizeof job);
+  const size_t tasks = divide_up(width, call->kernels->task_panels * PANEL);
+  add_stage(call, (Stage){tasks, 0, &job, multiply_panels, job.each_prepares ? prepare_all : NULL, warm}, sizeof job);
 }
 
-const Operator linear_operator = {"Linear", inputs, outputs, COUNT(inputs), LIVE, 1, sizeof(Settings), configure, compute};
+const Operator linear_operator = {"Linear", inputs, outputs, COUNT(inputs), LIVE, 1, sizeof(Settings), configure, plan, NULL};

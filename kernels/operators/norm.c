@@ -7,13 +7,27 @@ static const Port outputs[] = {{"y", FLOAT_TENSOR}};
 
 static void configure(Call *call, void *settings) { *(Norm *)settings = norm_attributes(call); }
 
-static void compute(Call *call, const void *settings) {
+typedef struct {
+  const Kernels *kernels;
+  Norm norm;
+  size_t width;
+  const float *x;
+  float *y;
+} Job;
+
+static void normalize_rows(const void *memory, size_t first, size_t end, Scratch scratch) {
+  (void)scratch;
+  const Job *job = memory;
+  for (size_t at = first * job->width; at < end * job->width; at += job->width)
+    job->kernels->normalize(&job->norm, job->x + at, job->y + at, job->width);
+}
+
+static void plan(Call *call, const void *settings) {
   const Tensor x = shaped_input(call, X);
   const Norm norm = norm_inputs(call, *(const Norm *)settings, WEIGHT, x.width);
   const size_t rows = live_rows(call, LIVE, x.rows);
-  float *y = output_like(call, 0, &x, x.width);
-  for (size_t row = 0; row < rows && !call->fault; row++)
-    call->kernels->normalize(&norm, (const float *)x.data + row * x.width, y + row * x.width, x.width);
+  const Job job = {call->kernels, norm, x.width, x.data, output_like(call, 0, &x, x.width)};
+  add_stage(call, (Stage){.tasks = rows, .job = &job, .run = normalize_rows}, sizeof job);
 }
 
-const Operator norm_operator = {"Norm", inputs, outputs, COUNT(inputs), BIAS, 1, sizeof(Norm), configure, compute};
+const Operator norm_operator = {"Norm", inputs, outputs, COUNT(inputs), BIAS, 1, sizeof(Norm), configure, plan, NULL};

@@ -31,9 +31,19 @@ static bool found(Status *status) {
   return !status;
 }
 
+typedef struct {
+  char text[48];
+} Name;
+
+static Name prefixed(const Call *call, const char *name) {
+  Name whole;
+  snprintf(whole.text, sizeof whole.text, "%s%s", call->prefix, name);
+  return whole;
+}
+
 size_t size_attribute(Call *call, const char *name, int64_t minimum, int64_t fallback) {
   int64_t value;
-  if (!found(ort.KernelInfoGetAttribute_int64(call->info, name, &value))) value = fallback;
+  if (!found(ort.KernelInfoGetAttribute_int64(call->info, prefixed(call, name).text, &value))) value = fallback;
   return require(call, minimum <= value && value <= MAX_SIZE, "attribute %s is missing or out of range", name)
              ? (size_t)value
              : 1;
@@ -41,7 +51,7 @@ size_t size_attribute(Call *call, const char *name, int64_t minimum, int64_t fal
 
 float float_attribute(Call *call, const char *name, float fallback) {
   float value;
-  if (!found(ort.KernelInfoGetAttribute_float(call->info, name, &value))) value = fallback;
+  if (!found(ort.KernelInfoGetAttribute_float(call->info, prefixed(call, name).text, &value))) value = fallback;
   require(call, isfinite(value) && value >= 0, "attribute %s is missing or out of range", name);
   return value;
 }
@@ -49,7 +59,7 @@ float float_attribute(Call *call, const char *name, float fallback) {
 int choice_attribute(Call *call, const char *name, const char *const *choices, size_t count, int fallback) {
   char text[32] = "";
   size_t size = sizeof text;
-  if (!found(ort.KernelInfoGetAttribute_string(call->info, name, text, &size)) && size == sizeof text && fallback >= 0)
+  if (!found(ort.KernelInfoGetAttribute_string(call->info, prefixed(call, name).text, text, &size)) && size == sizeof text && fallback >= 0)
     return fallback; /* absent; a value that is too long changes `size` */
   for (size_t i = 0; i < count; i++)
     if (!strcmp(text, choices[i])) return (int)i;
@@ -74,8 +84,12 @@ Norm norm_attributes(Call *call) {
 static const Value *input_value(Call *call, size_t index) {
   size_t count = 0;
   const Value *value = NULL;
-  if (!call->fault && succeeded(call, ort.KernelContext_GetInputCount(call->context, &count)) && index < count)
-    succeeded(call, ort.KernelContext_GetInput(call->context, index, &value));
+  const size_t wire = call->wires ? call->wires->inputs[index] : index;
+  if (wire < call->written_count)
+    require(call, (value = call->written[wire]), "input %s is read before it is written", call->definition->inputs[index].name);
+  else if (!call->fault && succeeded(call, ort.KernelContext_GetInputCount(call->context, &count)) &&
+           wire - call->written_count < count)
+    succeeded(call, ort.KernelContext_GetInput(call->context, wire - call->written_count, &value));
   const bool optional = index >= call->definition->required_inputs;
   return require(call, value || optional, "input %s is missing", call->definition->inputs[index].name) ? value : NULL;
 }
@@ -94,7 +108,10 @@ Tensor shaped_input(Call *call, size_t index) {
   Tensor tensor = {.rows = 1};
   ShapeInfo *info;
   if (!value || !succeeded(call, ort.GetTensorTypeAndShape(value, &info))) return harmless;
-  if (succeeded(call, ort.GetDimensionsCount(info, &tensor.rank)) &&
+  ElementType type = ANY_TENSOR;
+  if (succeeded(call, ort.GetTensorElementType(info, &type)) &&
+      require(call, type == port->type, "input %s has the wrong type", port->name) &&
+      succeeded(call, ort.GetDimensionsCount(info, &tensor.rank)) &&
       require(call, tensor.rank >= 1 && tensor.rank <= MAX_RANK, "input %s has rank %zu", port->name, tensor.rank))
     succeeded(call, ort.GetDimensions(info, tensor.shape, tensor.rank));
   ort.ReleaseTensorTypeAndShapeInfo(info);
@@ -113,6 +130,7 @@ const void *sized_input(Call *call, size_t index, size_t count) {
   const Value *value = input_value(call, index);
   size_t bytes = 0;
   if (!value || !succeeded(call, ort.GetTensorSizeInBytes(value, &bytes))) return NULL;
+  if (port->type == INT32_TENSOR) shaped_input(call, index); /* indices that are really the cache could change later */
   const size_t actual = port->type == UINT8_TENSOR ? bytes : bytes / 4;
   const void *data = data_of(call, value, port->type);
   return require(call, actual == count, "input %s has %zu elements, not %zu", port->name, actual, count) ? data : NULL;
@@ -147,19 +165,42 @@ void *output_like(Call *call, size_t index, const Tensor *like, size_t width) {
   tensor.shape[tensor.rank - 1] = (int64_t)width;
   size_t count = 0;
   Value *value = NULL;
-  if (!call->fault && succeeded(call, ort.KernelContext_GetOutputCount(call->context, &count)) && index < count)
-    succeeded(call, ort.KernelContext_GetOutput(call->context, index, tensor.shape, tensor.rank, &value));
+  const size_t wire = call->wires ? call->wires->outputs[index] : index;
+  if (!call->fault && succeeded(call, ort.KernelContext_GetOutputCount(call->context, &count)) && wire < count)
+    succeeded(call, ort.KernelContext_GetOutput(call->context, wire, tensor.shape, tensor.rank, &value));
   const Port *port = &call->definition->outputs[index];
-  return require(call, value, "output %s is missing", port->name) ? data_of(call, value, port->type) : NULL;
+  size_t bytes = 0;
+  if (!require(call, value, "output %s is missing", port->name) || !succeeded(call, ort.GetTensorSizeInBytes(value, &bytes)))
+    return NULL;
+  require(call, bytes == tensor.rows * width * (port->type == UINT8_TENSOR ? 1 : 4), "output %s has the wrong size", port->name);
+  if (call->wires) call->written[wire] = value;
+  return data_of(call, value, port->type);
 }
 
 float *matrix_output(Call *call, size_t rows, size_t width) {
-  return output_like(call, 0, &(Tensor){.rank = 2, .shape = {(int64_t)rows}}, width);
+  return output_like(call, 0, &(Tensor){.rank = 2, .rows = rows, .shape = {(int64_t)rows}}, width);
 }
 
-void parallel_for(Call *call, size_t tasks, void (*run)(void *job, size_t task), void *job) {
-  if (tasks == 1)
-    run(job, 0);
-  else if (tasks)
-    succeeded(call, ort.KernelContext_ParallelFor(call->context, run, tasks, 0, job));
+void *call_memory(Call *call, size_t bytes) {
+  void *memory = call->fault ? NULL : plan_memory(call->plan, bytes);
+  require(call, memory, "out of memory");
+  return memory;
+}
+
+void add_stage(Call *call, Stage stage, size_t job_bytes) {
+  void *job = stage.tasks ? call_memory(call, job_bytes) : NULL;
+  if (!job) return;
+  stage.job = memcpy(job, stage.job, job_bytes);
+  require(call, plan_stage(call->plan, stage), "the work is too large");
+}
+
+static void launch(void *memory, void (*work)(void *team, size_t index), void *team, size_t count) {
+  Call *call = memory;
+  succeeded(call, ort.KernelContext_ParallelFor(call->context, work, count, 0, team));
+}
+
+void finish_plan(Call *call, atomic_size_t *threads_seen) {
+  if (!call->fault) require(call, run_plan(call->plan, threads_seen, launch, call), "out of memory");
+  require(call, !call->plan->damaged, "a sparse matrix is damaged: its offsets and masks disagree");
+  free_plan(call->plan);
 }

@@ -1,22 +1,36 @@
 /* What an operator is, and the checked access through which it reads its attributes and tensors.
  *
  * A Call remembers its first fault. After one, the accessors return harmless values, so an operator fetches all that
- * it needs, looks at `fault` once, and only then computes. */
+ * it needs, looks at `fault` once, and only then adds its stages to the plan. */
 #pragma once
 
 #include "kernels.h"
 #include "operators/ort_api.h"
+#include "operators/plan.h"
 
 enum { MAX_RANK = 8, MAX_SIZE = 1 << 24 }; /* products of two sizes, and sums of a few, cannot overflow */
 
 typedef struct Operator Operator;
 
+/* Where a member of a chain finds its ports: see chain.c. */
+typedef struct {
+  size_t inputs[11], outputs[2];
+} Wires;
+
 typedef struct {
   const Operator *definition;
   const Kernels *kernels;
-  const KernelInfo *info; /* while attributes are read */
-  Context *context;       /* while computing */
   Status *fault;
+  /* While attributes are read: */
+  const KernelInfo *info;
+  char prefix[16];
+  /* While planning: */
+  Context *context;
+  Plan *plan;
+  /* While planning a member of a chain: */
+  const Wires *wires;
+  const Value **written; /* the node's outputs, or NULL for those that no member has written yet */
+  size_t written_count;
 } Call;
 
 typedef struct {
@@ -29,11 +43,15 @@ struct Operator {
   const Port *inputs, *outputs;
   size_t input_count, required_inputs, output_count, settings_bytes;
   void (*configure)(Call *, void *settings);
-  void (*compute)(Call *, const void *settings);
+  void (*plan)(Call *, const void *settings);
+  void (*release)(void *settings); /* optional */
 };
 
-extern const Operator attention_operator, embedding_operator, linear_operator, norm_operator, pick_operator,
-    rotation_operator;
+extern const Operator attention_operator, chain_operator, embedding_operator, linear_operator, norm_operator,
+    pick_operator, rotation_operator;
+
+enum { MEMBER_KINDS = 6 };
+extern const Operator *const member_operators[MEMBER_KINDS]; /* all but Chain */
 
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 
@@ -66,4 +84,9 @@ void *output_like(Call *, size_t index, const Tensor *like, size_t width);
 /* A float output of [rows, width]. */
 float *matrix_output(Call *, size_t rows, size_t width);
 
-void parallel_for(Call *, size_t tasks, void (*run)(void *job, size_t task), void *job);
+/* Zeroed memory that lasts until the plan has run. NULL after a fault. */
+void *call_memory(Call *, size_t bytes);
+/* Keeps a copy of the stage's job, which is `job_bytes` long. Does nothing after a fault, or with no tasks. */
+void add_stage(Call *, Stage, size_t job_bytes);
+/* Runs the stages on ONNX Runtime's threads unless there was a fault, and frees them. */
+void finish_plan(Call *, atomic_size_t *threads_seen);

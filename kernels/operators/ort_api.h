@@ -6,7 +6,7 @@
 #include <stdint.h>
 
 enum { API_VERSION = 23, INVALID_ARGUMENT = 2 };
-typedef enum { FLOAT_TENSOR = 1, UINT8_TENSOR = 2, INT32_TENSOR = 6 } ElementType;
+typedef enum { ANY_TENSOR = 0, FLOAT_TENSOR = 1, UINT8_TENSOR = 2, INT32_TENSOR = 6 } ElementType;
 
 typedef struct Status Status;
 typedef struct Value Value;
@@ -24,6 +24,7 @@ typedef struct CustomOp CustomOp;
   X(CustomOpDomain_Add, 27, Status *, (Domain *, const CustomOp *))                                   \
   X(AddCustomOpDomain, 28, Status *, (SessionOptions *, Domain *))                                    \
   X(GetTensorMutableData, 51, Status *, (const Value *, void **))                                     \
+  X(GetTensorElementType, 60, Status *, (const ShapeInfo *, ElementType *))                           \
   X(GetDimensionsCount, 61, Status *, (const ShapeInfo *, size_t *))                                  \
   X(GetDimensions, 62, Status *, (const ShapeInfo *, int64_t *, size_t))                              \
   X(GetTensorTypeAndShape, 65, Status *, (const Value *, ShapeInfo **))                               \
@@ -55,6 +56,7 @@ typedef struct {
 
 /* As of version 16. ONNX Runtime reads no field that is newer than `version`. */
 enum { CUSTOM_OP_VERSION = 16 };
+enum { REQUIRED_PORT, OPTIONAL_PORT, VARIADIC_PORT };
 struct CustomOp {
   uint32_t version;
   AnyFunction CreateKernel;
@@ -69,8 +71,10 @@ struct CustomOp {
   int (*GetInputCharacteristic)(const CustomOp *, size_t);
   int (*GetOutputCharacteristic)(const CustomOp *, size_t);
   int (*GetInputMemoryType)(const CustomOp *, size_t);
-  AnyFunction GetVariadicInputMinArity, GetVariadicInputHomogeneity;
-  AnyFunction GetVariadicOutputMinArity, GetVariadicOutputHomogeneity;
+  int (*GetVariadicInputMinArity)(const CustomOp *);
+  int (*GetVariadicInputHomogeneity)(const CustomOp *);
+  int (*GetVariadicOutputMinArity)(const CustomOp *);
+  int (*GetVariadicOutputHomogeneity)(const CustomOp *);
   Status *(*CreateKernelV2)(const CustomOp *, const void *api, const KernelInfo *, void **);
   Status *(*KernelComputeV2)(void *, Context *);
 };

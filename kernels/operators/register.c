@@ -8,6 +8,8 @@
 #define DOMAIN_NAME "ai.stillshape.v1"
 
 Runtime ort;
+const Operator *const member_operators[MEMBER_KINDS] = {&attention_operator, &embedding_operator, &linear_operator,
+                                                        &norm_operator,      &pick_operator,      &rotation_operator};
 
 typedef struct {
   CustomOp table;
@@ -17,6 +19,7 @@ typedef struct {
 typedef struct {
   const Operator *definition;
   const Kernels *kernels;
+  atomic_size_t threads_seen;
   max_align_t settings[];
 } Node;
 
@@ -26,17 +29,33 @@ static size_t input_count(const CustomOp *op) { return definition_of(op)->input_
 static size_t output_count(const CustomOp *op) { return definition_of(op)->output_count; }
 static ElementType input_type(const CustomOp *op, size_t i) { return definition_of(op)->inputs[i].type; }
 static ElementType output_type(const CustomOp *op, size_t i) { return definition_of(op)->outputs[i].type; }
-static int is_optional(const CustomOp *op, size_t i) { return i >= definition_of(op)->required_inputs; }
+
+static int input_kind(const CustomOp *op, size_t i) {
+  const Operator *definition = definition_of(op);
+  return definition == &chain_operator ? VARIADIC_PORT : i < definition->required_inputs ? REQUIRED_PORT : OPTIONAL_PORT;
+}
+
+static int output_kind(const CustomOp *op, size_t i) {
+  return definition_of(op) == &chain_operator && i ? VARIADIC_PORT : REQUIRED_PORT;
+}
 
 static const char *on_the_cpu(const CustomOp *op) {
   (void)op;
   return NULL;
 }
 
-/* Zero is both "required" and "default memory". */
-static int zero(const CustomOp *op, size_t i) {
+static int default_memory(const CustomOp *op, size_t i) {
   (void)op, (void)i;
   return 0;
+}
+
+static int one(const CustomOp *op) { return (void)op, 1; }
+static int zero(const CustomOp *op) { return (void)op, 0; }
+
+static void destroy(void *kernel) {
+  Node *node = kernel;
+  if (node && node->definition && node->definition->release) node->definition->release(node->settings);
+  free(node);
 }
 
 static Status *create(const CustomOp *op, const void *api, const KernelInfo *info, void **result) {
@@ -49,27 +68,27 @@ static Status *create(const CustomOp *op, const void *api, const KernelInfo *inf
     node->kernels = call.kernels;
     if (call.definition->configure) call.definition->configure(&call, node->settings);
   }
-  if (call.fault) free(node);
+  if (call.fault) destroy(node);
   *result = call.fault ? NULL : node;
   return call.fault;
 }
 
 static Status *compute(void *kernel, Context *context) {
-  const Node *node = kernel;
-  Call call = {.definition = node->definition, .kernels = node->kernels, .context = context};
-  node->definition->compute(&call, node->settings);
+  Node *node = kernel;
+  Plan plan = {0};
+  Call call = {.definition = node->definition, .kernels = node->kernels, .context = context, .plan = &plan};
+  node->definition->plan(&call, node->settings);
+  finish_plan(&call, &node->threads_seen);
   return call.fault;
 }
 
 static Status *create_domain(const AnyFunction *functions, Domain **domain) {
-  static const Operator *const operators[] = {&attention_operator, &embedding_operator, &linear_operator,
-                                              &norm_operator,      &pick_operator,      &rotation_operator};
-  static Registered registered[COUNT(operators)];
+  static Registered registered[MEMBER_KINDS + 1];
 #define LOOK_UP(name, position, result, parameters) ort.name = (result(*) parameters)functions[position];
   API_FUNCTIONS(LOOK_UP)
   Status *status = ort.CreateCustomOpDomain(DOMAIN_NAME, domain);
-  for (size_t i = 0; i < COUNT(operators) && !status; i++) {
-    registered[i].definition = operators[i];
+  for (size_t i = 0; i < COUNT(registered) && !status; i++) {
+    registered[i].definition = i < MEMBER_KINDS ? member_operators[i] : &chain_operator;
     registered[i].table = (CustomOp){
         .version = CUSTOM_OP_VERSION,
         .GetName = get_name,
@@ -78,10 +97,14 @@ static Status *create_domain(const AnyFunction *functions, Domain **domain) {
         .GetInputTypeCount = input_count,
         .GetOutputType = output_type,
         .GetOutputTypeCount = output_count,
-        .KernelDestroy = free,
-        .GetInputCharacteristic = is_optional,
-        .GetOutputCharacteristic = zero,
-        .GetInputMemoryType = zero,
+        .KernelDestroy = destroy,
+        .GetInputCharacteristic = input_kind,
+        .GetOutputCharacteristic = output_kind,
+        .GetInputMemoryType = default_memory,
+        .GetVariadicInputMinArity = one,
+        .GetVariadicInputHomogeneity = zero,
+        .GetVariadicOutputMinArity = one,
+        .GetVariadicOutputHomogeneity = one,
         .CreateKernelV2 = create,
         .KernelComputeV2 = compute,
     };

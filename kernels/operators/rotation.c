@@ -5,23 +5,36 @@
 
 enum { POSITIONS, FREQUENCIES, LIVE };
 static const Port inputs[] = {{"positions", INT32_TENSOR}, {"frequencies", FLOAT_TENSOR}, {"live", INT32_TENSOR}};
-static const Port outputs[] = {{"rotation", FLOAT_TENSOR}};
+static const Port outputs[] = {{"y", FLOAT_TENSOR}};
 
 static void configure(Call *call, void *scale) { *(float *)scale = float_attribute(call, "scale", 1); }
 
-static void compute(Call *call, const void *settings) {
-  const float scale = *(const float *)settings;
-  const Tensor positions = shaped_input(call, POSITIONS), frequencies = shaped_input(call, FREQUENCIES);
-  require(call, positions.rank == 1 && frequencies.rank == 1, "both inputs must have rank 1");
-  const size_t rows = live_rows(call, LIVE, positions.width), pairs = frequencies.width;
-  float *y = matrix_output(call, positions.width, 2 * pairs);
-  for (size_t row = 0; row < rows && !call->fault; row++)
-    for (size_t i = 0; i < pairs; i++) {
+typedef struct {
+  size_t pairs;
+  float scale;
+  const int32_t *positions;
+  const float *frequencies;
+  float *y;
+} Job;
+
+static void rotate_rows(const void *memory, size_t first, size_t end, Scratch scratch) {
+  (void)scratch;
+  const Job *job = memory;
+  for (size_t row = first; row < end; row++)
+    for (size_t i = 0; i < job->pairs; i++) {
       /* The angle is rounded to float32, as it was when the model was trained. */
-      const float angle = (float)((const int32_t *)positions.data)[row] * ((const float *)frequencies.data)[i];
-      y[2 * pairs * row + i] = cosf(angle) * scale;
-      y[2 * pairs * row + pairs + i] = sinf(angle) * scale;
+      const float angle = (float)job->positions[row] * job->frequencies[i];
+      job->y[2 * job->pairs * row + i] = cosf(angle) * job->scale;
+      job->y[2 * job->pairs * row + job->pairs + i] = sinf(angle) * job->scale;
     }
 }
 
-const Operator rotation_operator = {"Rotation", inputs, outputs, COUNT(inputs), LIVE, 1, sizeof(float), configure, compute};
+static void plan(Call *call, const void *scale) {
+  const Tensor positions = shaped_input(call, POSITIONS), frequencies = shaped_input(call, FREQUENCIES);
+  require(call, positions.rank == 1 && frequencies.rank == 1, "both inputs must have rank 1");
+  const size_t rows = live_rows(call, LIVE, positions.width), pairs = frequencies.width;
+  const Job job = {pairs, *(const float *)scale, positions.data, frequencies.data, matrix_output(call, positions.width, 2 * pairs)};
+  add_stage(call, (Stage){.tasks = rows, .job = &job, .run = rotate_rows}, sizeof job);
+}
+
+const Operator rotation_operator = {"Rotation", inputs, outputs, COUNT(inputs), LIVE, 1, sizeof(float), configure, plan, NULL};

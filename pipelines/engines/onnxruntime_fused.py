@@ -78,8 +78,8 @@ class FusedEngine:
 
         inputs = {"input_ids": self._ids, "positions": self._positions, "slots": self._slots}
         inputs |= {"logit_indices": self._chosen, "live_rows": self._live, "live_logit_rows": self._live_chosen}
-        inputs |= {f"cache.{index}": layer for index, layer in enumerate(self._cache)}
-        outputs = {"logits": self._logits} | {f"cache.{i}.updated": layer for i, layer in enumerate(self._cache)}
+        inputs["cache"] = self._cache
+        outputs = {"logits": self._logits, "updated_cache": self._cache}
         self._binding = self._session.io_binding()
         for bind, arrays in (self._binding.bind_input, inputs), (self._binding.bind_output, outputs):
             for name, array in arrays.items():

@@ -22,7 +22,7 @@ def export(
         Path | None, Option("--calibration", help="Text or JSON Lines to fit the weights to. Alone, it gives int4.")
     ] = None,
     bits: Annotated[
-        float | None, Option("--bits", help="Calibrated int4's size in bits a weight. Default: that of plain int4.")
+        float | None, Option("--bits", help="Calibrated int4's size in bits a weight. Default: about 5.")
     ] = None,
 ) -> None:
     """Convert a checkpoint into a model folder."""

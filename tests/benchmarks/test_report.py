@@ -6,6 +6,8 @@ from benchmarks import report, targets
 from benchmarks.cache import BenchmarkError
 from benchmarks.scenarios import SCENARIOS
 
+BEGIN = report.BEGIN.format("make bench ARGS=report")
+
 
 def row(runtime, prefill, decode):
     return {"label": runtime, "runtime": runtime, "version": "1", "bytes": 2e8, "prefill": prefill, "decode": decode}
@@ -44,7 +46,7 @@ def test_limits_are_missed_from_above():
 def test_the_report_replaces_only_its_own_part_of_the_page(tmp_path):
     (tmp_path / "headline-int8.json").write_text(json.dumps(HEADLINE))
     page = tmp_path / "page.md"
-    page.write_text(f"before\n{report.BEGIN}\nstale\n{report.END}\nafter\n")
+    page.write_text(f"before\n{BEGIN}\nstale\n{report.END}\nafter\n")
 
     report.write(tmp_path, page)
     text = page.read_text()
@@ -66,4 +68,4 @@ def test_results_from_different_machines_are_not_mixed(tmp_path):
 
 def test_the_manual_has_a_place_for_every_scenario():
     assert list(report.TITLES) == list(SCENARIOS)
-    assert report.END in report.PAGE.read_text(encoding="utf-8").partition(report.BEGIN)[2]
+    assert report.END in report.PAGE.read_text(encoding="utf-8").partition(BEGIN)[2]

@@ -12,7 +12,7 @@ KERNELS = Path(__file__).parents[2] / "kernels"
 USABLE = native.usable_kernels()
 # Set by the sanitizer test, which runs these tests again on its own build.
 OTHER_BUILD = os.environ.get("STILLSHAPE_TEST_LIBRARY")
-EMULATED = ["avx512"] if "avx2" in USABLE and "avx512" not in USABLE and not OTHER_BUILD else []
+EMULATED = ["avx512", "avx512 without VBMI2"] if "avx2" in USABLE and "avx512" not in USABLE and not OTHER_BUILD else []
 
 
 @pytest.fixture(scope="session")
@@ -34,5 +34,7 @@ def run(request):
     emulated = request.param in EMULATED
     library = request.getfixturevalue("emulated_library") if emulated else OTHER_BUILD or native.library_path()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("STILLSHAPE_ISA", request.param)
+        patch.setenv("STILLSHAPE_ISA", request.param.split()[0])
+        if "without" in request.param:
+            patch.setenv("STILLSHAPE_TEST_WITHOUT_VBMI2", "1")
         yield functools.partial(run_operator, library)

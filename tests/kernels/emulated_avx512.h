@@ -65,6 +65,4 @@ EMULATED __m512i emulated_expand(uint64_t mask, __m512i a) {
 #define _mm512_set1_epi8(value) emulated_set1((int32_t)(0x01010101u * (uint8_t)(value)))
 #define _mm512_dpbusd_epi32 emulated_dpbusd
 #define _mm512_maskz_expand_epi8 emulated_expand
-#define HAS_VBMI2 1
-#define WITH_VBMI2
-#define __builtin_cpu_supports(feature) 1
+#define __builtin_cpu_supports(feature) (strcmp(feature, "avx512vbmi2") || !getenv("STILLSHAPE_TEST_WITHOUT_VBMI2"))

@@ -26,9 +26,11 @@ class Layer:
         angles = np.arange(length)[:, None] * random.random(pairs)
         self.rotation = np.concatenate([np.cos(angles), np.sin(angles)], -1).astype(np.float32)
         # Every stale byte reads as NaN.
-        self.cache = np.full((2, kv_heads, CAPACITY, position_bytes(size, precision)), 255, np.uint8)
+        self.cache = np.full((2, 2, kv_heads, CAPACITY, position_bytes(size, precision)), 255, np.uint8)
         self.attributes = {"heads": heads, "kv_heads": kv_heads, "head_size": size, "rotary_pairs": pairs}
-        self.attributes |= {"window": window, "scale": 0.4} | ({"norm": norm, "epsilon": 0.01} if norm else {})
+        self.attributes |= {"layer": 1, "window": window, "scale": 0.4} | (
+            {"norm": norm, "epsilon": 0.01} if norm else {}
+        )
         names = [f"{letter}_norm_{part}" for letter in "qk" for part in ("weight", "bias")] if norm else []
         self.norms = {name: random.standard_normal(size, np.float32) for name in names}
 
@@ -74,7 +76,8 @@ def test_rows_that_are_not_live_are_neither_checked_nor_cached(run):
     layer = Layer(run, SHAPES[1], "float32")
     actual = layer.step([0, 1, -5], slots=[0, 0, 99], live=ints(2))
     np.testing.assert_allclose(actual[:2], layer.expected()[:2], atol=1e-5)
-    assert (layer.cache[1] == 255).all() and (layer.cache[0, :, 16:] == 255).all()
+    layer.cache[1, 0, :, :16] = 255
+    assert (layer.cache == 255).all()
 
 
 @pytest.mark.parametrize(
@@ -87,9 +90,10 @@ def test_rows_that_are_not_live_are_neither_checked_nor_cached(run):
         ({"positions": [0, 2]}, "consecutive positions"),
         ({"positions": [0, 0, 1], "slots": [0, 1, 0]}, "must be adjacent"),
         ({"in_place": False}, "bound to one buffer"),
-        ({"cache": np.zeros((1, 1, 15, 512), np.uint8)}, "the cache must be"),
-        ({"cache": np.zeros((1, 1, 16, 500), np.uint8)}, "the cache must be"),
+        ({"cache": np.zeros((2, 1, 1, 15, 512), np.uint8)}, "the cache must be"),
+        ({"cache": np.zeros((2, 1, 1, 16, 500), np.uint8)}, "the cache must be"),
         ({"cache": np.zeros((1, 16, 512), np.uint8)}, "the cache must be"),
+        ({"changed_attributes": {"layer": 2}}, "the cache must be"),
         ({"rotation": None}, "rotation is missing"),
         ({"rotation": np.zeros(3, np.float32)}, "rotation has 3 elements"),
         ({"changed_attributes": {"heads": 4}}, "320 wide, not 384"),

@@ -4,16 +4,8 @@ import numpy as np
 import onnxruntime as ort
 from onnx import helper
 
+from stillshape.graph_tools.fused.chain import INPUT_PORTS
 from stillshape.graph_tools.fused.layout import OPERATOR_DOMAIN
-
-PORTS = {
-    "Linear": "x weights live bias residual norm_weight norm_bias column_scale column_offset gate gate_bias",
-    "Embedding": "ids weights live residual column_scale column_offset",
-    "Norm": "x weight bias live",
-    "Pick": "x rows live",
-    "Rotation": "positions frequencies live",
-    "Attention": "qkv positions slots cache live rotation q_norm_weight q_norm_bias k_norm_weight k_norm_bias",
-}
 
 
 def ints(*values):
@@ -24,7 +16,7 @@ def run_operator(library, operator, inputs, attributes=None, *, threads=1, in_pl
     """The first output. A `cache` input is updated in place."""
     # Fresh copies end where their data ends, so that a sanitizer sees any read past it.
     arrays = {name: array if name == "cache" else array.copy() for name, array in inputs.items() if array is not None}
-    ports = [name if name in arrays else "" for name in PORTS[operator].split()]
+    ports = [name if name in arrays else "" for name in INPUT_PORTS[operator].split()]
     outputs = {"y": 1, "updated": 2} if operator == "Attention" else {"y": 1}  # name -> ONNX element type
     node = helper.make_node(operator, ports, list(outputs), domain=OPERATOR_DOMAIN)
     node.attribute.extend(helper.make_attribute(name, value) for name, value in (attributes or {}).items())

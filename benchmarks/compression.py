@@ -1,0 +1,115 @@
+"""Quality against speed for every format, into docs/compression.md: python -m benchmarks.compression"""
+
+import argparse
+import json
+import time
+from dataclasses import asdict
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from matplotlib.figure import Figure
+
+import stillshape
+from benchmarks import machine, ours, quality, report
+from benchmarks.cache import CACHE, CHECKOUT, built
+from benchmarks.chart import INK, OURS
+from benchmarks.contender import Worker
+from benchmarks.models import HEADLINE_MODEL, checkpoint
+from benchmarks.scenarios.races import STANDARD
+from benchmarks.targets import ratio
+from benchmarks.timing import Row, race
+from stillshape.resources import usable_cores
+
+PAGE = CHECKOUT / "docs" / "compression.md"
+GPT2 = "openai-community/gpt2"
+# name -> export options. Those with `sparsity` or `bits` are calibrated.
+FORMATS: dict[str, dict[str, Any]] = {
+    "int8": {"precision": "int8"},
+    "float16": {"precision": "float16"},
+    "int4": {"precision": "int4"},
+    "int4, calibrated": {"bits": None},
+    "int4, calibrated, 5.9 bits": {"bits": 5.9},
+    "int8, 50% zeros": {"sparsity": 0.5},
+    "int8, 2:4": {"sparsity": "2:4"},
+    "int8, 70% zeros": {"sparsity": 0.7},
+    "int4, 50% zeros": {"sparsity": 0.5, "precision": "int4"},
+}
+CHOSEN = {
+    GPT2: [name for name in FORMATS if name not in ("float16", "int4, calibrated, 5.9 bits")],
+    HEADLINE_MODEL: [name for name in FORMATS if name != "int4, 50% zeros"],
+}
+
+
+def prepare(model: str, name: str, text: Path, calibration: Path) -> tuple[Path, Row]:
+    """The folder, and its quality and export time. Both are kept until they are deleted."""
+    source, options = checkpoint(model), FORMATS[name]
+    if "bits" in options or "sparsity" in options:
+        options = options | {"calibration": calibration}
+
+    def export(home: Path) -> None:
+        began = time.process_time()
+        stillshape.export(source.path, home / "model", **options)
+        seconds = time.process_time() - began
+        with Worker(ours.of_folder(home / "model", name), 1, quality.WINDOW_TOKENS) as worker:
+            score = asdict(quality.measure(worker.logits, source, text))
+        (home / "quality.json").write_text(json.dumps(score | {"export_seconds": seconds}))
+
+    home = built(CACHE / "compression" / source.key / name, export)
+    return home / "model", json.loads((home / "quality.json").read_text())
+
+
+def tabulate(results: dict[str, list[Row]]) -> str:
+    cells = [
+        [
+            f"**{model.split('/')[-1]}**" if row is rows[0] else "",
+            row["name"],
+            f"{row['bytes'] / 1e6:.0f} MB",
+            f"{row['kl']:.3g}",
+            f"{row['perplexity'] / row['reference_perplexity']:.2f} x",
+            f"{row['same_top_token']:.0%}",
+            f"{ratio(row['decode'], rows[0]['decode']):.2f} x",
+            f"{row['export_seconds'] / 60:.1f} min",
+        ]
+        for model, rows in results.items()
+        for row in rows
+    ]
+    header = ["", "Format", "Weights", "KL", "Perplexity", "Same top token", "Decode", "Export"]
+    return report.table(header, cells, text_columns=2)
+
+
+def draw(results: dict[str, list[Row]], path: Path) -> None:
+    figure = Figure(figsize=(10, 4.2), layout="constrained")
+    for panel, (model, rows) in zip(figure.subplots(1, len(results), sharey=True), results.items(), strict=True):
+        for row in rows:
+            point = median(row["decode"]), max(row["kl"], 1e-3)
+            panel.scatter(*point, color="#c8553d" if "sparsity" in FORMATS[row["name"]] else OURS)
+            panel.annotate(row["name"], point, (5, -3), textcoords="offset points", fontsize=8, color=INK)
+        panel.set(yscale="log", xlabel="decode, tokens a second")
+        panel.set_title(model.split("/")[-1], loc="left", weight="bold", color=INK)
+        panel.margins(x=0.35, y=0.08)
+        panel.spines[["top", "right"]].set_visible(False)
+    figure.supylabel("KL from float32 (under 0.001 is drawn there)", fontsize=10)
+    figure.savefig(path, dpi=120, facecolor="white", metadata={"Software": None})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--text", type=Path, default=quality.DEFAULT_TEXT, help="WikiText-2's test set")
+    parser.add_argument("--calibration", type=Path, default=quality.DEFAULT_TEXT.with_name("wikitext2-valid.txt"))
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments, threads, results = parser.parse_args(), usable_cores(), {}
+    for model, names in CHOSEN.items():
+        folders, scores = zip(
+            *(prepare(model, name, arguments.text, arguments.calibration) for name in names), strict=True
+        )
+        rows = race(list(map(ours.of_folder, folders, names)), STANDARD, threads, arguments.rounds)
+        results[model] = [row | score | {"name": name} for row, score, name in zip(rows, scores, names, strict=True)]
+    draw(results, PAGE.with_suffix(".png"))
+    chart = f"![KL against decode speed, from the table above]({PAGE.stem}.png)"
+    text = f"Measured with {threads} threads on {machine.cpu()}.\n\n{tabulate(results)}\n\n{chart}"
+    report.replace_results(PAGE, "python -m benchmarks.compression", text)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,56 @@
+"""Joining operators into one Chain node, which kernels/operators/chain.c describes."""
+
+from typing import Any, NamedTuple
+
+import onnx_graphsurgeon as gs
+
+from stillshape.graph_tools.fused.layout import OPERATOR_DOMAIN
+
+INPUT_PORTS = {
+    "Attention": "qkv positions slots cache live rotation q_norm_weight q_norm_bias k_norm_weight k_norm_bias",
+    "Embedding": "ids weights live residual column_scale column_offset",
+    "Linear": "x weights live bias residual norm_weight norm_bias column_scale column_offset gate gate_bias",
+    "Norm": "x weight bias live",
+    "Pick": "x rows live",
+    "Rotation": "positions frequencies live",
+}
+
+
+class Member(NamedTuple):
+    operator: str
+    attributes: dict[str, Any]
+    inputs: list[gs.Tensor | None]  # in the order of its ports
+    output: gs.Variable
+
+
+def chain(members: list[Member], updated_cache: gs.Variable) -> gs.Node:
+    """The last member's output keeps its name."""
+    outputs, wires = _share_buffers(members, updated_cache)
+    used = {tensor.name: tensor for member in members for tensor in member.inputs if tensor is not None}
+    inputs = [tensor for name, tensor in used.items() if name not in wires]
+    wires |= {tensor.name: wire for wire, tensor in enumerate(inputs, len(outputs))}
+    attributes: dict[str, Any] = {"members": len(members), "outputs": len(outputs)}
+    for index, member in enumerate(members):
+        ports = zip(INPUT_PORTS[member.operator].split(), member.inputs, strict=True)
+        own = {"operator": member.operator, **member.attributes, "out.y": wires[member.output.name]}
+        own |= {f"in.{port}": wires[tensor.name] for port, tensor in ports if tensor is not None}
+        if member.operator == "Attention":
+            own["out.cache"] = 0
+        attributes |= {f"{index}.{name}": value for name, value in own.items()}
+    return gs.Node("Chain", "decoder", attributes, inputs, outputs, domain=OPERATOR_DOMAIN)
+
+
+def _share_buffers(members: list[Member], updated_cache: gs.Variable) -> tuple[list[gs.Variable], dict[str, int]]:
+    """The node's outputs, and which of them holds each member's result. One is used again once nothing will read it."""
+    last_use = {
+        tensor.name: index for index, member in enumerate(members) for tensor in member.inputs if tensor is not None
+    }
+    outputs, busy_until, wires = [updated_cache], [len(members)], {}
+    for index, (_, _, _, result) in enumerate(members):
+        free = (wire for wire, held in enumerate(outputs) if held.shape == result.shape and busy_until[wire] < index)
+        wire = next(free, len(outputs)) if result.name in last_use else len(outputs)
+        if wire == len(outputs):
+            outputs.append(result)
+            busy_until.append(0)
+        wires[result.name], busy_until[wire] = wire, last_use.get(result.name, len(members))
+    return outputs, wires
