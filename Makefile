@@ -38,5 +38,5 @@ $(VENV)/.dev: $(BUILD_INPUTS) | $(BIN)/python
 	touch $@ $(VENV)/.runtime
 
 $(VENV)/.full: pyproject.toml | $(VENV)/.dev
-	$(BIN)/python -m pip install --quiet --editable '.[dev,ray]' playwright schemathesis
+	$(BIN)/python -m pip install --quiet --editable '.[dev,ray]' accelerate 'lm-eval[api]' playwright schemathesis
 	touch $@

@@ -18,6 +18,7 @@ from stillshape.errors import StillshapeError
 
 _MOST_SECONDS = 2.0
 _MOST_REPEATED_ITEMS = 1 << 20
+_MOST_JOINED_ITEMS = 1 << 26
 _MOST_INTEGER_BITS = 1 << 12
 
 
@@ -34,10 +35,12 @@ class _GenerationTag(jinja2.ext.Extension):
 class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
     """Also refuses single operations that would be huge, since a deadline cannot interrupt those."""
 
-    intercepted_binops = frozenset({"*", "**"})
+    intercepted_binops = frozenset({"+", "*", "**"})
 
     def call_binop(self, context: jinja2.runtime.Context, operator: str, left: Any, right: Any) -> Any:
-        if isinstance(left, int) and isinstance(right, int):
+        if operator == "+":
+            too_large = sum(len(each) for each in (left, right) if isinstance(each, Sequence)) > _MOST_JOINED_ITEMS
+        elif isinstance(left, int) and isinstance(right, int):
             bits = left.bit_length() * right if operator == "**" else left.bit_length() + right.bit_length()
             too_large = bits > _MOST_INTEGER_BITS
         else:

@@ -2,7 +2,9 @@
 
 import functools
 import json
+import threading
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -27,6 +29,8 @@ _STYLE: Any = {
 }
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 _SCHEMAS_KEPT = 8
+_COMPILER_STACK_BYTES = 1 << 28  # reserved, and touched only as far as it is used
+_STACK_SIZE_LOCK = threading.Lock()  # the size is a setting of the whole process
 
 
 class Grammar:
@@ -62,10 +66,22 @@ class GrammarCompiler:
         except ValueError as error:
             raise StillshapeError(f"response_format does not work with this model's tokenizer: {error}") from None
         self._end_token_ids = end_token_ids
-        self._matcher_for = functools.lru_cache(_SCHEMAS_KEPT)(functools.partial(_compile, indexed))
+        self._matcher_for = functools.lru_cache(_SCHEMAS_KEPT)(functools.partial(_compile_aside, indexed))
 
     def start(self, schema: Mapping[str, Any]) -> Grammar:
         return Grammar(self._matcher_for(json.dumps(schema)).deep_copy(), self._end_token_ids)
+
+
+def _compile_aside(tokenizer: llguidance.LLTokenizer, schema: str) -> llguidance.LLMatcher:
+    """The compiler recurses through a schema and its references, and overflowing a stack would end the process."""
+    with ThreadPoolExecutor(1) as pool:
+        with _STACK_SIZE_LOCK:
+            usual = threading.stack_size(_COMPILER_STACK_BYTES)
+            try:
+                compiling = pool.submit(_compile, tokenizer, schema)
+            finally:
+                threading.stack_size(usual)
+        return compiling.result()
 
 
 def _compile(tokenizer: llguidance.LLTokenizer, schema: str) -> llguidance.LLMatcher:

@@ -37,7 +37,7 @@ def cached(label: str, key: object, write: Callable[[Path], None]) -> Path:
     """The entry for `key`, which `write` makes if nobody has yet."""
     path = entry_path(label, key)
     if not path.exists():
-        publish(path, write, keep_existing=True)
+        publish(path, write, keep_existing=True, remedy=" STILLSHAPE_CACHE moves this cache.")
     return path
 
 

@@ -74,6 +74,8 @@ def open_folder(path: Path) -> ModelFolder:
     for name, is_valid in _FIELD_CHECKS.items():
         if name not in content or not is_valid(content[name]):
             raise StillshapeError(f"{file} is damaged: {name!r} is missing or invalid. Export the model again.")
+    if max(content["end_token_ids"], default=0) >= content["vocabulary"]:
+        raise StillshapeError(f"{file} is damaged: 'end_token_ids' goes past the vocabulary.")
     return ModelFolder(path, Manifest(**{field.name: content[field.name] for field in dataclasses.fields(Manifest)}))
 
 

@@ -14,7 +14,7 @@ from stillshape.folder import is_model_folder, list_files, open_folder
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
-def publish(destination: Path, write: Callable[[Path], None], *, keep_existing: bool = False) -> None:
+def publish(destination: Path, write: Callable[[Path], None], *, keep_existing: bool = False, remedy: str = "") -> None:
     """Have `write` fill an empty folder, then move that to `destination` in one step.
 
     Writers of one destination take turns. With `keep_existing`, a writer that finds the work done does nothing.
@@ -38,7 +38,7 @@ def publish(destination: Path, write: Callable[[Path], None], *, keep_existing: 
             finally:
                 shutil.rmtree(staging, ignore_errors=True)
     except OSError as error:
-        raise StillshapeError(f"Cannot write {destination}: {error.strerror or error}.") from error
+        raise StillshapeError(f"Cannot write {destination}: {error.strerror or error}.{remedy}") from error
 
 
 @contextlib.contextmanager

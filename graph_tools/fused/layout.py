@@ -40,9 +40,22 @@ class FusedLayout:
             )
         try:
             tensors = {name: StoredWeights(**entry) for name, entry in details["tensors"].items()}
-            return cls(Architecture.from_json(details["architecture"]), tensors)
-        except (TypeError, KeyError, AttributeError) as error:
+            layout = cls(Architecture.from_json(details["architecture"]), tensors)
+            layout._check_sizes(folder.manifest.vocabulary)
+        except (TypeError, KeyError, AttributeError, ValueError) as error:
             raise StillshapeError(f"{folder.path / MANIFEST_FILE} is damaged: {error}.") from None
+        return layout
+
+    def _check_sizes(self, vocabulary: int) -> None:
+        """Those that Python computes with. The operators check the rest."""
+        model = self.architecture
+        sizes = [model.layers, model.hidden, model.heads, model.kv_heads, model.head_size, model.vocabulary]
+        for tensor in self.tensors.values():
+            sizes += [tensor.offset + 1, tensor.length, *tensor.shape]
+        if not all(type(size) is int and size > 0 for size in sizes) or model.layers > len(self.tensors):
+            raise ValueError("a size is out of range")
+        if model.vocabulary != vocabulary:
+            raise ValueError("it gives two sizes for the vocabulary")
 
     def to_json(self) -> dict[str, Any]:
         architecture = self.architecture.to_json()

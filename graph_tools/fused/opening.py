@@ -27,7 +27,7 @@ def read_graph(folder: ModelFolder, layout: FusedLayout) -> bytes:
 
         try:
             graph = build_graph(layout)
-        except (KeyError, IndexError, TypeError, ValueError) as error:
+        except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
             raise StillshapeError(f"The manifest of {folder.path} is damaged: {error!r}.") from None
         (entry / GRAPH_FILE).write_bytes(graph)
 

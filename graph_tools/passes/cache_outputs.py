@@ -7,21 +7,25 @@ from stillshape.graph_tools.passes.editing import Builder, Change, producer
 from stillshape.graph_tools.passes.interface import read_interface
 from stillshape.graph_tools.portable.layout import CACHE_AXIS, present_name
 
+_SCOPE = "cache"
+_TO_THE_END = 2**31 - 1
+
 
 def trim_cache_outputs(graph: gs.Graph) -> Change:
     """Make each `present` the new tokens' rows, not the whole cache again, and drop outputs that nothing needs."""
     ports = read_interface(graph)
-    build = Builder(graph, "cache")
+    build = Builder(graph, _SCOPE)
     outputs, count = [ports.logits], 0
     for past, present in zip(ports.past, ports.present, strict=True):
         if join := appends_to_cache(past, present):
-            rows = join.inputs[1]
+            # Cut from the joined cache: given the new rows themselves, DeepSparse may return them untransposed.
+            rows = build("Slice", join.outputs[0], build.size(past, [CACHE_AXIS]), [_TO_THE_END], [CACHE_AXIS])
             present.name = build.name(present.name)
             shape = [*past.shape[:CACHE_AXIS], (ports.input_ids.shape or [None])[-1], past.shape[-1]]
             present = build.cast(rows, past.dtype) if present.inputs[0].op == "Cast" else build("Identity", rows)
             present.name, present.dtype, present.shape = present_name(past.name), past.dtype, shape
             count += 1
-        elif not any(join.inputs[1] is tensor for join in _joins(past) for tensor in _operands(present)):
+        elif not _is_trimmed(past, present):
             node = producer(present, through=["Identity", "Cast"])
             raise StillshapeError(
                 f"{present.name} comes from {node.op if node else 'an input'}, not from appending to {past.name}. "
@@ -39,8 +43,11 @@ def appends_to_cache(past: gs.Variable, present: gs.Variable) -> gs.Node | None:
     return next((join for join in _joins(past) if join is node), None)
 
 
-def _operands(tensor: gs.Tensor) -> list[gs.Tensor]:
-    return [operand for node in tensor.inputs for operand in node.inputs]
+def _is_trimmed(past: gs.Variable, present: gs.Variable) -> bool:
+    """`present` is the rows that are appended, or this pass's own cut. Another's cut would be a sliding window."""
+    node = producer(present, through=["Identity", "Cast"])
+    appended = [producer(join.inputs[1], through=["Identity", "Cast"]) for join in _joins(past)]
+    return node is not None and (node.name.startswith(f"{_SCOPE}/Slice") or any(node is rows for rows in appended))
 
 
 def _joins(tensor: gs.Tensor) -> list[gs.Node]:

@@ -31,7 +31,7 @@ def open_engine(folder: ModelFolder, settings: EngineSettings) -> Engine:
     for name in settings.options:
         check_choice("deepsparse engine option", name, ())
     require_available()
-    return PortableEngine(folder, settings, lambda graph: DeepSparseRuntime(graph, settings.threads))
+    return PortableEngine(folder, settings, lambda graph: DeepSparseRuntime(graph, settings.threads), checked=True)
 
 
 class DeepSparseRuntime:

@@ -3,8 +3,10 @@
 import contextlib
 import importlib
 import importlib.util
+import shutil
 import sys
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,7 @@ from stillshape.errors import StillshapeError, check_choice
 from stillshape.folder import ModelFolder
 from stillshape.graph_tools.portable.layout import Lengths, PortableGraph
 from stillshape.graph_tools.portable.stepping import Binding
+from stillshape.graph_tools.source import file_digest
 from stillshape.pipelines.engines.portable import PortableEngine
 from stillshape.pipelines.engines.protocol import Engine, EngineSettings
 
@@ -30,7 +33,9 @@ def open_engine(folder: ModelFolder, settings: EngineSettings) -> Engine:
     for name in settings.options:
         check_choice("openvino engine option", name, _OPTIONS)
     require_available()
-    return PortableEngine(folder, settings, lambda graph: OpenVinoRuntime(graph, settings.threads, settings.options))
+    return PortableEngine(
+        folder, settings, lambda graph: OpenVinoRuntime(graph, settings.threads, settings.options), checked=True
+    )
 
 
 class OpenVinoRuntime:
@@ -45,11 +50,15 @@ class OpenVinoRuntime:
         self._config: dict[str, Any] = {"PERFORMANCE_HINT": "LATENCY", "EXECUTION_MODE_HINT": "ACCURACY"}
         if self._device == "CPU":
             self._config |= {"INFERENCE_NUM_THREADS": threads, "ENABLE_CPU_PINNING": False}
+            # OpenVINO 2026.4 crashes while it fuses one-token attention into a snippet, at some thread counts.
+            self._config["SNIPPETS_MODE"] = "DISABLE"
         if not isinstance(keep := options.get("compiled_cache", True), bool):
             raise StillshapeError(f"compiled_cache must be True or False, not {keep!r}.")
+        self._file = _without_links(graph) if graph.weights.is_symlink() else graph.path
         if keep:
             with contextlib.suppress(OSError):  # without the cache, loading is only slower
-                (folder := cache.entry_path("openvino-compiled", "openvino")).mkdir(parents=True, exist_ok=True)
+                # OpenVINO's own key leaves out external weights, so it would serve those of an earlier export.
+                (folder := cache.entry_path("openvino-compiled", _content(graph))).mkdir(parents=True, exist_ok=True)
                 self._config["CACHE_DIR"] = str(folder)
         self._compiled: dict[Lengths, Any] = {}
 
@@ -59,7 +68,7 @@ class OpenVinoRuntime:
         buffers = {name: np.zeros(port.shape, port.dtype) for name, port in ports.items()}
         with _explained():
             if lengths not in self._compiled:
-                model = self._core.read_model(self._graph.path)
+                model = self._core.read_model(self._file)
                 model.reshape({port: list(inputs[_name(port, inputs)].shape) for port in model.inputs})
                 self._compiled[lengths] = self._core.compile_model(model, self._device, self._config)
             compiled = self._compiled[lengths]
@@ -75,6 +84,20 @@ class OpenVinoRuntime:
 
     def close(self) -> None:
         self._compiled.clear()
+
+
+def _content(graph: PortableGraph) -> list[str]:
+    return [file_digest(graph.path), file_digest(graph.weights)]
+
+
+def _without_links(graph: PortableGraph) -> Path:
+    """OpenVINO refuses weights behind a link, as the Hugging Face cache has them, so it gets a copy."""
+
+    def copy(folder: Path) -> None:
+        for file in graph.path, graph.weights:
+            shutil.copyfile(file, folder / file.name)
+
+    return cache.cached("openvino-copy", _content(graph), copy) / graph.path.name
 
 
 def _name(port: Any, known: Mapping[str, object]) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from stillshape.arrays import Floats
+from stillshape.errors import StillshapeError
 from stillshape.folder import ModelFolder
 from stillshape.graph_tools.portable.layout import (
     DECODE_FILE,
@@ -21,6 +22,7 @@ from stillshape.pipelines.engines.protocol import Capacity, EngineSettings, Segm
 
 _CHUNK_WORTH = 3  # fewer tokens than this are quicker one at a time than in a padded chunk
 _LEAST_ROWS = 64
+_TOLERANCES, _QUANTIZED_TOLERANCE = {"float32": 0.01, "float16": 0.05}, 0.2
 
 
 class Plan:
@@ -45,8 +47,14 @@ class PortableEngine:
     """Slots are the batch rows of decode steps, so a decode step copies no cache. A prompt chunk copies one in."""
 
     def __init__(
-        self, folder: ModelFolder, settings: EngineSettings, open_runtime: Callable[[PortableGraph], Runtime]
+        self,
+        folder: ModelFolder,
+        settings: EngineSettings,
+        open_runtime: Callable[[PortableGraph], Runtime],
+        *,
+        checked: bool = False,
     ) -> None:
+        """`checked` is for runtimes other than the one on which the graph was proved."""
         plan = Plan(folder, settings)
         graph, length, chunk = plan.graph, plan.length, plan.chunk
         self.capacity, slots = plan.capacity, plan.capacity.slots
@@ -56,10 +64,12 @@ class PortableEngine:
             decode = Lengths(length, 1, self._batch)
             self._decodes = [Step(graph, self._runtime, decode) for _ in range(0, slots, self._batch)]
             self._prefill = Step(graph, self._runtime, Lengths(length, chunk)) if chunk > 1 else None
+            self._vocabulary = graph.outputs(decode)[LOGITS].shape[-1]
+            if checked and chunk >= _CHUNK_WORTH:
+                self._check_chunks(_TOLERANCES.get(folder.manifest.precision, _QUANTIZED_TOLERANCE))
         except BaseException:
             self._runtime.close()
             raise
-        self._vocabulary = graph.outputs(decode)[LOGITS].shape[-1]
 
     def step(self, segments: Sequence[Segment]) -> Floats:
         logits = np.empty((sum(segment.logit_rows for segment in segments), self._vocabulary), np.float32)
@@ -85,6 +95,26 @@ class PortableEngine:
     def close(self) -> None:
         self._decodes, self._prefill = [], None
         self._runtime.close()
+
+    def _check_chunks(self, tolerance: float) -> None:
+        """A runtime compiles each set of lengths anew, and may do so wrongly. Then the two graphs disagree."""
+        ids = np.random.default_rng(0).integers(
+            self._vocabulary, size=min(2 * _CHUNK_WORTH, self.capacity.sequence_length)
+        )
+        chunked, single = (
+            np.concatenate(
+                [
+                    self.step([Segment(0, at, part := ids[at : at + size].tolist(), len(part))])
+                    for at in range(0, len(ids), size)
+                ]
+            )
+            for size in (_CHUNK_WORTH, 1)
+        )
+        if (error := (chunked - single).std() / max(single.std(), 1e-30)) > tolerance:
+            raise StillshapeError(
+                f"This engine compiles this graph wrongly: its logits for a prompt chunk and for single tokens differ "
+                f'by {error:.2g} of their spread. Use engine_type="onnxruntime".'
+            )
 
     def _cache(self, slot: int) -> Cache:
         return self._decodes[slot // self._batch].past(slot % self._batch)

@@ -153,7 +153,7 @@ def on_ray(settings: ServiceSettings, replicas: int, address: str | None) -> Bac
             folder = find_folder(settings.model, settings.engine, settings.precision)  # converted once, for all
             choose_settings(folder, settings.sequence_length)
             settings = dataclasses.replace(settings, model=str(folder.path.absolute()))
-            _keep_ray_on_this_machine(stack)
+            keep_ray_on_this_machine(stack)
         elif Path(settings.model).expanduser().exists():
             settings = dataclasses.replace(settings, model=str(Path(settings.model).expanduser().absolute()))
         settings = _connect(stack, settings, replicas, address)
@@ -162,7 +162,7 @@ def on_ray(settings: ServiceSettings, replicas: int, address: str | None) -> Bac
         return Backend(gateway, f"{replicas} replicas, each {description}", gateway.give_up, stack.pop_all().close)
 
 
-def _keep_ray_on_this_machine(stack: contextlib.ExitStack) -> None:
+def keep_ray_on_this_machine(stack: contextlib.ExitStack) -> None:
     """Call before Ray is imported. Whoever reaches Ray's ports can run code, so they open on loopback only."""
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # despite its name, Ray's switch for that on Linux too
     # Even with statistics off, Ray asks the clouds' metadata services where it is, unless this file is in its home.

@@ -1,40 +1,31 @@
 import functools
-import os
-import subprocess
-from pathlib import Path
 
 import pytest
 
 from stillshape.pipelines.engines import native
-from tests.support.operators import run_operator
+from tests.kernels import building
+from tests.support.operators import OTHER_BUILD, run_operator
 
-KERNELS = Path(__file__).parents[2] / "kernels"
 USABLE = native.usable_kernels()
-# Set by the sanitizer test, which runs these tests again on its own build.
-OTHER_BUILD = os.environ.get("STILLSHAPE_TEST_LIBRARY")
-EMULATED = ["avx512", "avx512 without VBMI2"] if "avx2" in USABLE and "avx512" not in USABLE and not OTHER_BUILD else []
+EMULATED = ["avx512 emulated", "avx512 emulated without VBMI2"] if "avx2" in USABLE and not OTHER_BUILD else []
+HOSTED = [pytest.param(name, marks=pytest.mark.full) for name in ("neon under qemu", "portable under ThreadSanitizer")]
 
 
 @pytest.fixture(scope="session")
-def emulated_library(tmp_path_factory):
-    """The library with its AVX-512 path compiled for AVX2. The other paths are left out, to build quickly."""
-    library = tmp_path_factory.mktemp("emulated") / "kernels.so"
-    sources = [path for path in KERNELS.rglob("*.c") if path.stem not in ("avx2", "portable")]
-    flags = ["-O1", "-mavx2", "-mfma", "-mf16c", "-ffp-contract=off", "-Wno-psabi", "-fvisibility=hidden"]
-    flags += ["-Davx2_kernels=avx512_kernels", "-Dportable_kernels=avx512_kernels", "-DUNROLL="]
-    header = Path(__file__).with_name("emulated_avx512.h")
-    command = ["cc", "-shared", "-fPIC", *flags, "-I", KERNELS, "-include", header, *sources, "-o", library, "-lm"]
-    subprocess.run(command, check=True)
-    return library
+def build(tmp_path_factory):
+    return functools.cache(lambda recipe, *arguments: recipe(tmp_path_factory.mktemp("build"), *arguments))
 
 
-@pytest.fixture(scope="module", params=USABLE + EMULATED)
-def run(request):
+@pytest.fixture(scope="module", params=USABLE + EMULATED + HOSTED)
+def run(request, build):
     """run(operator, inputs, attributes), once for each instruction set."""
-    emulated = request.param in EMULATED
-    library = request.getfixturevalue("emulated_library") if emulated else OTHER_BUILD or native.library_path()
+    name, *how = request.param.split()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("STILLSHAPE_ISA", request.param.split()[0])
-        if "without" in request.param:
+        patch.setenv("STILLSHAPE_ISA", name)
+        if "without" in how:
             patch.setenv("STILLSHAPE_TEST_WITHOUT_VBMI2", "1")
-        yield functools.partial(run_operator, library)
+        if "under" in how:
+            yield functools.partial(building.run_in_host, build(building.host_command, name))
+        else:
+            library = build(building.emulated_library) if how else OTHER_BUILD or native.library_path()
+            yield functools.partial(run_operator, library)

@@ -295,3 +295,23 @@ def test_a_failed_install_leaves_nothing_and_destroys_nothing(tmp_path, monkeypa
     with pytest.raises(StillshapeError, match="did not write"):
         deepsparse_install.install(broken)
     assert (home / "thesis.txt").exists()
+
+
+@pytest.mark.parametrize("output", ["present.0.key", "present.1.value", "logits"])
+def test_a_runtime_that_compiles_one_graph_wrongly_is_refused(tiny, monkeypatch, output):
+    from stillshape.pipelines.engines.openvino import OpenVinoRuntime
+
+    bind = OpenVinoRuntime.bind
+
+    def bind_wrongly(runtime, lengths):
+        buffers, run = binding = bind(runtime, lengths)
+
+        def run_and_shuffle():
+            run()
+            buffers[output][:] = np.roll(buffers[output], 1, -1)
+
+        return binding._replace(run=run_and_shuffle) if lengths.tokens > 1 else binding
+
+    monkeypatch.setattr(OpenVinoRuntime, "bind", bind_wrongly)
+    with pytest.raises(StillshapeError, match="compiles this graph wrongly"):
+        open_pipeline(tiny("llama").folder, "openvino", 32)

@@ -45,7 +45,7 @@ def test_a_fault_of_decode_steps_alone_is_seen(tiny, monkeypatch):
 def test_perplexity_and_kl_on_a_text(tiny, tmp_path):
     (folder, model), text = tiny("llama"), "Then the tide came in and the harbour filled. " * 5
     (tmp_path / "text.txt").write_text(text, encoding="utf-16")
-    scores = stillshape.verify(folder, folder, precision="int4", sequence_length=40, text=tmp_path / "text.txt")["text"]
+    scores = stillshape.verify(folder, folder, precision="int4", sequence_length=40, text=tmp_path / "text.txt")
 
     ids, pipe = build_tokenizer().encode(text), stillshape.TextGenerationPipeline(folder, precision="int4")
     windows = [ids[start : start + 40] for start in range(0, len(ids) - 39, 40)]
@@ -65,6 +65,6 @@ def test_what_cannot_be_compared_is_refused(tiny, tmp_path):
     folder = tiny("llama").folder
     with pytest.raises(StillshapeError, match="vocabularies"):
         stillshape.verify(KEPT / "current-llama", folder)
-    (tmp_path / "empty.txt").touch()
+    (tmp_path / "short.txt").write_text("a")
     with pytest.raises(StillshapeError, match="too few"):
-        stillshape.verify(folder, folder, text=tmp_path / "empty.txt")
+        stillshape.verify(folder, folder, text=tmp_path / "short.txt")

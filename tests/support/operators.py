@@ -1,11 +1,16 @@
 """Running one of our operators alone."""
 
+import os
+
 import numpy as np
 import onnxruntime as ort
 from onnx import helper
 
 from stillshape.graph_tools.fused.chain import INPUT_PORTS
 from stillshape.graph_tools.fused.layout import OPERATOR_DOMAIN
+
+# Set by the sanitizer test, which runs other tests again on its own build.
+OTHER_BUILD = os.environ.get("STILLSHAPE_TEST_LIBRARY")
 
 
 def ints(*values):

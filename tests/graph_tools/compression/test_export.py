@@ -65,7 +65,7 @@ def test_bits_is_a_size_limit_that_buys_quality(tmp_path, corpus, unseen):
     losses = []
     for bits in 6.0, None, 7.5:
         out = stillshape.export(folder, tmp_path / "out", calibration=corpus, bits=bits)
-        limit = bits or plain["bits_per_weight"]
+        limit = bits or plain["bits_per_weight"] + 2 * 2048 * 96 / plain["parameters"]  # as with an 8-bit head
         assert limit - 0.3 < stillshape.inspect(out)["bits_per_weight"] <= limit
         losses.append(divergence(out, model, unseen))
     assert losses == sorted(losses, reverse=True)

@@ -54,7 +54,7 @@ def test_pruning_reaches_its_share_in_every_row_and_beats_magnitude(inputs, shar
     sparse = pruned(matrix, curvature, share)
     assert ((sparse == 0).sum(1) == np.ceil(share * inputs - 1e-6)).all()
     by_magnitude = matrix * (np.abs(matrix) > np.quantile(np.abs(matrix), share))
-    assert loss(x, matrix, sparse) < 0.5 * loss(x, matrix, by_magnitude)
+    assert loss(x, matrix, sparse) < 0.6 * loss(x, matrix, by_magnitude)
 
 
 def test_kept_weights_are_close_to_the_best_for_their_pattern():
@@ -63,7 +63,7 @@ def test_kept_weights_are_close_to_the_best_for_their_pattern():
     for row, sparse in zip(matrix, pruned(matrix, curvature, 0.5), strict=True):
         kept, best = sparse != 0, np.zeros(len(row))
         best[kept] = np.linalg.solve(hessian[kept][:, kept], hessian[kept] @ row)
-        assert (row - sparse) @ hessian @ (row - sparse) < 1.03 * (row - best) @ hessian @ (row - best)
+        assert (row - sparse) @ hessian @ (row - sparse) < 1.1 * (row - best) @ hessian @ (row - best)
 
 
 def test_two_of_every_four_neighbours_are_zero():

@@ -13,7 +13,8 @@ from stillshape.graph_tools.passes import position_offsets
 from stillshape.graph_tools.portable import rewriting
 from tests.support.exports import ENGINES, KEPT, SAMPLES, assert_expected, cases_of, copy_sample, open_pipeline
 
-LEGACY = [name for name in SAMPLES if name.startswith("legacy") and name != "legacy-opt"]
+# The other two count positions from the mask, so they are right as they are, a token at a time.
+LEGACY = [name for name in SAMPLES if name.startswith("legacy") and name != "legacy-opt" and "patched" not in name]
 
 
 def edit_config(folder, **changes):
@@ -212,7 +213,7 @@ def test_bad_lengths_are_refused(options, cause, tmp_path):
         stillshape.rewrite(KEPT / "current-llama", tmp_path / "out", **options)
 
 
-@pytest.mark.parametrize("options", [{}, {"size_threshold": 0, "convert_attribute": True}])
+@pytest.mark.parametrize("options", [{}, {"size_threshold": 200, "convert_attribute": True}])
 def test_external_data_and_the_source_left_alone(options, tmp_path):
     folder = with_external_data(tmp_path, **options)
 

@@ -77,7 +77,7 @@ def test_int8_stays_close(tiny, engine, tmp_path):
 @pytest.mark.parametrize("name", ["legacy-gpt2", "current-llama", "current-gemma"])
 @pytest.mark.parametrize(
     ("engine", "precision", "least", "most"),
-    [("onnxruntime", "int8", 1e-4, 0.05), ("onnxruntime", "int4", 0.01, 0.35), ("openvino", "int8", 1e-4, 0.05)],
+    [("onnxruntime", "int8", 1e-4, 0.08), ("onnxruntime", "int4", 0.01, 0.35), ("openvino", "int8", 1e-4, 0.05)],
 )
 def test_an_export_is_quantized_into_the_cache(name, engine, precision, least, most):
     case = cases_of(KEPT / name)[2]

@@ -1,0 +1,101 @@
+"""generate, chat, export and inspect, as processes."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+import stillshape
+from tests.support.exports import run_stillshape
+
+PROMPT = "an old 🦉\non two lines"
+SHORT = "--max-new-tokens", 12
+
+
+@pytest.fixture(scope="module")
+def folder(tiny, tmp_path_factory):
+    out = tmp_path_factory.mktemp("cli") / "model"
+    assert run_stillshape("export", tiny("llama").folder, out, "--precision", "int4").stdout.startswith("Wrote")
+    return out
+
+
+@pytest.fixture(scope="module")
+def pipe(folder):
+    return stillshape.TextGenerationPipeline(folder, max_new_tokens=12)
+
+
+def generated_ids(*arguments, **options):
+    done = run_stillshape("generate", *arguments, *SHORT, "--json", **options)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)["token_ids"]
+
+
+@pytest.mark.parametrize(
+    "locale", [{}, {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}], ids=["usual", "C"]
+)
+def test_the_text_goes_to_stdout_and_the_figures_to_stderr(folder, pipe, locale):
+    command = [sys.executable, "-m", "stillshape", "generate", folder, PROMPT, "--max-new-tokens=12", "--stats"]
+    done = subprocess.run(command, capture_output=True, env=os.environ | locale)
+    assert done.stdout.decode() == pipe(PROMPT).generations[0].text + "\n"
+    assert re.search(rb"load [\d.]+ s, prompt \d+ tokens at [\d.]+ tokens/s, generation 12 tokens at", done.stderr)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_prompt_files_as_people_save_them(folder, pipe, tmp_path, encoding):
+    file, expected = tmp_path / "prompt.txt", pipe(PROMPT).generations[0].token_ids
+    file.write_text(PROMPT + "\n", encoding, newline="\r\n")
+    assert generated_ids(folder, "--prompt-file", file) == expected
+    with file.open() as given:
+        assert generated_ids(folder, stdin=given) == expected
+
+
+def test_sampling_flags_are_the_librarys_options(folder, pipe):
+    expected = pipe("a", deterministic=False, sampling_temperature=1.5, top_k=9, seed=4).generations[0].token_ids
+    assert generated_ids(folder, "a", "--temperature", 1.5, "--top-k", 9, "--seed", 4) == expected
+
+
+def test_chat_keeps_its_history_until_it_is_reset(folder, pipe):
+    def reply(*turns):
+        roles = ["user", "assistant"] * 2
+        return pipe.chat([{"role": r, "content": c} for r, c in zip(roles, turns, strict=False)]).generations[0].text
+
+    command = [sys.executable, "-m", "stillshape", "chat", folder, "--max-new-tokens=12"]
+    done = subprocess.run(command, input=b"one\ntwo\n/reset\ntwo\n/exit\nnever\n", capture_output=True)
+    assert done.stdout.decode() == "\n".join([reply("one"), reply("one", reply("one"), "two"), reply("two"), ""])
+
+
+def test_a_closed_pipe_ends_quietly(folder):
+    reading, writing = os.pipe()
+    os.close(reading)
+    done = subprocess.run([sys.executable, "-m", "stillshape", "generate", folder, "a"], stdout=writing, stderr=-1)
+    os.close(writing)
+    assert done.stderr == b""
+
+
+def test_inspect(folder):
+    report = json.loads(run_stillshape("inspect", folder, "--sequence-length", 64, "--slots", 3, "--json").stdout)
+    assert report["weights_bytes"] == (folder / "weights.bin").stat().st_size
+    assert report["memory_bytes"] == report["weights_bytes"] + report["cache_bytes"]
+    assert {"name": "cache", "dtype": "uint8", "shape": [2, 3, 2, 64, 72]} in report["inputs"]
+    assert re.search(
+        rf"precision +int4\n.*kernel +{report['kernel']}\n", run_stillshape("inspect", folder).stdout, re.S
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([""], "prompt is empty"),
+        (["a " * 400], "sequence_length is 320"),
+        (["a", "--top-p", "0.5"], "--temperature"),
+        (["a", "--precision", "int8"], "was exported as int4"),
+        (["--prompt-file", "absent.txt"], "Cannot read absent.txt"),
+    ],
+)
+def test_a_refusal_is_one_line(folder, arguments, message):
+    done = run_stillshape("generate", folder, *arguments)
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1)
+    assert message in done.stderr

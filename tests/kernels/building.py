@@ -1,0 +1,69 @@
+"""Other builds of the kernels: emulated, cross-compiled and sanitized."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+from onnx import helper
+
+from stillshape.graph_tools.fused.chain import INPUT_PORTS
+
+ROOT = Path(__file__).parents[2]
+KERNELS = ROOT / "kernels"
+AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mpopcnt"]
+
+
+def require_program(name):
+    return shutil.which(name) or pytest.skip(f"needs {name}")
+
+
+def compile_kernels(target, *flags, compiler="cc", without=()):
+    """`without` names instruction sets whose tables the flags point elsewhere."""
+    sources = [path for path in KERNELS.rglob("*.c") if path.stem not in without]
+    command = [require_program(compiler), "-O1", "-ffp-contract=off", "-fvisibility=hidden", "-I", KERNELS, *flags]
+    subprocess.run([*command, *sources, "-o", target, "-lm"], check=True)
+    return target
+
+
+def emulated_library(folder, *flags):
+    """The AVX-512 paths compiled for AVX2. The other paths are left out, to build quickly."""
+    aliases = ["-Davx2_kernels=avx512_kernels", "-Dportable_kernels=avx512_kernels", "-DUNROLL="]
+    emulation = [*AVX2, "-Wno-psabi", "-include", Path(__file__).with_name("emulated_avx512.h"), *aliases]
+    return compile_kernels(folder / "kernels.so", "-shared", "-fPIC", *emulation, *flags, without=("avx2", "portable"))
+
+
+def host_command(folder, kind):
+    """A program that runs one operator: on Arm under qemu, or here under ThreadSanitizer."""
+    host = [Path(__file__).with_name("host.c"), "-pthread", "-Wno-unused-result"]
+    if kind == "neon":
+        flags = [*host, "-O3", "-static", "-march=armv8.2-a+dotprod"]
+        return [
+            require_program("qemu-aarch64"),
+            compile_kernels(folder / "host", *flags, compiler="aarch64-linux-gnu-gcc"),
+        ]
+    vector = ("avx2", "avx512", "avx512_vbmi2")
+    flags = [*host, "-fsanitize=thread", "-DUNROLL=", *(f"-D{name}_kernels=portable_kernels" for name in vector)]
+    # Without -R, older sanitizers fail under the address randomization of newer kernels.
+    return [require_program("setarch"), "-R", compile_kernels(folder / "host", *flags, without=vector)]
+
+
+def run_in_host(command, operator, inputs, attributes=None, *, threads=1, in_place=True):
+    """As `tests.support.operators.run_operator`. host.c gives the format."""
+    attributes, arrays = attributes or {}, [inputs.get(port) for port in INPUT_PORTS[operator].split()]
+    lines = [f"{operator} {threads} {in_place:d} {len(attributes)} {len(arrays)}\n"]
+    lines += [f"{name} {type(value).__name__[0]} {value}\n" for name, value in attributes.items()]
+    request = "".join(lines).encode()
+    for array in arrays:
+        head = (0, 0) if array is None else (helper.np_dtype_to_tensor_dtype(array.dtype), array.ndim, *array.shape)
+        request += f"{' '.join(map(str, head))}\n".encode() + (b"" if array is None else array.tobytes())
+    done = subprocess.run(command, input=request, capture_output=True)
+    if done.returncode:
+        raise RuntimeError(done.stderr.decode())
+    head, _, data = done.stdout.partition(b"\n")
+    shape = tuple(map(int, head.split()[1:]))
+    y = np.ndarray(shape, np.float32, data)
+    if "cache" in inputs:
+        inputs["cache"][:] = np.ndarray(inputs["cache"].shape, np.uint8, data, y.nbytes)
+    return y

@@ -1,0 +1,57 @@
+"""A token's logits depend on its own sequence only: bit for bit, in every precision."""
+
+import numpy as np
+import pytest
+
+from stillshape import TextGenerationPipeline
+from stillshape.folder import PRECISIONS
+from tests.support.tiny import VOCABULARY, random_ids
+
+EVERY_LOGIT = {"logprobs": VOCABULARY, "num_tokens_to_generate": 14}
+ALONE = {"num_threads": 1, "slots": 1, "speculate": False, "reuse_prefix": False}
+
+
+def answers(pipe, prompts, **options):
+    return [(each.token_ids, each.logprobs) for each in pipe(prompts, **EVERY_LOGIT | options).generations]
+
+
+@pytest.fixture(
+    scope="module", params=[(name, each) for name in ("mistral", "opt-350m") for each in PRECISIONS], ids=str
+)
+def load(request, tiny):
+    name, precision = request.param
+    return lambda **options: TextGenerationPipeline(tiny(name).folder, precision=precision, **ALONE | options)
+
+
+def test_chunks_threads_and_lengths(load):
+    ids = random_ids(150)
+    expected = load().logits(ids)
+    for chunk, threads, length in (1, 2, 150), (2, 5, 151), (3, 3, 320), (17, 2, 200), (133, 8, 160):
+        pipe = load(num_threads=threads, sequence_length=length, engine_options={"chunk_length": chunk})
+        assert np.array_equal(pipe.logits(ids), expected)
+
+
+@pytest.mark.parametrize("sampling", [{}, {"deterministic": False, "seed": 3, "top_k": 2}], ids=["greedy", "seeded"])
+def test_batches_reuse_and_drafts(load, sampling):
+    opening = random_ids(70)
+    prompts = [opening + random_ids(count, count) for count in (0, 1, 40, 90)] + [[5], opening[:33], [7, 8, 9] * 9]
+    expected = answers(load(), prompts, **sampling)
+    pipe = load(num_threads=2, slots=3, speculate=True, reuse_prefix=True)
+    assert answers(pipe, prompts, **sampling) == expected
+    assert answers(pipe, prompts[::-1], **sampling) == expected[::-1]
+    assert pipe(prompts[0], max_new_tokens=1).generations[0].timings.cached_tokens == len(opening) - 1
+
+
+def test_drafts_save_steps_when_they_hit_and_change_nothing_when_they_miss(load):
+    pipe, steps = load(speculate=True), []
+    engine = pipe._loop._engine
+    run = engine.step
+    engine.step = lambda segments: steps.append(len(segments[0].token_ids)) or run(segments)
+    two_tokens = {"logit_bias": {7: 100, 8: 100}, "num_tokens_to_generate": 80, "deterministic": False, "seed": 0}
+    for options, most_steps in ({"logit_bias": {7: 100}}, 20), ({"sampling_temperature": 9}, 80):
+        steps.clear()
+        assert answers(pipe, [[7, 8, 7]], **two_tokens | options) == answers(
+            load(), [[7, 8, 7]], **two_tokens | options
+        )
+        assert len(steps) <= most_steps and max(steps[1:]) > 1
+    assert sum(steps[1:]) > 79  # more rows were run than were kept

@@ -1,0 +1,93 @@
+"""Replicas on a local Ray cluster."""
+
+import ipaddress
+import json
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from stillshape.server.replicas import routing_key
+from tests.server.harness import CHAT, COMPLETIONS, PATIENCE, as_command, finish, wait_until
+
+CLUSTER = """
+import contextlib, os, sys
+from stillshape.server.replicas import keep_ray_on_this_machine
+with contextlib.ExitStack() as stack:
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    keep_ray_on_this_machine(stack)
+    import ray
+    print(ray.init("local", num_cpus=2, include_dashboard=False, object_store_memory=1 << 28)["address"], flush=True)
+    sys.stdin.read()
+"""
+
+
+def turns(topic):
+    first = [{"role": "user", "content": f"{topic} " * 12}]
+    return first, [*first, {"role": "assistant", "content": "Yes"}, {"role": "user", "content": "More"}]
+
+
+def test_every_turn_of_a_conversation_has_one_key():
+
+    keys = [[routing_key(json.dumps({"messages": turn}).encode()) for turn in turns(topic)] for topic in "ab"]
+    assert keys[0][0] == keys[0][1] != keys[1][0] == keys[1][1]
+    assert {routing_key(body) for body in (b"{", b"[]", b'{"messages": [1]}', b'{"prompt": 1}')} == {None}
+
+
+def busy_slots(api):
+    return {sample.labels["replica"]: sample.value for sample in api.samples("stillshape_slots_busy")}
+
+
+@pytest.mark.full
+def test_two_replicas_share_conversations_and_survive_a_kill(tiny, pipe, tmp_path):
+    flags = "--replicas", "2", "--precision", "float32", "--slots", "2"
+    with as_command(tmp_path / "log", tiny("llama").folder, *flags, key="sesame") as api:
+        family = [server := psutil.Process(api.process.pid), *server.children(recursive=True)]
+        for connection in (each for process in family for each in process.net_connections()):
+            address = ipaddress.ip_address(connection.laddr.ip)
+            assert (getattr(address, "ipv4_mapped", None) or address).is_loopback, connection
+        assert api.call("/v1/models", headers={}).status == 401
+
+        for topic in "abcdefghijkl":
+            first, second = (api.call(CHAT, {"messages": m, "max_tokens": 4, "temperature": 0}) for m in turns(topic))
+            assert second.json["usage"]["prompt_tokens_details"]["cached_tokens"] >= 30
+            expected = pipe.chat(turns(topic)[0], max_new_tokens=4).generations[0].text
+            assert first.json["choices"][0]["message"]["content"] == expected
+        assert all(sample.value for sample in api.samples("stillshape_generated_tokens_total"))
+
+        # Both replicas get long streams.
+        body = {"max_tokens": 300, "n": 16, "ignore_eos": True, "stream": True}
+        streams = [api.open(COMPLETIONS, body | {"prompt": [topic] * 2}) for topic in "abcdef"]
+        wait_until(lambda: all(busy := busy_slots(api).values()) and len(busy) == 2)
+        replicas = [
+            process for process in server.children(recursive=True) if "ServeReplica" in " ".join(process.cmdline())
+        ]
+        before = set(busy_slots(api))
+        replicas[0].kill()
+        endings = [finish(stream) for stream in streams]
+        whole = [answer.status == 200 and answer.events[-1] == "[DONE]" for answer in endings]
+        assert any(whole) and not all(whole)
+        assert all(
+            done or answer.status == 429 or "replica has stopped" in answer.text
+            for done, answer in zip(whole, endings, strict=True)
+        )
+        assert {api.call(COMPLETIONS, {"prompt": topic}).status for topic in "abcdefgh"} == {200}
+        wait_until(lambda: len(set(busy_slots(api)) | before) == 3)
+        family += server.children(recursive=True)
+    assert api.process.returncode == 0
+    wait_until(lambda: not [each for each in family if each.is_running() and each.status() != psutil.STATUS_ZOMBIE])
+
+
+@pytest.mark.full
+def test_a_cluster_that_is_already_running_is_used_and_left_running(tiny, tmp_path):
+    with subprocess.Popen(
+        [sys.executable, "-c", CLUSTER], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as head:
+        flags = "--ray-address", head.stdout.readline().strip(), "--replicas", "2"
+        loopback = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+        with as_command(tmp_path / "log", tiny("llama").folder, *flags, environment=loopback) as api:
+            assert api.call(COMPLETIONS, {"prompt": "a"}).status == 200
+            assert len(busy_slots(api)) == 2
+        assert head.poll() is None
+        head.communicate(timeout=PATIENCE)

@@ -1,0 +1,104 @@
+"""A damaged folder gives an error or numbers, and never a crash. Checksums are made to fit, to reach the kernels."""
+
+import json
+import os
+import random
+import shutil
+from pathlib import Path
+
+import onnx
+import pytest
+
+from stillshape import StillshapeError, TextGenerationPipeline
+from stillshape.graph_tools.fused.layout import checksum
+from stillshape.pipelines.engines import native
+from tests.support.operators import OTHER_BUILD
+
+KEPT = Path(__file__).parent / "data" / "fused-format-1"
+MUTATIONS = int(os.environ.get("STILLSHAPE_TEST_MUTATIONS", 200))
+WORDS = ["float32", "int8", "int5", "sparse_int8", "sparse_int4", "layer", "none", "Norm", "Pick", "Attention", ""]
+
+
+def other_number(chance, value):
+    return chance.choice([0, 1, -1, value + 1, value - 1, value * 2, value + 16, chance.randrange(40), 2**24, 2**40])
+
+
+def mutate_graph(chance, folder, manifest):
+    model = onnx.load(folder / "model.onnx", load_external_data=False)
+    attributes, tensors = model.graph.node[0].attribute, model.graph.initializer
+    attribute, tensor, kind = chance.choice(attributes), chance.choice(tensors), chance.random()
+    if kind < 0.1:
+        attributes.remove(attribute)
+    elif kind < 0.2 and tensor.external_data:
+        entry = chance.choice(tensor.external_data[1:])
+        entry.value = str(other_number(chance, int(entry.value)))
+    elif attribute.type == attribute.STRING:
+        attribute.s = chance.choice(WORDS).encode()
+    elif attribute.type == attribute.INT:
+        attribute.i = other_number(chance, attribute.i)
+    else:
+        attribute.f = chance.choice([0, -1, 1e38, float("nan")])
+    (folder / "model.onnx").write_bytes(graph := model.SerializeToString())
+    manifest["details"]["graph"]["checksum"] = checksum(graph)
+
+
+def mutate_weights(chance, folder, manifest):
+    data = bytearray((folder / "weights.bin").read_bytes())
+    tensor = chance.choice(list(manifest["details"]["tensors"].values()))
+    at = tensor["offset"] + chance.randrange(min(tensor["length"], chance.choice([64, 300, 10**6])))
+    for index in range(at, min(at + chance.choice([1, 8, 600]), len(data))):
+        data[index] = chance.choice([0, 255, chance.randrange(256)])
+    (folder / "weights.bin").write_bytes(data)
+
+
+def mutate_manifest(chance, folder, manifest):
+    details = manifest["details"]
+    tensor = chance.choice(list(details["tensors"].values()))
+    node = chance.choice([manifest, details["architecture"], details["architecture"], tensor, details["tensors"]])
+    key = chance.choice([key for key in node if key != "details"])
+    if type(node[key]) is int and chance.random() < 0.7:
+        node[key] = other_number(chance, node[key])
+    elif chance.random() < 0.2:
+        del node[key]
+    else:
+        node[key] = chance.choice([None, True, [], [10**6], [3, 3], {}, 1.5, chance.choice(WORDS)])
+    details["checksum"] = checksum([details["architecture"], details["tensors"]])
+    if chance.random() < 0.5:
+        (folder / "model.onnx").unlink()
+
+
+@pytest.mark.parametrize("mutate", [mutate_graph, mutate_weights, mutate_manifest])
+def test_mutations_give_errors_only(mutate, tmp_path, monkeypatch):
+    if OTHER_BUILD:
+        native.usable_kernels()
+        monkeypatch.setattr(native, "library_path", lambda: OTHER_BUILD)
+    sources, refused = sorted(path.parent for path in KEPT.glob("*/stillshape.json")), 0
+    for seed in range(MUTATIONS):
+        chance = random.Random(seed)
+        folder = shutil.copytree(chance.choice(sources), tmp_path / str(seed))
+        manifest = json.loads((folder / "stillshape.json").read_text())
+        mutate(chance, folder, manifest)
+        (folder / "stillshape.json").write_text(json.dumps(manifest))
+        try:
+            with TextGenerationPipeline(folder, sequence_length=40, num_threads=1 + seed % 2, slots=2) as pipe:
+                pipe([[1] * 20, [2]], num_tokens_to_generate=3, logprobs=1)
+        except StillshapeError:
+            refused += 1
+        shutil.rmtree(folder)
+    assert MUTATIONS / 20 < refused < MUTATIONS
+
+
+@pytest.mark.parametrize("name", ["stillshape.json", "model.onnx", "weights.bin", "tokenizer.json"])
+def test_a_truncated_file_is_named(tmp_path, name):
+    folder = shutil.copytree(KEPT / "int8", tmp_path / "model")
+    for size in (folder / name).stat().st_size - 9, 0:
+        os.truncate(folder / name, size)
+        with pytest.raises(StillshapeError, match=f"{name} is truncated"):
+            TextGenerationPipeline(folder)
+
+
+def test_an_edited_manifest_is_not_trusted(tmp_path):
+    manifest = shutil.copytree(KEPT / "int4", tmp_path / "model") / "stillshape.json"
+    manifest.write_text(manifest.read_text().replace('"silu"', '"gelu"'))
+    with pytest.raises(StillshapeError, match="checksum does not match"):
+        TextGenerationPipeline(manifest.parent)
