@@ -1,4 +1,4 @@
-"""A rewritten ONNX export on each engine, against optimum's own runtime on the original.
+"""A rewritten ONNX export on each engine, against optimum's own runtime on the original, into docs/engines.md.
 
 Usage: python -m benchmarks.portable [--model ID] [--engines onnxruntime,openvino,deepsparse]
 """
@@ -10,11 +10,11 @@ from statistics import median
 
 import stillshape
 from benchmarks import machine
-from benchmarks.cache import CACHE, built, environment, run
+from benchmarks.cache import CACHE, CHECKOUT, built, environment, run
 from benchmarks.contender import Contender
 from benchmarks.models import checkpoint
 from benchmarks.peers.optimum import REQUIREMENTS
-from benchmarks.report import table
+from benchmarks.report import replace_results, table
 from benchmarks.targets import ratio
 from benchmarks.timing import Workload, fastest, race
 
@@ -52,7 +52,7 @@ def main() -> None:
     parser.add_argument("--model", default="openai-community/gpt2")
     parser.add_argument("--engines", default="onnxruntime,openvino,deepsparse")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
 
     entrants = contenders(arguments.model, arguments.engines.split(","))
@@ -63,8 +63,9 @@ def main() -> None:
         [row["label"], f"{median(row['prefill']):.0f}", f"{median(row['decode']):.1f}", f"{leads[row['label']]:.2f}"]
         for row in rows
     ]
-    print(f"{arguments.model}, {arguments.threads} threads of {machine.cpu()}, tokens a second\n")
-    print(table(["", "prefill", "decode", "decode, times optimum's"], cells))
+    heading = f"{arguments.model} with {arguments.threads} threads on {machine.cpu()}, rounds: {arguments.rounds}."
+    results = table(["", "Prefill, tokens/s", "Decode, tokens/s", "Decode, times optimum's"], cells)
+    replace_results(CHECKOUT / "docs" / "engines.md", "python -m benchmarks.portable", f"{heading}\n\n{results}")
     if missed := [label for label, target in TARGETS.items() if leads.get(label, target) < target]:
         sys.exit(f"Below target: {', '.join(missed)}")
 

@@ -112,7 +112,7 @@ def _footprint(results: ByPrecision) -> str:
     return table(["", "Load, with imports", "Private memory after 256 + 64 tokens", "Export", "Export peak"], rows)
 
 
-def _checks(scenario: str, results: ByPrecision) -> str:
+def checks_table(by_precision: dict[str, list[targets.Check]]) -> str:
     rows = [
         [
             f"{precision} {check.what}",
@@ -120,8 +120,8 @@ def _checks(scenario: str, results: ByPrecision) -> str:
             ("at most " if check.at_most else "at least ") + check.style.format(check.target),
             "met" if check.met else "**missed**",
         ]
-        for precision, result in results.items()
-        for check in targets.checks(scenario, precision, result)
+        for precision, checks in by_precision.items()
+        for check in checks
     ]
     return table(["Stillshape", "Measured", "Target", ""], rows) if rows else ""
 
@@ -131,7 +131,8 @@ def section(scenario: str, results: ByPrecision, kl: dict[str, float] | None = N
     body = special[scenario](results) if scenario in special else _race(results, kl or {})
     rounds = " and ".join(dict.fromkeys(str(result["rounds"]) for result in results.values()))
     command = f"`make bench ARGS={scenario}`" + ("." if scenario == "quality" else f", rounds: {rounds}.")
-    parts = [f"### {TITLES[scenario]}", command, body, _checks(scenario, results)]
+    checks = {precision: targets.checks(scenario, precision, result) for precision, result in results.items()}
+    parts = [f"### {TITLES[scenario]}", command, body, checks_table(checks)]
     return "\n\n".join(filter(None, parts)) + "\n"
 
 

@@ -7,6 +7,7 @@ import hashlib
 import json
 import logging
 import os
+import secrets
 import site
 import tempfile
 from collections.abc import AsyncIterator, Iterable
@@ -164,6 +165,8 @@ def on_ray(settings: ServiceSettings, replicas: int, address: str | None) -> Bac
 
 def keep_ray_on_this_machine(stack: contextlib.ExitStack) -> None:
     """Call before Ray is imported. Whoever reaches Ray's ports can run code, so they open on loopback only."""
+    # Each replica has one port that Ray Serve opens on every interface. It needs this token.
+    os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # despite its name, Ray's switch for that on Linux too
     # Even with statistics off, Ray asks the clouds' metadata services where it is, unless this file is in its home.
     home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="stillshape-")))
@@ -207,8 +210,7 @@ def _deploy(stack: contextlib.ExitStack, settings: ServiceSettings, replicas: in
         Replica,
         num_replicas=replicas,
         ray_actor_options={"num_cpus": settings.threads},
-        max_ongoing_requests=(settings.slots or _USUAL_SLOTS)
-        + settings.queue,  # beyond this, the next replica takes it
+        max_ongoing_requests=(settings.slots or _USUAL_SLOTS) + settings.queue,  # then the next replica takes it
         max_queued_requests=max(settings.queue, replicas * _USUAL_SLOTS),
         request_router_config=RequestRouterConfig(request_router_class=_ROUTER),
         health_check_period_s=2,

@@ -151,6 +151,6 @@ def test_the_page_shows_model_text_as_text(serve, tmp_path):
         page.fill("#text", "Hello")
         page.keyboard.press("Enter")
         expect(page.locator(".assistant")).to_have_text(markup)
-        expect(page.locator("#status")).to_contain_text("tokens a second")
+        expect(page.locator("#status")).to_contain_text("tokens/s")
         assert page.locator("#log img, #log b").count() == 0
         assert all(url.startswith(api.url) for url in requested)

@@ -18,7 +18,8 @@ with contextlib.ExitStack() as stack:
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     keep_ray_on_this_machine(stack)
     import ray
-    print(ray.init("local", num_cpus=2, include_dashboard=False, object_store_memory=1 << 28)["address"], flush=True)
+    cluster = ray.init("local", num_cpus=2, include_dashboard=False, object_store_memory=1 << 28)
+    print(cluster.address_info["address"], os.environ["RAY_AUTH_TOKEN"], flush=True)
     sys.stdin.read()
 """
 
@@ -35,6 +36,17 @@ def test_every_turn_of_a_conversation_has_one_key():
     assert {routing_key(body) for body in (b"{", b"[]", b'{"messages": [1]}', b'{"prompt": 1}')} == {None}
 
 
+def assert_closed_to_strangers(process):
+    import grpc
+
+    for host, port in (each.laddr for each in process.net_connections()):
+        address = ipaddress.ip_address(host)
+        if not (getattr(address, "ipv4_mapped", None) or address).is_loopback:
+            with grpc.insecure_channel(f"127.0.0.1:{port}") as channel, pytest.raises(grpc.RpcError) as refusal:
+                channel.unary_unary("/ray.serve.ASGIService/HandleRequest")(b"", timeout=PATIENCE)
+            assert refusal.value.code() == grpc.StatusCode.UNAUTHENTICATED
+
+
 def busy_slots(api):
     return {sample.labels["replica"]: sample.value for sample in api.samples("stillshape_slots_busy")}
 
@@ -44,14 +56,13 @@ def test_two_replicas_share_conversations_and_survive_a_kill(tiny, pipe, tmp_pat
     flags = "--replicas", "2", "--precision", "float32", "--slots", "2"
     with as_command(tmp_path / "log", tiny("llama").folder, *flags, key="sesame") as api:
         family = [server := psutil.Process(api.process.pid), *server.children(recursive=True)]
-        for connection in (each for process in family for each in process.net_connections()):
-            address = ipaddress.ip_address(connection.laddr.ip)
-            assert (getattr(address, "ipv4_mapped", None) or address).is_loopback, connection
+        for process in family:
+            assert_closed_to_strangers(process)
         assert api.call("/v1/models", headers={}).status == 401
 
         for topic in "abcdefghijkl":
             first, second = (api.call(CHAT, {"messages": m, "max_tokens": 4, "temperature": 0}) for m in turns(topic))
-            assert second.json["usage"]["prompt_tokens_details"]["cached_tokens"] >= 30
+            assert second.json["usage"]["prompt_tokens_details"]["cached_tokens"] >= first.json["usage"]["prompt_tokens"]
             expected = pipe.chat(turns(topic)[0], max_new_tokens=4).generations[0].text
             assert first.json["choices"][0]["message"]["content"] == expected
         assert all(sample.value for sample in api.samples("stillshape_generated_tokens_total"))
@@ -84,9 +95,10 @@ def test_a_cluster_that_is_already_running_is_used_and_left_running(tiny, tmp_pa
     with subprocess.Popen(
         [sys.executable, "-c", CLUSTER], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     ) as head:
-        flags = "--ray-address", head.stdout.readline().strip(), "--replicas", "2"
-        loopback = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-        with as_command(tmp_path / "log", tiny("llama").folder, *flags, environment=loopback) as api:
+        address, token = head.stdout.readline().split()
+        flags = "--ray-address", address, "--replicas", "2"
+        access = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token}
+        with as_command(tmp_path / "log", tiny("llama").folder, *flags, environment=access) as api:
             assert api.call(COMPLETIONS, {"prompt": "a"}).status == 200
             assert len(busy_slots(api)) == 2
         assert head.poll() is None
