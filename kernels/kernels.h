@@ -105,10 +105,10 @@ INLINE size_t position_bytes(size_t head_size, bool quantized) {
 
 typedef struct {
   const char *name;
-  size_t task_panels; /* a matrix takes divide_up(panels, task_panels) calls of `multiply` */
+  size_t task_panels; /* a matrix is divide_up(panels, task_panels) tasks */
   void (*normalize)(const Norm *, const float *x, float *y, size_t width);
   void (*prepare)(const Linear *, size_t row);
-  void (*multiply)(const Linear *, size_t task);
+  void (*multiply)(const Linear *, size_t first_task, size_t end_task);
   void (*store)(const Attention *, size_t row, size_t kv_head);
   /* Queries are numbered row * group + head in the group. These share a slot and have consecutive positions. */
   void (*attend)(const Attention *, size_t first_query, size_t queries, size_t kv_head);

@@ -29,15 +29,24 @@ INLINE size_t first_visible(const Attention *job, size_t position) {
 
 INLINE int vectors_at_once(const int Q) { return MANY_REGISTERS || Q <= 3 ? MOST_WIDE : 2; }
 
-/* For each `bytes` that are read of one span, as many of the next are prefetched. */
-INLINE void fetch_ahead(uintptr_t *ahead, const size_t bytes) {
-  UNROLL for (size_t line = 0; line < bytes; line += LINE) prefetch(*ahead + line);
-  *ahead += bytes;
+/* Few queries wait for memory. So scoring a span prefetches its values, and gathering them the next span's keys. */
+INLINE bool prefetches(const int Q) { return Q < MOST_QUERIES; }
+
+/* sums[q][w] += cached[w] * query q's own `factor`, which is given in the first query. The fewer of the two kinds stay
+ * loaded, or 16 registers would not suffice. */
+INLINE void accumulate(Floats sums[][MOST_WIDE], const float *factor, const uint8_t *const cached[], size_t index,
+                       const int Q, const int W, const bool quantized) {
+  UNROLL for (int outer = 0; outer < (Q < W ? W : Q); outer++)
+    UNROLL for (int inner = 0; inner < (Q < W ? Q : W); inner++) {
+      const int q = Q < W ? inner : outer, w = Q < W ? outer : inner;
+      const float own = *(const float *)((const uint8_t *)factor + q * sizeof(Query));
+      sums[q][w] = multiply_add(load_cached(cached[w], index, quantized), splat(own), sums[q][w]);
+    }
 }
 
 /* weights[position - span] = query . key, for the positions from `from` (a page's start) up to `to`. */
 INLINE void score(const CachedHead *head, Query *queries, size_t size, size_t span, size_t from, size_t to,
-                  uintptr_t *ahead, const int Q, const bool quantized) {
+                  const int Q, const bool quantized) {
   const int W = vectors_at_once(Q);
   for (size_t position = from; position < to; position += W * LANES) {
     const uint8_t *keys[MOST_WIDE];
@@ -45,14 +54,12 @@ INLINE void score(const CachedHead *head, Query *queries, size_t size, size_t sp
     UNROLL for (int w = 0; w < W; w++) {
       keys[w] = page_of(head, smaller(position + w * LANES, to - 1)) + (position + w * LANES) % PAGE * (quantized ? 2 : 4);
       UNROLL for (int q = 0; q < Q; q++) scores[q][w] = (Floats){0};
+      if (quantized && prefetches(Q) && w * LANES % PAGE == 0) prefetch_range((uintptr_t)keys[w] + head->scales_at, 8 * PAGE);
     }
     for (size_t i = 0; i < size; i++) {
-      Floats key[MOST_WIDE];
-      if (ahead) fetch_ahead(ahead, W * LANES * (quantized ? 2 : 4));
-      UNROLL for (int w = 0; w < W; w++) key[w] = load_cached(keys[w], i * PAGE, quantized);
-      UNROLL for (int q = 0; q < Q; q++)
-        UNROLL for (int w = 0; w < W; w++)
-          scores[q][w] = multiply_add(key[w], splat(queries[q].features[i]), scores[q][w]);
+      UNROLL for (int w = 0; w < W; w += PAGE / LANES)
+        if (prefetches(Q)) prefetch((uintptr_t)keys[w] + head->values_at + i * PAGE * (quantized ? 2 : 4));
+      accumulate(scores, queries->features + i, keys, i * PAGE, Q, W, quantized);
     }
     UNROLL for (int q = 0; q < Q; q++)
       UNROLL for (int w = 0; w < W; w++) save(queries[q].weights + position - span + w * LANES, scores[q][w]);
@@ -97,20 +104,20 @@ static void soften(const Attention *job, const CachedHead *head, Query *query, s
 
 /* sums += weights . values, for W vectors of features from `feature` on. */
 INLINE void gather(const CachedHead *head, Query *queries, size_t feature, size_t span, size_t from, size_t to,
-                   uintptr_t *ahead, const int Q, const int W, const bool quantized) {
-  const size_t row_bytes = head->padded * (quantized ? 2 : 4);
+                   const int Q, const int W, const bool quantized) {
+  const size_t item = quantized ? 2 : 4, row_bytes = head->padded * item;
   Floats sums[MOST_QUERIES][MOST_WIDE];
   UNROLL for (int q = 0; q < Q; q++)
     UNROLL for (int w = 0; w < W; w++) sums[q][w] = load(queries[q].sums + feature + w * LANES);
   for (size_t position = from; position < to;) {
     const uint8_t *values = page_of(head, position) + head->values_at + position % PAGE * row_bytes;
+    const bool goes_on = position / PAGE * PAGE + SPAN <= queries->last;
+    const size_t to_keys = goes_on ? SPAN / PAGE * head->page_bytes - head->values_at : 0;
     for (const size_t end = smaller(to, (position / PAGE + 1) * PAGE); position < end; position++, values += row_bytes) {
-      Floats value[MOST_WIDE];
-      if (ahead) fetch_ahead(ahead, W * LANES * (quantized ? 2 : 4));
-      UNROLL for (int w = 0; w < W; w++) value[w] = load_cached(values, feature + w * LANES, quantized);
-      UNROLL for (int q = 0; q < Q; q++)
-        UNROLL for (int w = 0; w < W; w++)
-          sums[q][w] = multiply_add(value[w], splat(queries[q].weights[position - span]), sums[q][w]);
+      const uint8_t *parts[MOST_WIDE];
+      if (prefetches(Q)) prefetch_range((uintptr_t)values + feature * item + to_keys, W * LANES * item);
+      UNROLL for (int w = 0; w < W; w++) parts[w] = values + w * LANES * item;
+      accumulate(sums, queries->weights + position - span, parts, feature, Q, W, quantized);
     }
   }
   UNROLL for (int q = 0; q < Q; q++)
@@ -122,18 +129,13 @@ INLINE void attend_span(const Attention *job, const CachedHead *head, Query *que
   const size_t from = larger(span, queries[0].first), to = smaller(span + SPAN, queries[Q - 1].last + 1);
   if (from >= to) return;
   const size_t page_start = from / PAGE * PAGE, W = vectors_at_once(Q);
-  /* After a head's last span comes the next head's first. Six queries at once keep a thread busy without this. */
-  const size_t next_head = job->capacity / PAGE * head->page_bytes;
-  uintptr_t next = to > queries[Q - 1].last ? (uintptr_t)page_of(head, queries[0].first) + next_head
-                                            : (uintptr_t)page_of(head, to);
-  uintptr_t *ahead = Q < MOST_QUERIES ? &next : NULL;
-  score(head, queries, job->head_size, span, page_start, to, ahead, Q, quantized);
+  score(head, queries, job->head_size, span, page_start, to, Q, quantized);
   for (int q = 0; q < Q; q++) soften(job, head, queries + q, span, page_start, to);
   size_t feature = 0;
   for (; feature + W * LANES <= head->padded; feature += W * LANES)
-    gather(head, queries, feature, span, from, to, ahead, Q, W, quantized);
+    gather(head, queries, feature, span, from, to, Q, W, quantized);
   for (; feature < head->padded; feature += 16)
-    gather(head, queries, feature, span, from, to, ahead, Q, 16 / LANES, quantized);
+    gather(head, queries, feature, span, from, to, Q, 16 / LANES, quantized);
 }
 
 INLINE void attend_some(const Attention *job, const CachedHead *head, Query *queries, size_t span, size_t count,
@@ -158,8 +160,9 @@ static void attend(const Attention *job, size_t first_query, size_t count, size_
   const size_t group = job->heads / job->kv_heads, size = job->head_size;
   const CachedHead head = cached_head(job, first_query / group, kv_head);
   Query queries[TILE_QUERIES];
-  for (size_t piece = 0; piece < SPAN / PAGE && count < MOST_QUERIES; piece++)
-    warm_cache(job, first_query / group, kv_head, piece);
+  const size_t last = (size_t)job->positions[first_query / group], first = first_visible(job, last);
+  for (size_t position = first; position <= smaller(last, first | (SPAN - 1)) && prefetches((int)count); position += PAGE)
+    prefetch_range((uintptr_t)page_of(&head, position), head.values_at);
   for (size_t q = 0; q < count; q++) {
     const size_t row = (first_query + q) / group, position = (size_t)job->positions[row];
     Query *query = queries + q;

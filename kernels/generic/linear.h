@@ -8,7 +8,6 @@
 enum {
   BAND_ROWS = 132,     /* rows whose sums are kept on the stack at once */
   CHUNK_BLOCKS = 32,   /* blocks of a panel that stay in the first-level cache while all rows pass */
-  STREAMED_BLOCKS = 2, /* blocks unpacked at a time for one row: few, so that reading and multiplying overlap */
   WIDENING_ROWS = 16,  /* from here on, splitting 4-bit codes once beats splitting them in every tile */
 };
 
@@ -67,9 +66,22 @@ INLINE TileKind tile_kind(Encoding encoding, size_t rows) {
   }
 }
 
-/* Adds the products of `rows` rows and `count` panels to sums[rows, TASK_WIDTH]. */
-static void multiply_panels(const Linear *job, const Matrix *matrix, Reader *readers, size_t count, size_t first_row,
-                            size_t rows, float *sums) {
+/* Adds the products of one row and ROW_PANELS panels to sums[TASK_WIDTH]. */
+INLINE void multiply_row(const Linear *job, Encoding encoding, Reader *readers, size_t row, float *sums) {
+  const size_t depth = is_quantized(encoding) ? divide_up(job->inputs, BLOCK) : job->inputs;
+  const void *x = (const uint8_t *)job->prepared + row * depth * (is_quantized(encoding) ? sizeof(InputBlock) : sizeof(float));
+  if (is_sparse(encoding)) {
+    run_sparse_row(readers, x, depth, sums, encoding);
+    return;
+  }
+  Tile tile = {.x = x, .depth = depth, .row_stride = depth, .sums = sums};
+  for (size_t p = 0; p < ROW_PANELS; readers[p].at = readers[p].end, p++) tile.panels[p] = readers[p].at;
+  run_single_row(&tile, encoding);
+}
+
+/* Adds the products of `rows` rows and TILE_PANELS panels to sums[rows, TASK_WIDTH]. */
+static void multiply_panels(const Linear *job, const Matrix *matrix, Reader *readers, size_t first_row, size_t rows,
+                            float *sums) {
   _Alignas(64) uint8_t buffer[TILE_PANELS * CHUNK_BLOCKS * (SCALE_BYTES + PANEL * BLOCK)];
   const Encoding encoding = matrix->encoding;
   const TileKind kind = tile_kind(encoding, rows);
@@ -77,14 +89,12 @@ static void multiply_panels(const Linear *job, const Matrix *matrix, Reader *rea
   const size_t depth = quantized ? divide_up(job->inputs, BLOCK) : job->inputs;
   const size_t unit = quantized ? sizeof(InputBlock) : sizeof(float);
   const size_t height = divide_up(rows, divide_up(rows, quantized ? TILE_ROWS : FLOAT_ROWS));
-  const size_t chunk = !quantized ? depth
-                       : rows > 1 ? divide_up(depth, divide_up(depth, CHUNK_BLOCKS))
-                                  : direct ? depth : STREAMED_BLOCKS;
+  const size_t chunk = quantized ? divide_up(depth, divide_up(depth, CHUNK_BLOCKS)) : depth;
 
   for (size_t start = 0; start < depth; start += chunk) {
     Tile tile = {.depth = smaller(chunk, depth - start), .row_stride = depth, .sums = sums};
     size_t consumed = 0;
-    for (size_t p = 0; p < count; p++) {
+    for (size_t p = 0; p < TILE_PANELS; p++) {
       const uint8_t *from = readers[p].at;
       if (direct) {
         tile.panels[p] = from;
@@ -97,11 +107,6 @@ static void multiply_panels(const Linear *job, const Matrix *matrix, Reader *rea
       consumed = (size_t)(readers[p].at - from);
     }
     const uint8_t *x = (const uint8_t *)job->prepared + (first_row * depth + start) * unit;
-    if (rows == 1) {
-      tile.x = x;
-      run_single_row(&tile, kind, direct);
-      continue;
-    }
     /* The tiles share the work of fetching what follows this chunk. */
     const size_t lines = divide_up(consumed, LINE * tile.depth * divide_up(rows, height));
     for (size_t row = 0, fetched = 0; row < rows; row += height, fetched += lines * LINE * tile.depth) {
@@ -125,10 +130,10 @@ static void multiply_band(const Linear *job, const Matrix *matrix, size_t task, 
       const size_t panel = panel_of(job, task, done + p);
       readers[p] = open_panel(matrix, panel < panels ? panel : task, job->inputs);
     }
-    if (job->rows == 1 && is_sparse(matrix->encoding))
-      run_sparse_row(readers, job->prepared, divide_up(job->inputs, BLOCK), sums, matrix->encoding);
+    if (rows == 1)
+      multiply_row(job, matrix->encoding, readers, first_row, sums);
     else
-      multiply_panels(job, matrix, readers, together, first_row, rows, sums + done * PANEL);
+      multiply_panels(job, matrix, readers, first_row, rows, sums + done * PANEL);
     for (size_t p = 0; p < together; p++)
       if (readers[p].at != readers[p].end) *job->damaged = true;
   }
@@ -139,26 +144,37 @@ INLINE Floats with_bias(const Matrix *matrix, const float *sums, float shift, si
   return matrix->bias ? v + load_some(matrix->bias + output, count) : v;
 }
 
-static void multiply(const Linear *shared_job, size_t task) {
-  _Alignas(64) float sums[BAND_ROWS][TASK_WIDTH], gates[BAND_ROWS][TASK_WIDTH];
-  const Linear copy = *shared_job, *job = &copy; /* a copy cannot alias the output, so its fields stay in registers */
-  for (size_t band = 0; band < job->rows; band += BAND_ROWS) {
-    const size_t rows = smaller(BAND_ROWS, job->rows - band);
-    if (job->gate.data) multiply_band(shared_job, &shared_job->gate, task, band, rows, gates[0]);
-    multiply_band(shared_job, &shared_job->matrix, task, band, rows, sums[0]);
-    for (size_t i = 0; i < TASK_WIDTH; i += LANES) {
-      const size_t output = panel_of(job, task, i / PANEL) * PANEL + i % PANEL, left = job->outputs - output;
-      for (size_t r = 0; r < rows && output < job->outputs; r++) {
-        const size_t at = (band + r) * job->outputs + output;
-        const float shift = job->shifts[band + r];
-        Floats v = with_bias(&job->matrix, &sums[r][i], shift, output, left);
-        if (job->gate.data)
-          v *= activate(job->activation, with_bias(&job->gate, &gates[r][i], shift, output, left));
-        else
-          v = activate(job->activation, v);
-        if (job->residual) v += load_some(job->residual + at, left);
-        save_some(job->y + at, v, left);
-      }
+/* Bias, activation, gate and residual for the sums of `rows` rows of a task. */
+INLINE void finish(const Linear *job, size_t task, size_t first_row, size_t rows, const float *sums, const float *gates) {
+  for (size_t i = 0; i < TASK_WIDTH; i += LANES) {
+    const size_t output = panel_of(job, task, i / PANEL) * PANEL + i % PANEL, left = job->outputs - output;
+    for (size_t r = 0; r < rows && output < job->outputs; r++) {
+      const size_t at = (first_row + r) * job->outputs + output;
+      const float shift = job->shifts[first_row + r];
+      Floats v = with_bias(&job->matrix, sums + r * TASK_WIDTH + i, shift, output, left);
+      if (job->gate.data)
+        v *= activate(job->activation, with_bias(&job->gate, gates + r * TASK_WIDTH + i, shift, output, left));
+      else
+        v = activate(job->activation, v);
+      if (job->residual) v += load_some(job->residual + at, left);
+      save_some(job->y + at, v, left);
     }
   }
+}
+
+/* With few rows, the gate's tasks run together and then the matrix's: changing streams costs time. */
+static void multiply(const Linear *shared_job, size_t first, size_t end) {
+  _Alignas(64) float sums[BAND_ROWS][TASK_WIDTH], gates[BAND_ROWS][TASK_WIDTH];
+  const Linear copy = *shared_job, *job = &copy; /* a copy cannot alias the output, so its fields stay in registers */
+  const size_t together = larger(BAND_ROWS / job->rows, 1);
+  for (; first < end; first += together)
+    for (size_t band = 0, count = smaller(together, end - first); band < job->rows; band += BAND_ROWS) {
+      const size_t rows = smaller(BAND_ROWS, job->rows - band);
+      for (size_t i = 0; i < count && job->gate.data; i++)
+        multiply_band(shared_job, &shared_job->gate, first + i, band, rows, gates[i * rows]);
+      for (size_t i = 0; i < count; i++) {
+        multiply_band(shared_job, &shared_job->matrix, first + i, band, rows, sums[0]);
+        finish(job, first + i, band, rows, sums[0], gates[i * rows]);
+      }
+    }
 }

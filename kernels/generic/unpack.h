@@ -21,18 +21,10 @@ INLINE Reader open_panel(const Matrix *matrix, size_t panel, size_t inputs) {
 }
 
 /* Codes of 4 to 6 bits, to a byte each. */
-INLINE void widen_codes(const uint8_t *from, uint8_t *to, const int bits) {
-  const int extra = bits - 4;
+INLINE void widen_codes(const uint8_t *from, uint8_t *to, const Encoding layout) {
   UNROLL for (size_t lane = 0; lane < LINE; lane += sizeof(Words))
-    UNROLL for (int group = 0; group < BLOCK / 4; group++) {
-      Words codes = (Words)load(from + group / 2 * LINE + lane) >> group % 2 * 4 & 0x0F0F0F0F;
-      if (extra) {
-        const int at = group * extra % 8;
-        const Words high = (Words)load(from + (4 + group * extra / 8) * LINE + lane);
-        codes |= (at <= 4 ? high << ((4 - at) & 7) : high >> ((at - 4) & 7)) & 0x10101010u * ((1u << extra) - 1);
-      }
-      save(to + group * LINE + lane, (Floats)codes);
-    }
+    UNROLL for (int group = 0; group < BLOCK / 4; group++)
+      save(to + group * LINE + lane, (Floats)group_codes(from + lane, group, layout));
 }
 
 INLINE void unpack_blocks(Reader *reader, const Encoding encoding, const bool widen, size_t blocks, uint8_t *to) {
@@ -54,7 +46,7 @@ INLINE void unpack_blocks(Reader *reader, const Encoding encoding, const bool wi
     } else {
       at += block_bytes(encoding);
     }
-    if (widen) widen_codes(codes, to + SCALE_BYTES, bits);
+    if (widen) widen_codes(codes, to + SCALE_BYTES, is_sparse(encoding) ? INT4 : encoding);
   }
   reader->at = at;
 }

@@ -6,6 +6,7 @@
  * and members may write and read them again and again. */
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "operators/operator.h"
 
@@ -21,14 +22,15 @@ typedef struct {
 } Member;
 
 typedef struct {
-  size_t member_count, output_count;
+  size_t member_count, output_count, operand_count;
   Member *members;
+  Tensor *constants;
 } Settings;
 
-static size_t read_wire(Call *call, const char *side, const Port *port, int64_t fallback) {
+static uint32_t read_wire(Call *call, const char *side, const Port *port, int64_t fallback) {
   char name[32];
   snprintf(name, sizeof name, "%s.%s", side, port->name);
-  return size_attribute(call, name, 0, fallback);
+  return (uint32_t)size_attribute(call, name, 0, fallback);
 }
 
 static void configure_member(Call *call, Member *member, size_t output_count) {
@@ -57,6 +59,8 @@ static void configure(Call *call, void *memory) {
   const size_t count = size_attribute(call, "members", 1, -1);
   settings->output_count = size_attribute(call, "outputs", 2, -1);
   if (!require(call, count <= MOST_MEMBERS && settings->output_count <= MOST_MEMBERS, "there are too many members")) return;
+  settings->constants = constant_operands(call, settings->output_count);
+  settings->operand_count = call->operand_count;
   settings->members = calloc(count, sizeof(Member));
   require(call, settings->members, "out of memory");
   while (settings->member_count < count && !call->fault) {
@@ -71,13 +75,16 @@ static void release(void *memory) {
   const Settings *settings = memory;
   for (size_t i = 0; i < settings->member_count; i++) free(settings->members[i].settings);
   free(settings->members);
+  free(settings->constants);
 }
 
 static void plan(Call *call, const void *memory) {
   const Settings *settings = memory;
   Call inner = *call;
-  inner.written_count = settings->output_count;
-  inner.written = call_memory(&inner, settings->output_count * sizeof *inner.written);
+  inner.output_count = settings->output_count;
+  inner.operand_count = settings->operand_count;
+  inner.operands = call_memory(&inner, inner.operand_count * sizeof(Tensor));
+  if (inner.operands) memcpy(inner.operands, settings->constants, inner.operand_count * sizeof(Tensor));
   for (const Member *member = settings->members; member < settings->members + settings->member_count && !inner.fault;
        member++) {
     inner.definition = member->definition;

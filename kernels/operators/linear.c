@@ -59,7 +59,7 @@ static void prepare_all(const void *job, Scratch scratch) { prepare_rows(job, 0,
 static void multiply_panels(const void *memory, size_t first, size_t end, Scratch scratch) {
   const Job *job = memory;
   const Linear linear = prepared_in(job, scratch);
-  for (size_t task = first; task < end; task++) job->kernels->multiply(&linear, task);
+  job->kernels->multiply(&linear, first, end);
 }
 
 static void warm(const void *memory, size_t task, size_t piece) {

@@ -5,8 +5,8 @@
 #include <stdio.h>
 #include <string.h>
 
-bool require(Call *call, bool holds, const char *format, ...) {
-  if (!holds && !call->fault) {
+bool refuse(Call *call, const char *format, ...) {
+  if (!call->fault) {
     char message[256];
     const int used = snprintf(message, sizeof message, "%s: ", call->definition->name);
     va_list arguments;
@@ -15,10 +15,10 @@ bool require(Call *call, bool holds, const char *format, ...) {
     va_end(arguments);
     call->fault = ort.CreateStatus(INVALID_ARGUMENT, message);
   }
-  return !call->fault;
+  return false;
 }
 
-static bool succeeded(Call *call, Status *status) {
+bool succeeded(Call *call, Status *status) {
   if (status && call->fault)
     ort.ReleaseStatus(status);
   else if (status)
@@ -79,106 +79,6 @@ Norm norm_attributes(Call *call) {
   static const char *const names[] = {[NO_NORM] = "none", [LAYER_NORM] = "layer", [RMS_NORM] = "rms"};
   const NormKind kind = (NormKind)choice_attribute(call, "norm", names, COUNT(names), NO_NORM);
   return (Norm){.kind = kind, .epsilon = float_attribute(call, "epsilon", kind == NO_NORM ? 0 : -1)};
-}
-
-static const Value *input_value(Call *call, size_t index) {
-  size_t count = 0;
-  const Value *value = NULL;
-  const size_t wire = call->wires ? call->wires->inputs[index] : index;
-  if (wire < call->written_count)
-    require(call, (value = call->written[wire]), "input %s is read before it is written", call->definition->inputs[index].name);
-  else if (!call->fault && succeeded(call, ort.KernelContext_GetInputCount(call->context, &count)) &&
-           wire - call->written_count < count)
-    succeeded(call, ort.KernelContext_GetInput(call->context, wire - call->written_count, &value));
-  const bool optional = index >= call->definition->required_inputs;
-  return require(call, value || optional, "input %s is missing", call->definition->inputs[index].name) ? value : NULL;
-}
-
-static void *data_of(Call *call, const Value *value, ElementType type) {
-  void *data = NULL;
-  succeeded(call, ort.GetTensorMutableData(value, &data));
-  require(call, type == UINT8_TENSOR || (uintptr_t)data % 4 == 0, "a tensor is not aligned");
-  return data;
-}
-
-Tensor shaped_input(Call *call, size_t index) {
-  const Tensor harmless = {.rank = 1, .rows = 1, .width = 1};
-  const Port *port = &call->definition->inputs[index];
-  const Value *value = input_value(call, index);
-  Tensor tensor = {.rows = 1};
-  ShapeInfo *info;
-  if (!value || !succeeded(call, ort.GetTensorTypeAndShape(value, &info))) return harmless;
-  ElementType type = ANY_TENSOR;
-  if (succeeded(call, ort.GetTensorElementType(info, &type)) &&
-      require(call, type == port->type, "input %s has the wrong type", port->name) &&
-      succeeded(call, ort.GetDimensionsCount(info, &tensor.rank)) &&
-      require(call, tensor.rank >= 1 && tensor.rank <= MAX_RANK, "input %s has rank %zu", port->name, tensor.rank))
-    succeeded(call, ort.GetDimensions(info, tensor.shape, tensor.rank));
-  ort.ReleaseTensorTypeAndShapeInfo(info);
-  for (size_t axis = 0; axis < tensor.rank && !call->fault; axis++) {
-    const int64_t size = tensor.shape[axis];
-    require(call, size >= 1 && size <= MAX_SIZE, "input %s has a dimension of %lld", port->name, (long long)size);
-    if (axis) tensor.rows *= tensor.width;
-    tensor.width = (size_t)size;
-  }
-  tensor.data = data_of(call, value, port->type);
-  return call->fault ? harmless : tensor;
-}
-
-const void *sized_input(Call *call, size_t index, size_t count) {
-  const Port *port = &call->definition->inputs[index];
-  const Value *value = input_value(call, index);
-  size_t bytes = 0;
-  if (!value || !succeeded(call, ort.GetTensorSizeInBytes(value, &bytes))) return NULL;
-  if (port->type == INT32_TENSOR) shaped_input(call, index); /* indices that are really the cache could change later */
-  const size_t actual = port->type == UINT8_TENSOR ? bytes : bytes / 4;
-  const void *data = data_of(call, value, port->type);
-  return require(call, actual == count, "input %s has %zu elements, not %zu", port->name, actual, count) ? data : NULL;
-}
-
-size_t live_rows(Call *call, size_t index, size_t rows) {
-  const int32_t *live = sized_input(call, index, 1);
-  if (!live) return call->fault ? 0 : rows;
-  return require(call, *live >= 0 && (size_t)*live <= rows, "%d of %zu rows are live", *live, rows) ? (size_t)*live : 0;
-}
-
-Norm norm_inputs(Call *call, Norm norm, size_t index, size_t width) {
-  norm.weight = sized_input(call, index, width);
-  norm.bias = sized_input(call, index + 1, width);
-  const bool agree = norm.weight ? norm.kind != NO_NORM : norm.kind == NO_NORM && !norm.bias;
-  require(call, agree, "input %s and attribute norm must come together", call->definition->inputs[index].name);
-  return norm;
-}
-
-Matrix matrix_input(Call *call, size_t index, Encoding encoding, size_t outputs, size_t inputs) {
-  const size_t panels = divide_up(outputs, PANEL);
-  size_t bytes = panels * panel_bytes(encoding, inputs);
-  const Value *value = is_sparse(encoding) ? input_value(call, index) : NULL;
-  if (value && succeeded(call, ort.GetTensorSizeInBytes(value, &bytes))) /* the kernels check the rest as they read */
-    require(call, bytes >= (panels + 1) * sizeof(uint64_t) + SPARSE_SLACK, "input %s is too short for its offsets",
-            call->definition->inputs[index].name);
-  return (Matrix){.data = sized_input(call, index, bytes), .bytes = bytes, .encoding = encoding};
-}
-
-void *output_like(Call *call, size_t index, const Tensor *like, size_t width) {
-  Tensor tensor = *like;
-  tensor.shape[tensor.rank - 1] = (int64_t)width;
-  size_t count = 0;
-  Value *value = NULL;
-  const size_t wire = call->wires ? call->wires->outputs[index] : index;
-  if (!call->fault && succeeded(call, ort.KernelContext_GetOutputCount(call->context, &count)) && wire < count)
-    succeeded(call, ort.KernelContext_GetOutput(call->context, wire, tensor.shape, tensor.rank, &value));
-  const Port *port = &call->definition->outputs[index];
-  size_t bytes = 0;
-  if (!require(call, value, "output %s is missing", port->name) || !succeeded(call, ort.GetTensorSizeInBytes(value, &bytes)))
-    return NULL;
-  require(call, bytes == tensor.rows * width * (port->type == UINT8_TENSOR ? 1 : 4), "output %s has the wrong size", port->name);
-  if (call->wires) call->written[wire] = value;
-  return data_of(call, value, port->type);
-}
-
-float *matrix_output(Call *call, size_t rows, size_t width) {
-  return output_like(call, 0, &(Tensor){.rank = 2, .rows = rows, .shape = {(int64_t)rows}}, width);
 }
 
 void *call_memory(Call *call, size_t bytes) {

@@ -10,11 +10,21 @@
 
 enum { MAX_RANK = 8, MAX_SIZE = 1 << 24 }; /* products of two sizes, and sums of a few, cannot overflow */
 
+enum { MOST_INPUTS = 11, MOST_OUTPUTS = 2 };
+
 typedef struct Operator Operator;
+
+/* Any tensor, seen as [rows, width], where width is its last dimension. */
+typedef struct {
+  void *data;
+  ElementType type;
+  size_t bytes, rank, rows, width;
+  int64_t shape[MAX_RANK];
+} Tensor;
 
 /* Where a member of a chain finds its ports: see chain.c. */
 typedef struct {
-  size_t inputs[11], outputs[2];
+  uint32_t inputs[MOST_INPUTS], outputs[MOST_OUTPUTS];
 } Wires;
 
 typedef struct {
@@ -27,10 +37,9 @@ typedef struct {
   /* While planning: */
   Context *context;
   Plan *plan;
-  /* While planning a member of a chain: */
-  const Wires *wires;
-  const Value **written; /* the node's outputs, or NULL for those that no member has written yet */
-  size_t written_count;
+  const Wires *wires; /* NULL outside a chain, where ports are the node's own */
+  Tensor *operands;   /* the node's outputs and then its inputs, as far as they have been seen: the others have no type */
+  size_t output_count, operand_count;
 } Call;
 
 typedef struct {
@@ -55,7 +64,11 @@ extern const Operator *const member_operators[MEMBER_KINDS]; /* all but Chain */
 
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 
-__attribute__((format(printf, 3, 4))) bool require(Call *, bool holds, const char *format, ...);
+/* Both give whether the call is still free of faults. */
+__attribute__((cold, format(printf, 2, 3))) bool refuse(Call *, const char *format, ...);
+#define require(call, holds, ...) ({ (holds) ? !(call)->fault : refuse(call, __VA_ARGS__); })
+
+bool succeeded(Call *, Status *);
 
 /* Attributes. A negative fallback means that the attribute is required. */
 size_t size_attribute(Call *, const char *name, int64_t minimum, int64_t fallback);
@@ -64,12 +77,8 @@ int choice_attribute(Call *, const char *name, const char *const *choices, size_
 Encoding encoding_attribute(Call *, const char *name, int fallback);
 Norm norm_attributes(Call *);
 
-/* Any tensor, seen as [rows, width], where width is its last dimension. */
-typedef struct {
-  void *data;
-  size_t rank, rows, width;
-  int64_t shape[MAX_RANK];
-} Tensor;
+/* The node's operands, with only its constant inputs filled in. The caller frees them. Sets `operand_count`. */
+Tensor *constant_operands(Call *, size_t output_count);
 
 Tensor shaped_input(Call *, size_t index);
 /* An input that must have `count` elements, whatever its shape. NULL if it is optional and absent. */

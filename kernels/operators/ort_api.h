@@ -37,6 +37,8 @@ typedef struct CustomOp CustomOp;
   X(KernelContext_GetOutput, 91, Status *, (Context *, size_t, const int64_t *, size_t, Value **))    \
   X(ReleaseStatus, 93, void, (Status *))                                                              \
   X(ReleaseTensorTypeAndShapeInfo, 99, void, (ShapeInfo *))                                           \
+  X(KernelInfo_GetInputCount, 230, Status *, (const KernelInfo *, size_t *))                          \
+  X(KernelInfoGetConstantInput_tensor, 249, Status *, (const KernelInfo *, size_t, int *, const Value **)) \
   X(KernelContext_ParallelFor, 274, Status *, (const Context *, void (*)(void *, size_t), size_t, size_t, void *)) \
   X(GetTensorSizeInBytes, 318, Status *, (const Value *, size_t *))
 

@@ -5,11 +5,13 @@
 
 #include <sched.h>
 #include <stdlib.h>
+#include <string.h>
 
-enum { MOST_THREADS = 256, MOST_PIECES = 48, SPINS_BEFORE_YIELDING = 1000, COUNT_BITS = 22 };
+enum { MOST_THREADS = 256, MOST_PIECES = 48, SPINS_BEFORE_YIELDING = 1000, COUNT_BITS = 22, KEPT_TOGETHER = 32768 };
 
 struct Kept {
   Kept *next;
+  size_t spare; /* bytes at the start of `memory` */
   max_align_t memory[];
 };
 
@@ -35,11 +37,15 @@ typedef struct {
 } Team;
 
 void *plan_memory(Plan *plan, size_t bytes) {
-  Kept *kept = calloc(1, sizeof *kept + bytes);
-  if (!kept) return NULL;
-  kept->next = plan->kept;
-  plan->kept = kept;
-  return kept->memory;
+  bytes = divide_up(bytes, sizeof(max_align_t)) * sizeof(max_align_t);
+  if (!plan->kept || plan->kept->spare < bytes) {
+    const size_t room = larger(bytes, KEPT_TOGETHER);
+    Kept *kept = malloc(sizeof *kept + room);
+    if (!kept) return NULL;
+    *kept = (Kept){plan->kept, room};
+    plan->kept = kept;
+  }
+  return memset((uint8_t *)plan->kept->memory + (plan->kept->spare -= bytes), 0, bytes);
 }
 
 void free_plan(Plan *plan) {

@@ -76,7 +76,9 @@ static Status *create(const CustomOp *op, const void *api, const KernelInfo *inf
 static Status *compute(void *kernel, Context *context) {
   Node *node = kernel;
   Plan plan = {0};
-  Call call = {.definition = node->definition, .kernels = node->kernels, .context = context, .plan = &plan};
+  Tensor operands[MOST_OUTPUTS + MOST_INPUTS] = {0};
+  Call call = {.definition = node->definition, .kernels = node->kernels, .context = context, .plan = &plan,
+               .operands = operands, .output_count = MOST_OUTPUTS, .operand_count = COUNT(operands)};
   node->definition->plan(&call, node->settings);
   finish_plan(&call, &node->threads_seen);
   return call.fault;

@@ -51,6 +51,10 @@ static Status *GetDimensionsCount(const ShapeInfo *info, size_t *rank) { return 
 static Status *KernelContext_GetInputCount(const Context *context, size_t *count) { return *count = input_count, NULL; }
 static Status *KernelContext_GetOutputCount(const Context *context, size_t *count) { return *count = 2, NULL; }
 
+/* Only Chain calls these. */
+#define KernelInfo_GetInputCount NULL
+#define KernelInfoGetConstantInput_tensor NULL
+
 static Status *CustomOpDomain_Add(Domain *domain, const CustomOp *op) {
   if (!strcmp(op->GetName(op), wanted)) chosen = op;
   return NULL;
