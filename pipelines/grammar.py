@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from stillshape.arrays import Floats
-from stillshape.errors import StillshapeError
+from stillshape.errors import StillshapeError, install_hint
 from stillshape.pipelines.response_format import GrammarError
 from stillshape.pipelines.tokenizer import Tokenizer
 
 try:
     import llguidance
 except ImportError:
-    raise StillshapeError("response_format needs llguidance. Run: pip install 'stillshape[server]'") from None
+    raise StillshapeError(f"response_format needs llguidance. {install_hint('server')}.") from None
 
 # With free whitespace, small models write blank lines until they run out of tokens. A schema cannot loosen these.
 _STYLE: Any = {

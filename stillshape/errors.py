@@ -9,6 +9,10 @@ class StillshapeError(Exception):
     """A refusal. The message names the cause and, where there is one, the remedy."""
 
 
+def install_hint(*extras: str) -> str:
+    return f'In a Stillshape checkout, run `pip install -e ".[{",".join(extras)}]"`'
+
+
 def check_choice(what: str, value: object, choices: Collection[str]) -> str:
     if isinstance(value, str) and value in choices:
         return value

@@ -20,7 +20,7 @@ exported, static = work / "onnx", work / "static"
 # 1. Export with past. transformers needs no edit.
 if not any(exported.glob("*.onnx")):
     if not shutil.which("optimum-cli"):
-        sys.exit('optimum-cli is not on the PATH. In a Stillshape checkout, run: pip install ".[optimum]"')
+        sys.exit('optimum-cli is not on the PATH. In a Stillshape checkout, run: pip install -e ".[optimum]"')
     command = ["optimum-cli", "export", "onnx", "--model", arguments.model, "--task", "text-generation-with-past"]
     subprocess.run([*command, exported], check=True)
 

@@ -5,7 +5,7 @@ import logging
 import sys
 from typing import Any
 
-from stillshape.errors import StillshapeError
+from stillshape.errors import StillshapeError, install_hint
 
 # coremltools imports each of these that is installed, for converters that are not used here. That takes seconds.
 _FRAMEWORKS = ("torch", "torchvision", "torchaudio", "torchao", "executorch", "transformers", "tensorflow")
@@ -26,9 +26,7 @@ def _import_alone() -> None:
     try:
         importlib.import_module("coremltools")
     except ImportError as error:
-        raise StillshapeError(
-            f'Core ML needs coremltools ({error}). In a Stillshape checkout, run `pip install ".[coreml]"`.'
-        ) from None
+        raise StillshapeError(f"Core ML needs coremltools ({error}). {install_hint('coreml')}.") from None
     finally:
         logger.setLevel(level)
         for name in hidden:

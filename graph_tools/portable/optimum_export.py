@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from stillshape.console import notice
-from stillshape.errors import StillshapeError
+from stillshape.errors import StillshapeError, install_hint
 from stillshape.graph_tools.exporting import missing_patch
 
 
@@ -16,8 +16,8 @@ def export_with_optimum(checkpoint: Path, out: Path) -> None:
     command = _find_optimum()
     if command is None:
         raise StillshapeError(
-            f"{missing_patch(checkpoint)} Others run through optimum, which is not installed. In a Stillshape "
-            'checkout, run `pip install ".[optimum]"`, or put the optimum-cli of another environment on the PATH.'
+            f"{missing_patch(checkpoint)} Others run through optimum, which is not installed. "
+            f"{install_hint('optimum')}, or put the optimum-cli of another environment on the PATH."
         )
     notice("this architecture has no patch, so optimum is exporting it; that can take minutes")
     arguments = ["export", "onnx", "--model", str(checkpoint), "--task", "text-generation-with-past", str(out)]

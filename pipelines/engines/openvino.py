@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from stillshape import cache
-from stillshape.errors import StillshapeError, check_choice
+from stillshape.errors import StillshapeError, check_choice, install_hint
 from stillshape.folder import ModelFolder
 from stillshape.graph_tools.portable.layout import Lengths, PortableGraph
 from stillshape.graph_tools.portable.stepping import Binding
@@ -26,7 +26,7 @@ _CONVERTER = "openvino.tools.ovc"
 
 def require_available() -> None:
     if importlib.util.find_spec("openvino") is None:
-        raise StillshapeError('OpenVINO is not installed. In a Stillshape checkout, run `pip install ".[openvino]"`.')
+        raise StillshapeError(f"OpenVINO is not installed. {install_hint('openvino')}.")
 
 
 def open_engine(folder: ModelFolder, settings: EngineSettings) -> Engine:

@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Option
 
 from stillshape.cli import arguments
-from stillshape.errors import StillshapeError
+from stillshape.errors import StillshapeError, install_hint
 from stillshape.pipelines.engines import DEFAULT_ENGINE
 
 _KEY_VARIABLE = "STILLSHAPE_API_KEY"
@@ -46,4 +46,4 @@ def serve(
 
 def _require_extras(extras: list[str]) -> None:
     if missing := [name for extra in extras for name in _EXTRAS[extra] if not importlib.util.find_spec(name)]:
-        raise StillshapeError(f"{missing[0]} is not installed. Run: pip install 'stillshape[{','.join(extras)}]'")
+        raise StillshapeError(f"{missing[0]} is not installed. {install_hint(*extras)}.")

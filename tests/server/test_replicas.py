@@ -62,7 +62,9 @@ def test_two_replicas_share_conversations_and_survive_a_kill(tiny, pipe, tmp_pat
 
         for topic in "abcdefghijkl":
             first, second = (api.call(CHAT, {"messages": m, "max_tokens": 4, "temperature": 0}) for m in turns(topic))
-            assert second.json["usage"]["prompt_tokens_details"]["cached_tokens"] >= first.json["usage"]["prompt_tokens"]
+            assert (
+                second.json["usage"]["prompt_tokens_details"]["cached_tokens"] >= first.json["usage"]["prompt_tokens"]
+            )
             expected = pipe.chat(turns(topic)[0], max_new_tokens=4).generations[0].text
             assert first.json["choices"][0]["message"]["content"] == expected
         assert all(sample.value for sample in api.samples("stillshape_generated_tokens_total"))
