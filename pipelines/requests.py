@@ -99,7 +99,7 @@ class GenerationRequest(Request):
         self._pieces: list[str] = []
         self._logprobs: list[TokenLogprob] = []
         self._cached_tokens = 0
-        self._admitted_at = self._first_token_at = 0.0
+        self._admitted_at = self.first_token_at = 0.0
 
     @property
     def paused(self) -> bool:
@@ -120,14 +120,14 @@ class GenerationRequest(Request):
             follower, top_count = self.token_ids[self.next_logits], self._options.prompt_logprobs or 0
             self.prompt_logprobs.append(sampling.logprob_of(logits, follower, top_count))
         elif self._asked == 0:  # the server's way to score a prompt, or to cache it
-            self._first_token_at = time.perf_counter()
+            self.first_token_at = time.perf_counter()
             self.generation, self.finished = self._summarize("length"), True
         else:
             self._add_token(logits)
 
     def _add_token(self, logits: Floats) -> None:
         token_id = self._chooser.choose(logits, len(self._pieces))
-        self._first_token_at = self._first_token_at or time.perf_counter()
+        self.first_token_at = self.first_token_at or time.perf_counter()
         self.token_ids.append(token_id)
         self.next_logits += 1
         logprob = None
@@ -155,8 +155,8 @@ class GenerationRequest(Request):
         timings = Timings(
             prompt_tokens=self._prompt_tokens,
             cached_tokens=self._cached_tokens,
-            prompt_seconds=self._first_token_at - self._admitted_at,
-            generation_seconds=time.perf_counter() - self._first_token_at,
+            prompt_seconds=self.first_token_at - self._admitted_at,
+            generation_seconds=time.perf_counter() - self.first_token_at,
         )
         logprobs = None if self._options.logprobs is None else self._logprobs
         new_ids = self.token_ids[self._prompt_tokens :]

@@ -57,8 +57,7 @@ class OpenVinoRuntime:
         self._file = _without_links(graph) if graph.weights.is_symlink() else graph.path
         if keep:
             with contextlib.suppress(OSError):  # without the cache, loading is only slower
-                # OpenVINO's own key leaves out external weights, so it would serve those of an earlier export.
-                (folder := cache.entry_path("openvino-compiled", _content(graph))).mkdir(parents=True, exist_ok=True)
+                (folder := cache.entry_path("openvino-compiled", "openvino")).mkdir(parents=True, exist_ok=True)
                 self._config["CACHE_DIR"] = str(folder)
         self._compiled: dict[Lengths, Any] = {}
 
@@ -86,10 +85,6 @@ class OpenVinoRuntime:
         self._compiled.clear()
 
 
-def _content(graph: PortableGraph) -> list[str]:
-    return [file_digest(graph.path), file_digest(graph.weights)]
-
-
 def _without_links(graph: PortableGraph) -> Path:
     """OpenVINO refuses weights behind a link, as the Hugging Face cache has them, so it gets a copy."""
 
@@ -97,7 +92,7 @@ def _without_links(graph: PortableGraph) -> Path:
         for file in graph.path, graph.weights:
             shutil.copyfile(file, folder / file.name)
 
-    return cache.cached("openvino-copy", _content(graph), copy) / graph.path.name
+    return cache.cached("openvino-copy", [file_digest(graph.path), file_digest(graph.weights)], copy) / graph.path.name
 
 
 def _name(port: Any, known: Mapping[str, object]) -> str:

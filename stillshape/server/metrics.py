@@ -50,11 +50,12 @@ class Progress:
         metrics, request = self._metrics, self._request
         if fresh := len(request.token_ids) - self._prompt_tokens - self.new_tokens:
             now = time.perf_counter()
-            if self.new_tokens:
-                for _ in range(fresh):
-                    metrics.per_token.observe((now - self._last_seen) / fresh)
-            else:
-                metrics.first_token.observe(now - self._last_seen)
+            later = fresh if self.new_tokens else fresh - 1
+            if not self.new_tokens:
+                metrics.first_token.observe(request.first_token_at - self._last_seen)
+                self._last_seen = request.first_token_at
+            for _ in range(later):
+                metrics.per_token.observe((now - self._last_seen) / later)
             metrics.generated_tokens.inc(fresh)
             self._last_seen, self.new_tokens = now, self.new_tokens + fresh
         if request.generation and not self._summed:

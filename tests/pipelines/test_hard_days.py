@@ -38,9 +38,9 @@ def test_ctrl_c_at_any_line_leaves_a_sound_pipeline(folder, expected):
 
         def interrupt(frame, event, _, countdown=countdown):
             # A real signal cannot land between a `with` block's last line and its exit, but a trace function can.
-            if event == "line" and not frame.f_code.co_filename.endswith(("loop.py", "threading.py")):
-                if next(countdown, None) is None:
-                    raise KeyboardInterrupt
+            counts = event == "line" and not frame.f_code.co_filename.endswith(("loop.py", "threading.py"))
+            if counts and next(countdown, None) is None:
+                raise KeyboardInterrupt
             return interrupt
 
         sys.settrace(interrupt)

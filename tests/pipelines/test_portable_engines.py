@@ -13,6 +13,7 @@ import pytest
 import stillshape
 from stillshape import StillshapeError, cache
 from stillshape.folder import open_folder
+from stillshape.graph_tools.portable.reading import stored_at
 from stillshape.pipelines.engines import deepsparse, deepsparse_install, open_engine
 from stillshape.pipelines.engines.protocol import EngineSettings, Segment
 from tests.support.exports import ENGINES, KEPT, cases_of, copy_sample, open_pipeline, require_engine, run_python
@@ -149,8 +150,10 @@ def test_openvino_keeps_compiled_models_and_never_confuses_them(single, tmp_path
     first = blobs()
     np.testing.assert_allclose(run(), expected, atol=1e-5)
     assert first and blobs() == first
-    weights = np.memmap(folder / "weights.bin", np.float32, "r+")
-    weights[2000:-70000] *= 0.5
+    tensors = onnx.load(folder / "decode.onnx", load_external_data=False).graph.initializer
+    _, offset, length = stored_at(next(tensor for tensor in tensors if "c_fc.weight" in tensor.name))
+    weights = np.memmap(folder / "weights.bin", np.float32, "r+", offset, length // 4)
+    weights *= 0.5
     weights.flush()
     np.testing.assert_allclose(run(), open_pipeline(folder).logits([1, 2]), atol=1e-4)
     assert not np.allclose(run(), expected, atol=0.01)

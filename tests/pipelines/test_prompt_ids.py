@@ -18,7 +18,8 @@ CHAT = [
 ]
 TEMPLATES = {
     "own start token": "{{ bos_token }}{% for m in messages %}{{ m['content'] | trim }}{{ eos_token }}{% endfor %}",
-    "indented blocks": "{% for m in messages %}\n  {% if m.role == 'user' %}\n{{ m.content }}\n  {% endif %}\n{% endfor %}\n",
+    "indented blocks": "{% for m in messages %}\n  {% if m.role == 'user' %}\n{{ m.content }}\n"
+    "  {% endif %}\n{% endfor %}\n",
     "namespace": "{% set ns = namespace(n=0) %}{% for m in messages[::-1] %}{% set ns.n = ns.n + 1 %}"
     "{{ m.content.split('</think>')[-1].lstrip('\\n') }}{% endfor %}{{ ns.n }}",
     "json and loop controls": "{% for m in messages %}{% if loop.index > 2 %}{% break %}{% endif %}"

@@ -34,12 +34,13 @@ def test_a_small_change_fails_in_float32(tiny, tmp_path):
     assert not stillshape.verify(save_checkpoint(model, tmp_path), tiny("llama").folder, precision="float32")["ok"]
 
 
-def test_a_fault_of_decode_steps_alone_is_seen(tiny, monkeypatch):
+def test_a_fault_of_decode_steps_alone_is_seen(tiny, monkeypatch, tmp_path):
     real = portable.copy_rows
     monkeypatch.setattr(
         portable, "copy_rows", lambda source, target, count, *at: count == 1 or real(source, target, count, *at)
     )
-    assert not stillshape.verify(tiny("llama").folder, tiny("llama").folder, engine_type="openvino")["ok"]
+    out = stillshape.export(tiny("llama").folder, tmp_path / "out", form="portable")
+    assert not stillshape.verify(out, tiny("llama").folder)["ok"]
 
 
 def test_perplexity_and_kl_on_a_text(tiny, tmp_path):

@@ -38,7 +38,7 @@ def test_metrics_count_what_happened(serve):
     api.call(CHAT, {})
     assert (api.metric("prompt_tokens_total"), api.metric("generated_tokens_total")) == (5, 20)
     assert api.metric("first_token_seconds_count") == 2
-    assert 0 < api.metric("per_token_seconds_count") <= 18
+    assert api.metric("per_token_seconds_count") == 18
     assert api.metric("requests_total", route=COMPLETIONS, status="200") == 1
     assert api.metric("requests_total", route=CHAT, status="400") == 1
 
