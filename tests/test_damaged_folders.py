@@ -23,6 +23,11 @@ def other_number(chance, value):
     return chance.choice([0, 1, -1, value + 1, value - 1, value * 2, value + 16, chance.randrange(40), 2**24, 2**40])
 
 
+def replace_graph(folder, manifest, model):
+    (folder / "model.onnx").write_bytes(graph := model.SerializeToString())
+    manifest["details"]["graph"]["checksum"] = checksum(graph)
+
+
 def mutate_graph(chance, folder, manifest):
     model = onnx.load(folder / "model.onnx", load_external_data=False)
     attributes, tensors = model.graph.node[0].attribute, model.graph.initializer
@@ -38,8 +43,7 @@ def mutate_graph(chance, folder, manifest):
         attribute.i = other_number(chance, attribute.i)
     else:
         attribute.f = chance.choice([0, -1, 1e38, float("nan")])
-    (folder / "model.onnx").write_bytes(graph := model.SerializeToString())
-    manifest["details"]["graph"]["checksum"] = checksum(graph)
+    replace_graph(folder, manifest, model)
 
 
 def mutate_weights(chance, folder, manifest):
@@ -86,6 +90,29 @@ def test_mutations_give_errors_only(mutate, tmp_path, monkeypatch):
             refused += 1
         shutil.rmtree(folder)
     assert MUTATIONS / 20 < refused < MUTATIONS
+
+
+@pytest.mark.parametrize(
+    ("wire", "like", "message"),
+    [
+        ("3.in.positions", "2.out.y", "input positions is miswired"),
+        ("3.in.positions", "3.in.cache", "input positions has the wrong type"),
+        ("2.out.y", "3.out.cache", "output y is miswired"),
+        ("2.in.x", "2.out.y", "input x is read before it is written"),
+        ("2.out.y", "0.out.y", "output y has the wrong size"),
+    ],
+)
+def test_a_miswired_chain_is_refused(tmp_path, wire, like, message):
+    """Members 0 to 3 are the rotation, the embedding, the first qkv and its attention."""
+    folder = shutil.copytree(KEPT / "int4", tmp_path / "model")
+    manifest = json.loads((folder / "stillshape.json").read_text())
+    model = onnx.load(folder / "model.onnx", load_external_data=False)
+    attributes = {attribute.name: attribute for attribute in model.graph.node[0].attribute}
+    attributes[wire].i = attributes[like].i
+    replace_graph(folder, manifest, model)
+    (folder / "stillshape.json").write_text(json.dumps(manifest))
+    with pytest.raises(StillshapeError, match=message):
+        TextGenerationPipeline(folder)("a")
 
 
 @pytest.mark.parametrize("name", ["stillshape.json", "model.onnx", "weights.bin", "tokenizer.json"])

@@ -1,10 +1,7 @@
 """The manual's examples run as they are written, and its links and flags exist."""
 
-import os
 import re
 import shlex
-import subprocess
-import sys
 
 import pytest
 import typer
@@ -56,19 +53,3 @@ def test_links_and_flags_exist(page):
     for name, rest in re.findall(r"\bstillshape ([a-z]+)([^`\n#]*)", "".join(blocks(page, "(?:console|sh)"))):
         flags = {flag for parameter in getattr(commands.get(name), "params", ()) for flag in parameter.opts}
         assert name not in commands or set(re.findall(r"--[\w-]+", rest)) <= flags, (name, rest)
-
-
-@pytest.mark.full
-@pytest.mark.parametrize("way", ["wheel", "git"])
-def test_a_fresh_install_runs_the_readme_without_torch(way, tmp_path):
-    source = f"git+{CHECKOUT.as_uri()}"
-    if way == "wheel":  # built from the source distribution, so that is checked too
-        subprocess.run([sys.executable, "-m", "build", "--outdir", tmp_path / "dist", CHECKOUT], check=True)
-        (source,) = (tmp_path / "dist").glob("*-py3-none-*.whl")
-    subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
-    python = tmp_path / "venv" / "bin" / "python"
-    subprocess.run([python, "-m", "pip", "install", "--quiet", "--no-compile", source], check=True)
-    check = "\nimport importlib.util; assert not importlib.util.find_spec('torch')"
-    variables = os.environ | {"STILLSHAPE_CACHE": str(tmp_path / "cache")}
-    command = [python, "-c", blocks("README.md", "python")[0] + check]
-    assert "Hello" in output_of(subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True))

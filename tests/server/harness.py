@@ -131,8 +131,8 @@ def in_process(folder, key=None, drain_seconds=5, **changes):
 
 
 @contextlib.contextmanager
-def as_command(log, model, *flags, key=None, environment=None):
-    command = [sys.executable, "-m", "stillshape", "serve", model, "--port", "0", "--threads", "1", *flags]
+def as_command(log, model, *flags, key=None, environment=None, python=sys.executable):
+    command = [python, "-m", "stillshape", "serve", model, "--port", "0", "--threads", "1", *flags]
     variables = os.environ | ({"STILLSHAPE_API_KEY": key} if key else {}) | (environment or {})
     with log.open("w") as file:
         process = subprocess.Popen([str(word) for word in command], stdout=file, stderr=file, env=variables)
