@@ -9,7 +9,9 @@
 #include <stdint.h>
 
 #define EXPORT __attribute__((visibility("default")))
+#ifndef INLINE /* sanitized builds override this and UNROLL, or they take many minutes */
 #define INLINE static inline __attribute__((always_inline))
+#endif
 
 INLINE size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
 INLINE size_t larger(size_t a, size_t b) { return a > b ? a : b; }

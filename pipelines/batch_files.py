@@ -87,6 +87,12 @@ def _parse(content: bytes) -> dict[str, Any]:
 
 
 def _request(model: LoadedModel, fields: dict[str, Any]) -> GenerationRequest:
+    # A table with empty cells is exported with nulls, and with its whole numbers as floats.
+    fields = {
+        name: int(value) if isinstance(value, float) and value.is_integer() else value
+        for name, value in fields.items()
+        if value is not None
+    }
     for name in fields.keys() - _OPTIONS:
         if name in _RESERVED:
             raise StillshapeError(f"The field {name!r} would clash with the result's own. Rename it.")

@@ -11,6 +11,10 @@ from benchmarks.scenarios.setting import Result, Scenario, Setting, ours_and_bes
 
 def _measure(contenders: list[Contender], setting: Setting) -> Result:
     source = checkpoint(HEADLINE_MODEL)
+    # Settings that share a weights file are scored once, under the first of them.
+    contenders = [
+        next(one for one in contenders if one.weights == file) for file in dict.fromkeys(c.weights for c in contenders)
+    ]
     with Worker(contenders[0], setting.threads, quality.WINDOW_TOKENS) as worker:
         scores = [asdict(quality.measure(worker.logits, source, setting.text))]
     scores += [peer_quality(peer, source, setting.text, setting.threads) for peer in contenders[1:]]

@@ -77,4 +77,5 @@ def _read_prompt(prompt: str | None, file: Path | None) -> str:
         text = decode_text(sys.stdin.buffer.read(), "Standard input")
     else:  # under a C locale, Python leaves an argument's other bytes undecoded
         return decode_text(os.fsencode(prompt), "The prompt") if sys.getfilesystemencoding() == "ascii" else prompt
-    return text.removesuffix("\n")  # editors and `echo` add one that nobody meant
+    last_line_end = text.find("\n", len(text.rstrip()))  # editors and `echo` add line ends that nobody meant
+    return text if last_line_end < 0 else text[:last_line_end]

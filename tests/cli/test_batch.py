@@ -150,3 +150,8 @@ def test_misuse(batch, tmp_path):
     ]:
         with pytest.raises(StillshapeError, match=reason):
             batch(**flags)
+
+
+def test_lines_as_a_table_exports_them(batch):
+    lines = [{"prompt": "a", "messages": None, "max_new_tokens": count} for count in (2.0, None)]
+    assert [len(record["generation"]["token_ids"]) for record in batch(as_lines(lines))] == [2, 6]

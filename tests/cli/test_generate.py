@@ -43,10 +43,10 @@ def test_the_text_goes_to_stdout_and_the_figures_to_stderr(folder, pipe, locale)
     assert re.search(rb"load [\d.]+ s, prompt \d+ tokens at [\d.]+ tokens/s, generation 12 tokens at", done.stderr)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_prompt_files_as_people_save_them(folder, pipe, tmp_path, encoding):
+@pytest.mark.parametrize(("encoding", "ending"), [("utf-8", ""), ("utf-8-sig", "\n"), ("utf-16", "\n\n  \n")])
+def test_prompt_files_as_people_save_them(folder, pipe, tmp_path, encoding, ending):
     file, expected = tmp_path / "prompt.txt", pipe(PROMPT).generations[0].token_ids
-    file.write_text(PROMPT + "\n", encoding, newline="\r\n")
+    file.write_text(PROMPT + ending, encoding, newline="\r\n")
     assert generated_ids(folder, "--prompt-file", file) == expected
     with file.open() as given:
         assert generated_ids(folder, stdin=given) == expected
