@@ -18,8 +18,7 @@ def trim_cache_outputs(graph: gs.Graph) -> Change:
     outputs, count = [ports.logits], 0
     for past, present in zip(ports.past, ports.present, strict=True):
         if join := appends_to_cache(past, present):
-            # Cut from the joined cache: given the new rows themselves, DeepSparse may return them untransposed.
-            rows = build("Slice", join.outputs[0], build.size(past, [CACHE_AXIS]), [_TO_THE_END], [CACHE_AXIS])
+            rows = new_rows(build, past, join.outputs[0])
             present.name = build.name(present.name)
             shape = [*past.shape[:CACHE_AXIS], (ports.input_ids.shape or [None])[-1], past.shape[-1]]
             present = build.cast(rows, past.dtype) if present.inputs[0].op == "Cast" else build("Identity", rows)
@@ -37,6 +36,11 @@ def trim_cache_outputs(graph: gs.Graph) -> Change:
     return Change(count, f"{count} cache outputs now hold the new rows only" if count else "no cache output to trim")
 
 
+def new_rows(build: Builder, past: gs.Variable, joined: gs.Variable) -> gs.Variable:
+    """Cut from the joined cache: given the rows from before the join, DeepSparse may return them untransposed."""
+    return build("Slice", joined, build.size(past, [CACHE_AXIS]), [_TO_THE_END], [CACHE_AXIS])
+
+
 def appends_to_cache(past: gs.Variable, present: gs.Variable) -> gs.Node | None:
     """The Concat by which `present` is the whole of `past` and then new rows."""
     node = producer(present, through=["Identity", "Cast"])
@@ -44,7 +48,7 @@ def appends_to_cache(past: gs.Variable, present: gs.Variable) -> gs.Node | None:
 
 
 def _is_trimmed(past: gs.Variable, present: gs.Variable) -> bool:
-    """`present` is the rows that are appended, or this pass's own cut. Another's cut would be a sliding window."""
+    """`present` is the rows that are appended, or our own cut. Another's cut would be a sliding window."""
     node = producer(present, through=["Identity", "Cast"])
     appended = [producer(join.inputs[1], through=["Identity", "Cast"]) for join in _joins(past)]
     return node is not None and (node.name.startswith(f"{_SCOPE}/Slice") or any(node is rows for rows in appended))

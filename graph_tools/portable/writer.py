@@ -11,6 +11,7 @@ from stillshape.console import track
 from stillshape.errors import StillshapeError
 from stillshape.graph_tools.checkpoint.reader import Checkpoint
 from stillshape.graph_tools.compression.compressor import Compressor
+from stillshape.graph_tools.passes.cache_outputs import new_rows
 from stillshape.graph_tools.passes.editing import Builder
 from stillshape.graph_tools.portable.int8 import Int8Matrix, store_int8
 from stillshape.graph_tools.portable.layout import (
@@ -136,8 +137,10 @@ class _Decoder:
 
     def cached(self, index: int, kind: str, rows: gs.Variable) -> gs.Variable:
         name, sizes = f"past_key_values.{index}.{kind}", (0, self.model.kv_heads, 0, self.model.head_size)
-        self.output(present_name(name), self.op("Identity", rows), sizes)
-        return self.op("Concat", self.input(name, "float32", sizes), rows, axis=CACHE_AXIS)
+        past = self.input(name, "float32", sizes)
+        joined = self.op("Concat", past, rows, axis=CACHE_AXIS)
+        self.output(present_name(name), new_rows(self.op, past, joined), sizes)
+        return joined
 
     def attention_bias(self, window: int) -> gs.Variable:
         """[batch, 1, tokens, past + tokens]: 0 where a token may look."""
