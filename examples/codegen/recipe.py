@@ -23,6 +23,8 @@ if not any(exported.glob("*.onnx")):
         sys.exit('optimum-cli is not on the PATH. In a Stillshape checkout, run: pip install -e ".[optimum]"')
     command = ["optimum-cli", "export", "onnx", "--model", arguments.model, "--task", "text-generation-with-past"]
     subprocess.run([*command, exported], check=True)
+    for file in Path(arguments.model).glob("tokenizer*.json"):  # optimum skips one that transformers 5 saved
+        shutil.copyfile(file, exported / file.name)
 
 # 2. Fix the dimensions, make positions ignore padding, and check the result against the export.
 stillshape.rewrite(exported, static, sequence_length=128)

@@ -10,6 +10,7 @@ from stillshape.errors import StillshapeError
 from stillshape.files import read_json
 from stillshape.graph_tools.exporting import check_length
 from stillshape.graph_tools.portable import wire
+from stillshape.graph_tools.portable.old_config import check_rope_was_read
 from stillshape.graph_tools.source import DECODER_FILES, ONNX_FOLDERS, require_config
 
 _LIMIT_FIELDS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length", "seq_length", "n_ctx")
@@ -74,7 +75,8 @@ def open_export(folder: Path) -> OnnxExport:
         )
     home = find_home(folder)
     require_config(home)
-    return OnnxExport(graph, home, read_json(home / "config.json"))
+    check_rope_was_read(config := read_json(home / "config.json"))
+    return OnnxExport(graph, home, config)
 
 
 def find_home(folder: Path) -> Path:

@@ -4,9 +4,10 @@ import tempfile
 from pathlib import Path
 
 from stillshape.errors import StillshapeError
-from stillshape.files import read_json
+from stillshape.files import read_json, write_json
 from stillshape.folder import open_folder
 from stillshape.graph_tools.portable.finding import OnnxExport, check_fits, open_export
+from stillshape.graph_tools.portable.old_config import old_rope_fields
 from stillshape.graph_tools.portable.optimum_export import export_with_optimum
 from stillshape.graph_tools.portable.quantizing import write_quantized
 from stillshape.graph_tools.portable.rewriting import write_rewritten
@@ -22,7 +23,7 @@ def write_imported(origin: Path, name: str, folder: Path, precision: str | None,
         if has_checkpoint(origin):
             config = read_json(origin / "config.json")
             check_fits(config, sequence_length or 1)
-            export_with_optimum(origin, Path(scratch, "onnx"))
+            export_with_optimum(_for_transformers_4(origin, Path(scratch, "checkpoint")), Path(scratch, "onnx"))
             export = OnnxExport(open_export(Path(scratch, "onnx")).graph, origin, config)
         else:
             export = open_export(origin)
@@ -37,3 +38,13 @@ def write_imported(origin: Path, name: str, folder: Path, precision: str | None,
             rewritten = quantized
         for path in list(rewritten.iterdir()):
             path.rename(folder / path.name)
+
+
+def _for_transformers_4(checkpoint: Path, copy: Path) -> Path:
+    copy.mkdir()
+    config = read_json(checkpoint / "config.json")
+    write_json(copy / "config.json", config | old_rope_fields(config))
+    for file in checkpoint.iterdir():
+        if file.name != "config.json":
+            (copy / file.name).symlink_to(file)
+    return copy

@@ -33,7 +33,7 @@ def export_with_optimum(checkpoint: Path, out: Path) -> None:
     )
     if done.returncode:
         last_words = done.stdout.strip().rpartition("\n")[2][:600] or f"exit status {done.returncode}"
-        raise StillshapeError(f"optimum could not export {checkpoint}: {last_words}")
+        raise StillshapeError(f"optimum could not export this checkpoint: {last_words}")
 
 
 def _find_optimum() -> list[str] | None:

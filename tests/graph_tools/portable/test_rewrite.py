@@ -323,3 +323,22 @@ def test_a_hub_repository_that_has_only_onnx(tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     assert_expected(open_pipeline("someone/onnx-only", sequence_length=48), export)
     assert set(fetched) == set(files) - {"onnx/model_q4.onnx"}
+
+
+@pytest.mark.parametrize(
+    ("meant", "refusal"),
+    [
+        ({"rope_type": "default", "rope_theta": 10000.0}, None),
+        ({"rope_type": "default", "rope_theta": 50.0}, "rope_theta = 50.0, but"),
+        ({"rope_type": "linear", "factor": 2.0, "rope_theta": 10000.0}, "rope_scaling"),
+        ({"full_attention": {"rope_theta": 1e6}, "sliding_attention": {"rope_theta": 1e4}}, "differ by layer"),
+    ],
+)
+def test_an_export_that_ignored_its_checkpoints_rope_parameters_is_refused(tmp_path, meant, refusal):
+    folder = copy_sample("current-llama", tmp_path / "export")
+    edit_config(folder, rope_parameters=meant, rope_theta=10000.0, rope_scaling=None, transformers_version="4.57.6")
+    if refusal:
+        with pytest.raises(StillshapeError, match=refusal):
+            stillshape.rewrite(folder, tmp_path / "out", 48)
+    else:
+        assert_expected(open_pipeline(folder, sequence_length=48), folder)
