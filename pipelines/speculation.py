@@ -3,7 +3,8 @@
 import sys
 from collections.abc import Sequence
 
-_SHORTEST_MATCH = 2
+_SHORTEST_MATCH = 3  # in prose, shorter matches miss too often to pay for their rows
+_MOST_REQUIRED = 8
 _LONGEST_MATCH = 16
 
 
@@ -19,7 +20,7 @@ class Drafter:
         known = len(self._history)
         if self._expected is not None and len(token_ids) > known:
             hit = token_ids[known] == self._expected
-            self._required = max(self._required - 1, _SHORTEST_MATCH) if hit else min(self._required + 1, 6)
+            self._required = min(max(self._required + (-1 if hit else 1), _SHORTEST_MATCH), _MOST_REQUIRED)
         self._history += "".join([chr(token % (sys.maxunicode + 1)) for token in token_ids[known:]])
         length, follows = self._longest_match()
         # A match near the end means that the text is cycling, so the draft goes round again.

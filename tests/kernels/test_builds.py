@@ -43,7 +43,8 @@ def run_kernel_tests(library, **variables):
 
 
 def test_under_address_and_undefined_behaviour_sanitizers(tmp_path):
-    flags = "-DCMAKE_C_FLAGS=-O1 -g -DUNROLL= '-DINLINE=static inline' -fsanitize=address,undefined -fno-sanitize-recover=all"
+    sanitizers = "-fsanitize=address,undefined -fno-sanitize-recover=all"
+    flags = f"-DCMAKE_C_FLAGS=-O1 -g -DUNROLL= '-DINLINE=static inline' {sanitizers}"
     library = build(tmp_path, f"-DCMAKE_C_COMPILER={require_program('gcc')}", "-DCMAKE_BUILD_TYPE=None", flags)
     # The sanitizer must load first, and must find C++'s exceptions there for ONNX Runtime to throw any.
     runtimes = [subprocess.getoutput(f"gcc -print-file-name={name}") for name in ("libasan.so", "libstdc++.so")]
