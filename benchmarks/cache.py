@@ -1,6 +1,5 @@
 """The folder outside the checkout where peers, converted models and results are kept."""
 
-import fcntl
 import os
 import shutil
 import subprocess
@@ -8,6 +7,8 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+
+from stillshape import publishing
 
 CHECKOUT = Path(__file__).resolve().parent.parent
 CACHE = Path(os.environ.get("STILLSHAPE_BENCH_CACHE", "~/.cache/stillshape-bench")).expanduser().resolve()
@@ -51,8 +52,7 @@ def run(*command: str | Path) -> None:
 def locked(path: Path) -> Iterator[None]:
     """Keep two benchmark processes from building `path` at once."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with open(path.parent / f".{path.name}.lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with publishing.locked(path.with_name(f".{path.name}.lock")):
         yield
 
 

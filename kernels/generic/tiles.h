@@ -59,7 +59,7 @@ INLINE void quantized_tile(const Tile *tile, const int R, const int P, const Enc
     if (streaming) {
       UNROLL for (int p = 0; p < P; p++)
         if (prefetching) prefetch_stream(panels[p] + at, stride);
-    } else if (P == TILE_PANELS && fetch_step) {
+    } else if (fetch_step) {
       for (const size_t until = fetched + fetch_step; fetched < until; fetched += LINE)
         UNROLL for (int p = 0; p < TILE_PANELS; p++) prefetch(tile->ahead[p] + fetched);
     }
@@ -108,15 +108,15 @@ INLINE void float_tile(const Tile *tile, const int R, const int P, const Encodin
 
 typedef enum { FLOATS, HALVES, NIBBLES, BYTES, BYTES_OF_4_BITS, BYTES_OF_6_BITS } TileKind;
 
-INLINE void any_tile(const Tile *tile, const int R, const int P, TileKind kind) {
+INLINE void any_tile(const Tile *tile, const int R, TileKind kind) {
   if (R > (kind <= HALVES ? FLOAT_ROWS : TILE_ROWS)) return;
   switch (kind) {
-    case FLOATS: float_tile(tile, R, P, FLOAT32); break;
-    case HALVES: float_tile(tile, R, P, FLOAT16); break;
-    case NIBBLES: quantized_tile(tile, R, P, INT4, 4, false); break;
-    case BYTES: quantized_tile(tile, R, P, INT8, 8, false); break;
-    case BYTES_OF_4_BITS: quantized_tile(tile, R, P, INT8, 4, false); break;
-    case BYTES_OF_6_BITS: quantized_tile(tile, R, P, INT8, 6, false); break;
+    case FLOATS: float_tile(tile, R, TILE_PANELS, FLOAT32); break;
+    case HALVES: float_tile(tile, R, TILE_PANELS, FLOAT16); break;
+    case NIBBLES: quantized_tile(tile, R, TILE_PANELS, INT4, 4, false); break;
+    case BYTES: quantized_tile(tile, R, TILE_PANELS, INT8, 8, false); break;
+    case BYTES_OF_4_BITS: quantized_tile(tile, R, TILE_PANELS, INT8, 4, false); break;
+    case BYTES_OF_6_BITS: quantized_tile(tile, R, TILE_PANELS, INT8, 6, false); break;
   }
 }
 
@@ -134,11 +134,11 @@ static void run_single_row(const Tile *tile, Encoding encoding) {
 
 static void run_tile(const Tile *tile, size_t rows, TileKind kind) {
   switch (rows) {
-    case 1: any_tile(tile, 1, TILE_PANELS, kind); break;
-    case 2: any_tile(tile, 2, TILE_PANELS, kind); break;
-    case 3: any_tile(tile, 3, TILE_PANELS, kind); break;
-    case 4: any_tile(tile, 4, TILE_PANELS, kind); break;
-    case 5: any_tile(tile, 5, TILE_PANELS, kind); break;
-    default: any_tile(tile, 6, TILE_PANELS, kind); break;
+    case 1: any_tile(tile, 1, kind); break;
+    case 2: any_tile(tile, 2, kind); break;
+    case 3: any_tile(tile, 3, kind); break;
+    case 4: any_tile(tile, 4, kind); break;
+    case 5: any_tile(tile, 5, kind); break;
+    default: any_tile(tile, 6, kind); break;
   }
 }

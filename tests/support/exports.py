@@ -45,6 +45,11 @@ def copy_sample(name, destination):
     return Path(shutil.copytree(KEPT / name, destination, copy_function=shutil.copyfile))
 
 
+def edit_config(folder, remove=(), **changes):
+    config = json.loads((folder / "config.json").read_text()) | changes
+    (folder / "config.json").write_text(json.dumps({key: config[key] for key in config if key not in remove}))
+
+
 def cases_of(sample):
     return json.loads((sample / "expected.json").read_text())["cases"]
 

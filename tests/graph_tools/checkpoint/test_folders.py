@@ -9,6 +9,7 @@ import torch
 
 import stillshape
 from stillshape import StillshapeError, TextGenerationPipeline
+from tests.support.exports import edit_config
 from tests.support.tiny import assert_logits_close, build_model, random_ids, reference_logits, save_checkpoint
 
 IDS = random_ids(30)
@@ -18,11 +19,6 @@ LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n"
 def assert_runs_as(folder, model):
     pipe = TextGenerationPipeline(folder, precision="float32", num_threads=1, slots=1)
     assert_logits_close(pipe.logits(IDS), reference_logits(model, IDS), 1e-4)
-
-
-def edit_config(folder, remove=(), **changes):
-    config = json.loads((folder / "config.json").read_text()) | changes
-    (folder / "config.json").write_text(json.dumps({key: config[key] for key in config if key not in remove}))
 
 
 @pytest.fixture

@@ -1,4 +1,3 @@
-import json
 import shutil
 
 import numpy as np
@@ -11,15 +10,19 @@ import stillshape
 from stillshape import StillshapeError, graph_tools
 from stillshape.graph_tools.passes import position_offsets
 from stillshape.graph_tools.portable import rewriting
-from tests.support.exports import ENGINES, KEPT, SAMPLES, assert_expected, cases_of, copy_sample, open_pipeline
+from tests.support.exports import (
+    ENGINES,
+    KEPT,
+    SAMPLES,
+    assert_expected,
+    cases_of,
+    copy_sample,
+    edit_config,
+    open_pipeline,
+)
 
 # The other two count positions from the mask, so they are right as they are, a token at a time.
 LEGACY = [name for name in SAMPLES if name.startswith("legacy") and name != "legacy-opt" and "patched" not in name]
-
-
-def edit_config(folder, **changes):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def edit_model(path, change):
