@@ -39,6 +39,10 @@ INLINE int code_bits(Encoding encoding) {
   return encoding == INT4 || encoding == SPARSE_INT4 ? 4 : encoding == INT5 ? 5 : encoding == INT6 ? 6 : 8;
 }
 
+/* For codes of 8 or 4 bits: the size of a sparse block's mask, and the byte that it leaves out. */
+INLINE size_t mask_bytes(int bits) { return PANEL * BLOCK / 64 * (size_t)bits; }
+INLINE uint8_t zero_byte(int bits) { return bits == 4 ? 0x88 : 0x80; }
+
 /* These two are the sizes when dense. */
 INLINE size_t block_bytes(Encoding encoding) { return SCALE_BYTES + PANEL * BLOCK * code_bits(encoding) / 8; }
 

@@ -6,8 +6,10 @@
  *   MANY_REGISTERS            whether there are 32 vector registers
  *   multiply_add, maximum, load_halves, load_shorts
  *   quantize_block            32 floats to an InputBlock, for weights of so many bits
- *   spread                    `lines` of 64 bytes: fill, XORed where the mask has a bit with the next kept byte. It
- *                             returns the end of the kept bytes, and may read 8 bytes before them and 64 after
+ *   Spreader, start_spreading the state for one sparse block, from its mask
+ *   spread                    the block's next pair of 64-byte lines: the zero byte, XORed where the mask has a bit with
+ *                             the next kept byte. After the last, `kept` is the block's end. It may read 16 bytes
+ *                             before the kept bytes and 64 after
  *   dot_start, dot_step, dot_finish
  *                             a block's integer dot products. A step takes 8 inputs and two vectors of unsigned weight
  *                             codes, in which each lane holds 4 codes of one output

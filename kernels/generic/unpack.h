@@ -20,6 +20,11 @@ INLINE Reader open_panel(const Matrix *matrix, size_t panel, size_t inputs) {
   return (Reader){matrix->data + offsets[0], matrix->data + offsets[1]};
 }
 
+/* A sparse block has at most 3/4 of the dense size on average. Skipping any of its lines is worse than fetching none. */
+INLINE void prefetch_block(const uint8_t *at, const Encoding encoding) {
+  prefetch_stream(at, is_sparse(encoding) ? block_bytes(encoding) * 3 / 4 : block_bytes(encoding));
+}
+
 /* Codes of 4 to 6 bits, to a byte each. */
 INLINE void widen_codes(const uint8_t *from, uint8_t *to, const Encoding layout) {
   UNROLL for (size_t lane = 0; lane < LINE; lane += sizeof(Words))
@@ -36,12 +41,15 @@ INLINE void unpack_blocks(Reader *reader, const Encoding encoding, const bool wi
       at = reader->end + 1;
       continue;
     }
-    prefetch_stream(at, is_sparse(encoding) ? block_bytes(encoding) * 2 / 3 : block_bytes(encoding));
+    prefetch_block(at, encoding);
     memcpy(to, at, SCALE_BYTES);
     const uint8_t *codes = at + SCALE_BYTES;
     uint8_t nibbles[4 * LINE];
-    if (is_sparse(encoding)) { /* a block's codes take `bits` lines */
-      at = spread(codes, codes + 8 * bits, widen ? nibbles : to + SCALE_BYTES, bits, bits == 4 ? 0x88 : 0x80);
+    if (is_sparse(encoding)) {
+      Spreader spreader = start_spreading(codes, bits);
+      UNROLL for (int pair = 0; pair < bits / 2; pair++)
+        spread(&spreader, pair, (widen ? nibbles : to + SCALE_BYTES) + 2 * LINE * pair, bits);
+      at = spreader.kept;
       codes = nibbles;
     } else {
       at += block_bytes(encoding);

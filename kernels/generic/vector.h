@@ -3,9 +3,6 @@
 
 #include <math.h>
 
-#ifndef UNROLL
-#define UNROLL _Pragma("GCC unroll 16")
-#endif
 enum { PANEL_VECTORS = PANEL / LANES, LINE = 64 };
 
 /* Any address will do: a prefetch never faults. */

@@ -18,8 +18,10 @@ INLINE void quantize_block(const float *values, InputBlock *block, int bits) {
   quantize_with_avx2(values, block, bits, bits > 4);
 }
 
-INLINE const uint8_t *spread(const uint8_t *masks, const uint8_t *kept, uint8_t *to, int lines, uint8_t fill) {
-  return spread_with_avx2(masks, kept, to, lines, fill);
+INLINE void spread(Spreader *spreader, const int pair, uint8_t *to, const int bits) {
+  __m256i vectors[4];
+  spread_with_avx2(spreader, pair, vectors, bits);
+  UNROLL for (int v = 0; v < 4; v++) memcpy(to + 32 * v, vectors + v, 32);
 }
 
 INLINE __m256i widen(__m256i shorts) { return _mm256_madd_epi16(shorts, _mm256_set1_epi16(1)); }

@@ -11,7 +11,6 @@ enum { LANES = 16, TILE_ROWS = 6, FLOAT_ROWS = 6, TILE_PANELS = 2, ROW_PANELS = 
 
 #include "generic/types.h"
 #include "isa/x86_quantize.h"
-#include "isa/x86_spread.h"
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Floats maximum(Floats a, Floats b) { return _mm512_max_ps(a, b); }
@@ -22,21 +21,32 @@ INLINE void quantize_block(const float *values, InputBlock *block, int bits) {
   quantize_with_avx2(values, block, bits, false);
 }
 
-INLINE const uint8_t *spread(const uint8_t *masks, const uint8_t *kept, uint8_t *to, int lines, uint8_t fill) {
 #ifdef WITH_VBMI2 /* the first processors with VNNI lack it */
-  const __m512i fills = _mm512_set1_epi8((char)fill);
-  _Pragma("GCC unroll 8") for (int line = 0; line < lines; line++) {
+#include "isa/plain_spreader.h"
+
+INLINE void spread(Spreader *spreader, const int pair, uint8_t *to, const int bits) {
+  const __m512i zeros = _mm512_set1_epi8((char)zero_byte(bits));
+  UNROLL for (int line = 0; line < 2; line++) {
     uint64_t mask;
-    memcpy(&mask, masks + 8 * line, sizeof mask);
-    const __m512i bytes = _mm512_maskz_expand_epi8(mask, _mm512_loadu_si512(kept)) ^ fills;
+    memcpy(&mask, spreader->masks + 16 * pair + 8 * line, sizeof mask);
+    const __m512i bytes = _mm512_maskz_expand_epi8(mask, _mm512_loadu_si512(spreader->kept)) ^ zeros;
     memcpy(to + 64 * line, &bytes, sizeof bytes);
-    kept += __builtin_popcountll(mask);
+    spreader->kept += __builtin_popcountll(mask);
   }
-  return kept;
-#else
-  return spread_with_avx2(masks, kept, to, lines, fill);
-#endif
 }
+#else
+#include "isa/x86_spread.h"
+
+/* Joined in registers: a load that spans two stores would wait for both to reach the cache. */
+INLINE void spread(Spreader *spreader, const int pair, uint8_t *to, const int bits) {
+  __m256i halves[4];
+  spread_with_avx2(spreader, pair, halves, bits);
+  UNROLL for (int line = 0; line < 2; line++) {
+    const __m512i bytes = _mm512_inserti64x4(_mm512_castsi256_si512(halves[2 * line]), halves[2 * line + 1], 1);
+    memcpy(to + 64 * line, &bytes, sizeof bytes);
+  }
+}
+#endif
 
 INLINE Ints dot_start(int32_t correction, int bits) {
   (void)bits;

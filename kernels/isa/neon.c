@@ -9,21 +9,23 @@ enum { LANES = 4, TILE_ROWS = 3, FLOAT_ROWS = 6, TILE_PANELS = 1, ROW_PANELS = 2
 
 #include "generic/types.h"
 #include "isa/plain_quantize.h"
-#include "isa/spread_table.h"
+#include "isa/plain_spreader.h"
+#include "isa/spread_tables.h"
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 INLINE Floats maximum(Floats a, Floats b) { return vmaxq_f32(a, b); }
 INLINE Floats load_halves(const void *from) { return vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(from))); }
 INLINE Ints load_shorts(const void *from) { return vmovl_s16(vreinterpret_s16_u8(vld1_u8(from))); }
 
-INLINE const uint8_t *spread(const uint8_t *masks, const uint8_t *kept, uint8_t *to, int lines, uint8_t fill) {
-  for (int i = 0; i < 8 * lines; i += 2) {
-    const uint8x16_t order = vcombine_u8(vld1_u8(spread_table.low[masks[i]]), vld1_u8(spread_table.high[masks[i + 1]]));
-    const uint8_t *middle = kept + spread_table.counts[masks[i]];
-    kept = middle + spread_table.counts[masks[i + 1]];
-    vst1q_u8(to + 8 * i, veorq_u8(vqtbl1q_u8(vld1q_u8(middle - 8), order), vdupq_n_u8(fill)));
+INLINE void spread(Spreader *spreader, const int pair, uint8_t *to, const int bits) {
+  const SpreadTables *const tables = &spread_tables;
+  const uint8_t *masks = spreader->masks + 16 * pair;
+  UNROLL for (int i = 0; i < 16; i += 2) {
+    const uint8x16_t order = vcombine_u8(vld1_u8(tables->low[masks[i]]), vld1_u8(tables->high[masks[i + 1]]));
+    const uint8_t *middle = spreader->kept + tables->counts[masks[i]];
+    spreader->kept = middle + tables->counts[masks[i + 1]];
+    vst1q_u8(to + 8 * i, veorq_u8(vqtbl1q_u8(vld1q_u8(middle - 8), order), vdupq_n_u8(zero_byte(bits))));
   }
-  return kept;
 }
 
 /* The instruction multiplies signed bytes. Narrower codes are valid as they are, and keep their offset until the

@@ -5,6 +5,7 @@ enum { LANES = 4, TILE_ROWS = 2, FLOAT_ROWS = 2, TILE_PANELS = 1, ROW_PANELS = 1
 
 #include "generic/types.h"
 #include "isa/plain_quantize.h"
+#include "isa/plain_spreader.h"
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "model files are little-endian");
 
@@ -31,14 +32,13 @@ INLINE Floats load_halves(const void *from) {
   return (Floats)((half & INT32_MIN) | (subnormal & tiny) | (~subnormal & normal));
 }
 
-INLINE const uint8_t *spread(const uint8_t *masks, const uint8_t *kept, uint8_t *to, int lines, uint8_t fill) {
-  memset(to, fill, 64 * (size_t)lines);
-  for (int line = 0; line < lines; line++) {
+INLINE void spread(Spreader *spreader, const int pair, uint8_t *to, const int bits) {
+  memset(to, zero_byte(bits), 128);
+  for (int line = 0; line < 2; line++) {
     uint64_t mask;
-    memcpy(&mask, masks + 8 * line, sizeof mask);
-    for (; mask; mask &= mask - 1) to[64 * line + __builtin_ctzll(mask)] ^= *kept++;
+    memcpy(&mask, spreader->masks + 16 * pair + 8 * line, sizeof mask);
+    for (; mask; mask &= mask - 1) to[64 * line + __builtin_ctzll(mask)] ^= *spreader->kept++;
   }
-  return kept;
 }
 
 /* Each lane's 4 bytes times 4 codes. One product fits in 16 bits: 255 * 127 < 2^15. */

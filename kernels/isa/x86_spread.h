@@ -1,37 +1,60 @@
-/* Spreading a sparse block's kept bytes with AVX2, for both x86 instruction sets. */
+/* Spreading a sparse block's kept bytes with AVX2, for both x86 instruction sets.
+ *
+ * A pair of lines is 4 vectors. Each is one shuffle of one load, in which the low half's kept bytes end at the middle and
+ * the high half's begin there. The 4 orders are worked out together from the pair's 32 nibbles of mask, since looking
+ * them up in memory takes half as many instructions again. */
 #pragma once
 
 #include <immintrin.h>
-#include <string.h>
 
-#include "isa/spread_table.h"
-#include "kernels.h"
+#include "generic/types.h"
+#include "isa/spread_tables.h"
 
-INLINE __m128i spread_order(size_t first, size_t second) {
-  const __m128 low = _mm_castsi128_ps(_mm_loadl_epi64((const __m128i *)spread_table.low[first]));
-  return _mm_castps_si128(_mm_loadh_pi(low, (const __m64 *)spread_table.high[second]));
+/* In a pair's vectors, byte 4v + n of a half is for nibble n of that half of vector v. */
+typedef struct {
+  const uint8_t *masks, *kept; /* until the block ends, `kept` is the next load's middle */
+  __m256i nibbles[4];
+  __m256i ends[4]; /* where each nibble's kept bytes end, from the middle */
+} Spreader;
+
+INLINE __m256i bytes_at(const uint8_t *from) { return _mm256_loadu_si256((const __m256i *)from); }
+
+INLINE size_t set_bits(const uint8_t *from, const size_t bytes) {
+  uint64_t bits = 0;
+  memcpy(&bits, from, bytes);
+  return (size_t)__builtin_popcountll(bits);
 }
 
-INLINE size_t two_bytes(const uint8_t *from) {
-  uint16_t two;
-  memcpy(&two, from, sizeof two);
-  return two;
-}
-
-/* Loads are what limits this. Mask bytes are read in the pairs that lie between two middles, and split in registers. */
-INLINE const uint8_t *spread_with_avx2(const uint8_t *masks, const uint8_t *kept, uint8_t *to, int lines, uint8_t fill) {
-  size_t opening = masks[0];
-  const uint8_t *middle = kept + __builtin_popcountll(opening);
-  _Pragma("GCC unroll 16") for (int half = 0; half < 2 * lines; half++, masks += 4) {
-    const size_t inner = two_bytes(masks + 1), outer = half + 1 < 2 * lines ? two_bytes(masks + 3) : masks[3];
-    const uint8_t *second = middle + __builtin_popcountll(inner);
-    const __m256i bytes = _mm256_set_m128i(_mm_loadu_si128((const __m128i *)(second - 8)),
-                                           _mm_loadu_si128((const __m128i *)(middle - 8)));
-    const __m256i order = _mm256_set_m128i(spread_order(inner >> 8, outer & 255), spread_order(opening, inner & 255));
-    const __m256i codes = _mm256_xor_si256(_mm256_shuffle_epi8(bytes, order), _mm256_set1_epi8((char)fill));
-    memcpy(to + 32 * half, &codes, sizeof codes);
-    middle = second + __builtin_popcountll(outer);
-    opening = outer >> 8;
+/* Each step waits for the one before, so each is taken for all pairs at once. */
+INLINE Spreader start_spreading(const uint8_t *masks, const int bits) {
+  const SpreadTables *const tables = &spread_tables;
+  Spreader spreader = {.masks = masks, .kept = masks + mask_bytes(bits) + set_bits(masks, 2)};
+  __m256i *const nibbles = spreader.nibbles, *const ends = spreader.ends;
+  UNROLL for (int pair = 0; pair < bits / 2; pair++) {
+    const __m256i all = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)masks + pair));
+    const __m256i split = _mm256_shuffle_epi8(all, bytes_at(tables->doubling)) & bytes_at(tables->nibble_bits);
+    nibbles[pair] = _mm256_maddubs_epi16(split, bytes_at(tables->nibble_shifts));
   }
-  return middle;
+  UNROLL for (int pair = 0; pair < bits / 2; pair++) /* times 0x01010101: the running sums of 4 bytes */
+    ends[pair] = _mm256_mullo_epi32(_mm256_shuffle_epi8(bytes_at(tables->counts), nibbles[pair]), bytes_at(tables->ones));
+  UNROLL for (int pair = 0; pair < bits / 2; pair++)
+    ends[pair] = _mm256_sub_epi8(ends[pair], _mm256_shuffle_epi8(ends[pair], bytes_at(tables->totals)));
+  return spreader;
+}
+
+INLINE void spread_with_avx2(Spreader *spreader, const int pair, __m256i to[4], const int bits) {
+  __m256i by_bit[4];
+  UNROLL for (int bit = 0; bit < 4; bit++) {
+    const __m256i places = _mm256_shuffle_epi8(bytes_at(spread_tables.places[bit]), spreader->nibbles[pair]);
+    by_bit[bit] = _mm256_add_epi8(spreader->ends[pair], places);
+  }
+  const __m256i front[] = {_mm256_unpacklo_epi8(by_bit[0], by_bit[1]), _mm256_unpackhi_epi8(by_bit[0], by_bit[1])};
+  const __m256i back[] = {_mm256_unpacklo_epi8(by_bit[2], by_bit[3]), _mm256_unpackhi_epi8(by_bit[2], by_bit[3])};
+  UNROLL for (int v = 0; v < 4; v++) {
+    const __m256i order =
+        v % 2 ? _mm256_unpackhi_epi16(front[v / 2], back[v / 2]) : _mm256_unpacklo_epi16(front[v / 2], back[v / 2]);
+    to[v] = _mm256_shuffle_epi8(bytes_at(spreader->kept - 16), order) ^ bytes_at(spread_tables.zeros[bits == 4]);
+    const size_t at = (size_t)(16 * pair + 4 * v + 2); /* this high half's mask, and the next low half's */
+    spreader->kept += set_bits(spreader->masks + at, smaller(4, mask_bytes(bits) - at));
+  }
 }

@@ -41,6 +41,11 @@ EMULATED __m512i emulated_cvtepi16(__m256i a) {
 
 EMULATED __m512i emulated_set1(int32_t value) { return (__m512i)((__v16si){0} + value); }
 
+EMULATED __m512i emulated_insert(__m512i a, __m256i b, int half) {
+  memcpy((char *)&a + 32 * half, &b, sizeof b);
+  return a;
+}
+
 static __attribute__((noinline)) __m512i emulated_dpbusd(__m512i source, __m512i a, __m512i b) {
   LANES_OF(int32_t, sums, source);
   LANES_OF(uint8_t, unsigned_bytes, a);
@@ -63,6 +68,8 @@ EMULATED __m512i emulated_expand(uint64_t mask, __m512i a) {
 #define _mm512_cvtepi16_epi32 emulated_cvtepi16
 #define _mm512_set1_epi32 emulated_set1
 #define _mm512_set1_epi8(value) emulated_set1((int32_t)(0x01010101u * (uint8_t)(value)))
+#define _mm512_castsi256_si512(a) emulated_insert(emulated_set1(-1), a, 0)
+#define _mm512_inserti64x4 emulated_insert
 #define _mm512_dpbusd_epi32 emulated_dpbusd
 #define _mm512_maskz_expand_epi8 emulated_expand
 #define __builtin_cpu_supports(feature) (strcmp(feature, "avx512vbmi2") || !getenv("STILLSHAPE_TEST_WITHOUT_VBMI2"))

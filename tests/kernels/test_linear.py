@@ -129,6 +129,20 @@ def test_sparse_equals_dense(run, bits, rows, inputs, outputs):
 
 
 @pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("rows", [1, 2])
+def test_every_mask_of_a_shuffle_is_spread(run, bits, rows):
+    """16 bytes are 4 rows of 4 inputs. Each of their masks occurs twice, once in either half of a 32-byte shuffle."""
+    random, masks = np.random.default_rng(0), np.arange(1 << 16, dtype="<u2")
+    kept = np.unpackbits(np.stack([masks, random.permutation(masks)], 1).view(np.uint8), bitorder="little")
+    lines = kept.reshape(-1, 16, bits, 16, 4).repeat(8 // bits, 2)  # [panel, block, group, row, input]
+    kept = lines.transpose(0, 3, 1, 2, 4).reshape(-1, 16, 32)
+    codes = (random.integers(1, 1 << bits - 1, kept.shape) * random.choice([-1, 1], kept.shape) * kept).astype(np.int8)
+    quantized, x = Quantized(codes, np.ones(codes.shape[:2], np.float16)), normal(0, rows, 512)
+    dense, sparse = (linear(run, x, *packed(quantized, bits, choice)) for choice in (False, True))
+    assert np.array_equal(dense, sparse)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
 @pytest.mark.parametrize("rows", [1, 20])
 def test_damaged_sparse_matrices_are_errors(run, bits, rows):
     random = np.random.default_rng(0)
