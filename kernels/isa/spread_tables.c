@@ -14,8 +14,13 @@ __attribute__((constructor)) static void fill_spread_tables(void) {
     tables->nibble_shifts[i] = i % 2 ? 16 : 1;
     tables->counts[i] = (uint8_t)__builtin_popcount(at);
     tables->totals[i] = (uint8_t)(high ? 0x80 : at | 3);
-    for (int bit = 0; bit < 4; bit++)
-      tables->places[bit][i] = (uint8_t)(at >> bit & 1 ? (high ? 0 : 16) - __builtin_popcount(at >> bit) : -64);
+    for (int bit = 0; bit < 4; bit += 2) {
+      const int even = at >> bit & 1, odd = at >> (bit + 1) & 1;
+      /* One before the odd place's pick, plus 16. With the end added that is 15 to 31, so no carry reaches bit 6. */
+      const int pick = (high ? 15 : 31) - __builtin_popcount(at >> (bit + 1));
+      tables->evens[bit / 2][i] = (uint8_t)(pick | (even ^ odd) << 6 | !even << 7);
+    }
+    tables->even_to_odd[i] = 0x41;
     tables->ones[i] = 1;
     tables->zeros[0][i] = zero_byte(8);
     tables->zeros[1][i] = zero_byte(4);

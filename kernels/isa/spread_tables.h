@@ -8,13 +8,15 @@
 
 #if defined(__x86_64__)
 
-/* Each is a vector of 32 bytes, whose halves shuffle apart. See x86_spread.h. */
+/* Each is a vector of 32 bytes, whose halves shuffle apart. A byte of an order picks by its low 4 bits, and gives zero if
+ * its top bit is set. Bit 6 is free, and in an even byte says whether the next one's top bit differs. */
 typedef struct {
   _Alignas(32) uint8_t doubling[32]; /* takes each mask byte twice, into the half that it is for */
   uint8_t nibble_bits[32], nibble_shifts[32];
-  uint8_t counts[32];    /* by nibble: its set bits */
-  uint8_t totals[32];    /* in the low half, takes the last of every 4 bytes 4 times; in the high half, zeros */
-  uint8_t places[4][32]; /* by bit and nibble: where the bit's byte is from the nibble's end, or far below if clear */
+  uint8_t counts[32];      /* by nibble: its set bits */
+  uint8_t totals[32];      /* in the low half, takes the last of every 4 bytes 4 times; in the high half, zeros */
+  uint8_t evens[2][32];    /* by nibble: its first and its third byte of the order, less where its kept bytes end */
+  uint8_t even_to_odd[32]; /* adds 1 to the pick, and carries bit 6 into the top bit */
   uint8_t ones[32], zeros[2][32];
 } SpreadTables;
 
