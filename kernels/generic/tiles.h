@@ -93,10 +93,11 @@ INLINE void float_tile(const Tile *tile, const int R, const int P, const Encodin
     UNROLL for (int v = 0; v < V; v++) sums[r][v] = (Floats){0};
 
   for (size_t k = 0; k < inputs; k++) {
+    if (prefetching) /* apart from the loads: across a branch, Clang carries float16 values one by one */
+      UNROLL for (int p = 0; p < P; p++) prefetch((uintptr_t)tile->panels[p] + k * PANEL * item + STREAM_AHEAD);
     Floats weights[MOST_VECTORS];
     UNROLL for (int v = 0; v < V; v++) {
       const uint8_t *from = tile->panels[v / PANEL_VECTORS] + (k * PANEL + v % PANEL_VECTORS * LANES) * item;
-      if (prefetching && v % PANEL_VECTORS == 0) prefetch((uintptr_t)from + STREAM_AHEAD);
       weights[v] = encoding == FLOAT32 ? load(from) : load_halves(from);
     }
     UNROLL for (int r = 0; r < R; r++)

@@ -13,6 +13,7 @@ from stillshape.graph_tools.fused.chain import INPUT_PORTS
 ROOT = Path(__file__).parents[2]
 KERNELS = ROOT / "kernels"
 AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mpopcnt"]
+HOST = [Path(__file__).with_name("host.c"), "-pthread", "-Wno-unused-result"]
 
 
 def require_program(name):
@@ -36,17 +37,23 @@ def emulated_library(folder, *flags):
 
 def host_command(folder, kind):
     """A program that runs one operator: on Arm under qemu, or here under ThreadSanitizer."""
-    host = [Path(__file__).with_name("host.c"), "-pthread", "-Wno-unused-result"]
     if kind == "neon":
-        flags = [*host, "-O3", "-static", "-march=armv8.2-a+dotprod"]
+        flags = [*HOST, "-O3", "-static", "-march=armv8.2-a+dotprod"]
         return [
             require_program("qemu-aarch64"),
             compile_kernels(folder / "host", *flags, compiler="aarch64-linux-gnu-gcc"),
         ]
     vector = ("avx2", "avx512", "avx512_vbmi2")
-    flags = [*host, "-fsanitize=thread", "-DUNROLL=", *(f"-D{name}_kernels=portable_kernels" for name in vector)]
+    flags = [*HOST, "-fsanitize=thread", "-DUNROLL=", *(f"-D{name}_kernels=portable_kernels" for name in vector)]
     # Without -R, older sanitizers fail under the address randomization of newer kernels.
     return [require_program("setarch"), "-R", compile_kernels(folder / "host", *flags, without=vector)]
+
+
+def avx2_host(target, compiler):
+    """That program with the AVX2 kernels alone, optimized as in a release."""
+    others = ("avx512", "avx512_vbmi2", "portable")
+    flags = [*HOST, *AVX2, "-mbmi", "-mbmi2", "-O3", *(f"-D{name}_kernels=avx2_kernels" for name in others)]
+    return compile_kernels(target, *flags, compiler=compiler, without=others)
 
 
 def run_in_host(command, operator, inputs, attributes=None, *, threads=1, in_place=True):

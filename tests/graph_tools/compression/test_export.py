@@ -2,6 +2,7 @@
 
 import json
 import math
+import tracemalloc
 
 import numpy as np
 import onnx
@@ -56,6 +57,24 @@ def test_pruning_beats_pruning_by_magnitude(tiny, tmp_path, corpus, unseen, name
     assert divergence(ours, model, unseen) < 0.5 * divergence(naive, model, unseen)
     for report in map(stillshape.inspect, (ours, naive)):
         assert report["precision"] == "int8" and report["sparsity"] == pytest.approx(0.5, abs=0.01)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("options", [{}, {"sparsity": 0.5}, {"sparsity": 0.5, "form": "portable"}], ids=str)
+def test_memory_does_not_grow_with_the_layers(tmp_path, corpus, options):
+    (text := tmp_path / "short.txt").write_text(corpus.read_text()[:2000])
+    peaks = []
+    for layers in 1, 2, 5:  # the first export is for the imports
+        model = build_model("llama", hidden_size=384, intermediate_size=1024, num_hidden_layers=layers)
+        folder = save_checkpoint(model, tmp_path / f"checkpoint-{len(peaks)}")
+        tracemalloc.start()
+        try:
+            stillshape.export(folder, tmp_path / "out", calibration=text, **options)
+            peaks.append(tracemalloc.get_traced_memory()[1])
+        finally:
+            tracemalloc.stop()
+    # Keeping the added layers' codes alone would take a byte a weight.
+    assert peaks[2] - peaks[1] < 3 * sum(weight.numel() for weight in model.model.layers[0].parameters()) / 2, peaks
 
 
 def test_bits_is_a_size_limit_that_buys_quality(tmp_path, corpus, unseen):

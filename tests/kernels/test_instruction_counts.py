@@ -1,0 +1,49 @@
+"""The AVX2 kernels' work as callgrind counts it, which unlike their time is the same in every run."""
+
+import re
+
+import numpy as np
+import pytest
+
+from stillshape.graph_tools.compression.pack import pack, pack_matrix
+from stillshape.graph_tools.compression.quantize import quantize
+from stillshape.pipelines.engines import native
+from tests.kernels import building
+
+pytestmark = [pytest.mark.full, pytest.mark.skipif("avx2" not in native.usable_kernels(), reason="needs AVX2")]
+
+OUTPUTS, INPUTS = 96, 2048
+
+
+@pytest.fixture(scope="module")
+def count(tmp_path_factory):
+    """count(compiler, encoding, rows): instructions for each 32 weights."""
+    folder, valgrind = tmp_path_factory.mktemp("counts"), building.require_program("valgrind")
+    hosts = {compiler: building.avx2_host(folder / compiler, compiler) for compiler in ("gcc", "clang")}
+    random = np.random.default_rng(0)
+    matrix = random.standard_normal((OUTPUTS, INPUTS), np.float32) * (random.random((OUTPUTS, INPUTS)) < 0.3)
+
+    def instructions(compiler, encoding, rows):
+        if encoding.startswith("sparse"):
+            bits = int(encoding[-1])
+            weights = np.concatenate(pack_matrix([quantize(matrix, bits)], bits, sparse=True)[1])
+        else:
+            weights = pack(matrix, encoding)
+        options = ["--tool=callgrind", "--toggle-collect=multiply", f"--callgrind-out-file={folder / 'counts'}"]
+        inputs = {"x": np.ones((rows, INPUTS), np.float32), "weights": weights}
+        sizes = {"inputs": INPUTS, "outputs": OUTPUTS, "encoding": encoding}
+        building.run_in_host([valgrind, *options, hosts[compiler]], "Linear", inputs, sizes)
+        return int(re.search(r"^summary: (\d+)", (folder / "counts").read_text(), re.MULTILINE)[1]) * 32 / matrix.size
+
+    return instructions
+
+
+@pytest.mark.parametrize("rows", [1, 24])
+@pytest.mark.parametrize("encoding", ["float16", "int8", "int6", "int4", "sparse_int8", "sparse_int4"])
+def test_neither_compiler_does_much_more_than_the_other(count, encoding, rows):
+    assert 1 / 1.3 < count("clang", encoding, rows) / count("gcc", encoding, rows) < 1.3
+
+
+@pytest.mark.parametrize(("encoding", "most"), [("sparse_int8", 18), ("sparse_int4", 13)])
+def test_a_sparse_row_takes_few_instructions(count, encoding, most):
+    assert 1 < count("gcc", encoding, 1) < most
