@@ -37,7 +37,7 @@ FORMATS: dict[str, dict[str, Any]] = {
 }
 CHOSEN = {
     GPT2: [name for name in FORMATS if name not in ("float16", "int4, calibrated, 5.9 bits")],
-    HEADLINE_MODEL: [name for name in FORMATS if name == "int8, 50% zeros" or "sparsity" not in FORMATS[name]],
+    HEADLINE_MODEL: [name for name in FORMATS if name != "int4, 50% zeros"],
 }
 
 

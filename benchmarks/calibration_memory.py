@@ -1,0 +1,35 @@
+"""Peak memory and time to prune and quantize layers of a 7B model's size: python -m benchmarks.calibration_memory"""
+
+import argparse
+import shutil
+import tempfile
+import time
+from pathlib import Path
+
+import stillshape
+from benchmarks import quality
+from benchmarks.cache import CACHE
+from benchmarks.models import HEADLINE_MODEL, checkpoint
+from benchmarks.random_llama import write_llama
+from benchmarks.workers.footprint import status_bytes
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--layers", type=int, default=1, help="Mistral 7B has 32 of this size")
+    parser.add_argument("--calibration", type=Path, default=quality.DEFAULT_TEXT.with_name("wikitext2-valid.txt"))
+    arguments = parser.parse_args()
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=CACHE) as home:
+        source = Path(home, "source")
+        source.mkdir()
+        write_llama(source, layers=arguments.layers, hidden=4096, inner=14336, kv_heads=8)
+        shutil.copy(checkpoint(HEADLINE_MODEL).path / "tokenizer.json", source)
+        Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
+        began = time.process_time()
+        stillshape.export(source, Path(home, "pruned"), sparsity=0.5, calibration=arguments.calibration)
+    print(f"peak {status_bytes('VmHWM') / 1e9:.1f} GB, {(time.process_time() - began) / 60:.0f} minutes of one core")
+
+
+if __name__ == "__main__":
+    main()
