@@ -97,7 +97,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=Path, default=quality.DEFAULT_TEXT, help="WikiText-2's test set")
     parser.add_argument("--calibration", type=Path, default=quality.DEFAULT_TEXT.with_name("wikitext2-valid.txt"))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=15)
     arguments, threads, results = parser.parse_args(), usable_cores(), {}
     for model, names in CHOSEN.items():
         folders, scores = zip(
@@ -107,8 +107,8 @@ def main() -> None:
         results[model] = [row | score | {"name": name} for row, score, name in zip(rows, scores, names, strict=True)]
     draw(results, PAGE.with_suffix(".png"))
     chart = f"![KL against decode speed, from the table above]({PAGE.stem}.png)"
-    text = f"Measured with {threads} threads on {machine.cpu()}.\n\n{tabulate(results)}\n\n{chart}"
-    report.replace_results(PAGE, "python -m benchmarks.compression", text)
+    heading = f"Measured in {arguments.rounds} rounds, with {threads} threads on {machine.cpu()}."
+    report.replace_results(PAGE, "python -m benchmarks.compression", f"{heading}\n\n{tabulate(results)}\n\n{chart}")
 
 
 if __name__ == "__main__":

@@ -48,10 +48,10 @@ def llama_table(threads: int, rounds: int) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=21)
     rounds, threads = parser.parse_args().rounds, usable_cores()
     stack = sparse_stack.table(threads, rounds)  # first, since it fails at once without DeepSparse
-    heading = f"Measured with {threads} threads and the {kernel_name()} kernels on {machine.cpu()}."
+    heading = f"Measured in {rounds} rounds, with {threads} threads and the {kernel_name()} kernels on {machine.cpu()}."
     report.replace_results(
         PAGE, "python -m benchmarks.sparsity", f"{heading}\n\n{llama_table(threads, rounds)}\n\n{stack}"
     )
