@@ -17,7 +17,7 @@ from benchmarks.workers.footprint import status_bytes
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=1, help="Mistral 7B has 32 of this size")
-    parser.add_argument("--calibration", type=Path, default=quality.DEFAULT_TEXT.with_name("wikitext2-valid.txt"))
+    parser.add_argument("--calibration", type=Path, default=quality.DEFAULT_CALIBRATION)
     arguments = parser.parse_args()
     CACHE.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=CACHE) as home:

@@ -96,7 +96,7 @@ def draw(results: dict[str, list[Row]], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=Path, default=quality.DEFAULT_TEXT, help="WikiText-2's test set")
-    parser.add_argument("--calibration", type=Path, default=quality.DEFAULT_TEXT.with_name("wikitext2-valid.txt"))
+    parser.add_argument("--calibration", type=Path, default=quality.DEFAULT_CALIBRATION)
     parser.add_argument("--rounds", type=int, default=15)
     arguments, threads, results = parser.parse_args(), usable_cores(), {}
     for model, names in CHOSEN.items():

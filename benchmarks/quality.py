@@ -20,6 +20,7 @@ from benchmarks.cache import CACHE, CHECKOUT, BenchmarkError, built
 from benchmarks.models import Checkpoint, checkpoint
 
 DEFAULT_TEXT = CHECKOUT.parent / "shared" / "data" / "wikitext2-test.txt"
+DEFAULT_CALIBRATION = DEFAULT_TEXT.with_name("wikitext2-valid.txt")
 WINDOWS = 16
 WINDOW_TOKENS = 512
 SCORED_ROWS = slice(WINDOW_TOKENS // 2, WINDOW_TOKENS - 1)  # the last row predicts a token outside the window

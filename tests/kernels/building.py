@@ -20,19 +20,21 @@ def require_program(name):
     return shutil.which(name) or pytest.skip(f"needs {name}")
 
 
-def compile_kernels(target, *flags, compiler="cc", without=()):
-    """`without` names instruction sets whose tables the flags point elsewhere."""
+def compile_kernels(target, *flags, compiler="cc", without=(), instead=None):
+    """The instruction sets in `without` are left out, and the one named `instead` runs in their place."""
+    aliases = [f"-D{name}_kernels={instead}_kernels" for name in without]
     sources = [path for path in KERNELS.rglob("*.c") if path.stem not in without]
     command = [require_program(compiler), "-O1", "-ffp-contract=off", "-fvisibility=hidden", "-I", KERNELS, *flags]
-    subprocess.run([*command, *sources, "-o", target, "-lm"], check=True)
+    subprocess.run([*command, *aliases, *sources, "-o", target, "-lm"], check=True)
     return target
 
 
 def emulated_library(folder, *flags):
     """The AVX-512 paths compiled for AVX2. The other paths are left out, to build quickly."""
-    aliases = ["-Davx2_kernels=avx512_kernels", "-Dportable_kernels=avx512_kernels", "-DUNROLL="]
-    emulation = [*AVX2, "-Wno-psabi", "-include", Path(__file__).with_name("emulated_avx512.h"), *aliases]
-    return compile_kernels(folder / "kernels.so", "-shared", "-fPIC", *emulation, *flags, without=("avx2", "portable"))
+    emulation = [*AVX2, "-Wno-psabi", "-include", Path(__file__).with_name("emulated_avx512.h"), "-DUNROLL="]
+    return compile_kernels(
+        folder / "kernels.so", "-shared", "-fPIC", *emulation, *flags, without=("avx2", "portable"), instead="avx512"
+    )
 
 
 def host_command(folder, kind):
@@ -44,16 +46,20 @@ def host_command(folder, kind):
             compile_kernels(folder / "host", *flags, compiler="aarch64-linux-gnu-gcc"),
         ]
     vector = ("avx2", "avx512", "avx512_vbmi2")
-    flags = [*HOST, "-fsanitize=thread", "-DUNROLL=", *(f"-D{name}_kernels=portable_kernels" for name in vector)]
+    flags = [*HOST, "-fsanitize=thread", "-DUNROLL="]
     # Without -R, older sanitizers fail under the address randomization of newer kernels.
-    return [require_program("setarch"), "-R", compile_kernels(folder / "host", *flags, without=vector)]
+    return [
+        require_program("setarch"),
+        "-R",
+        compile_kernels(folder / "host", *flags, without=vector, instead="portable"),
+    ]
 
 
 def avx2_host(target, compiler):
     """That program with the AVX2 kernels alone, optimized as in a release."""
     others = ("avx512", "avx512_vbmi2", "portable")
-    flags = [*HOST, *AVX2, "-mbmi", "-mbmi2", "-O3", *(f"-D{name}_kernels=avx2_kernels" for name in others)]
-    return compile_kernels(target, *flags, compiler=compiler, without=others)
+    flags = [*HOST, *AVX2, "-mbmi", "-mbmi2", "-O3"]
+    return compile_kernels(target, *flags, compiler=compiler, without=others, instead="avx2")
 
 
 def run_in_host(command, operator, inputs, attributes=None, *, threads=1, in_place=True):

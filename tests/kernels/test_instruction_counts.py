@@ -1,14 +1,16 @@
 """The AVX2 kernels' work as callgrind counts it, which unlike their time is the same in every run."""
 
+import functools
 import re
 
 import numpy as np
 import pytest
 
-from stillshape.graph_tools.compression.pack import pack, pack_matrix
+from stillshape.graph_tools.compression.pack import pack
 from stillshape.graph_tools.compression.quantize import quantize
 from stillshape.pipelines.engines import native
 from tests.kernels import building
+from tests.support.operators import linear, packed
 
 pytestmark = [pytest.mark.full, pytest.mark.skipif("avx2" not in native.usable_kernels(), reason="needs AVX2")]
 
@@ -26,13 +28,12 @@ def count(tmp_path_factory):
     def instructions(compiler, encoding, rows):
         if encoding.startswith("sparse"):
             bits = int(encoding[-1])
-            weights = np.concatenate(pack_matrix([quantize(matrix, bits)], bits, sparse=True)[1])
+            weights = packed(quantize(matrix, bits), bits, sparse=True)[0]
         else:
             weights = pack(matrix, encoding)
         options = ["--tool=callgrind", "--toggle-collect=multiply", f"--callgrind-out-file={folder / 'counts'}"]
-        inputs = {"x": np.ones((rows, INPUTS), np.float32), "weights": weights}
-        sizes = {"inputs": INPUTS, "outputs": OUTPUTS, "encoding": encoding}
-        building.run_in_host([valgrind, *options, hosts[compiler]], "Linear", inputs, sizes)
+        run = functools.partial(building.run_in_host, [valgrind, *options, hosts[compiler]])
+        linear(run, np.ones((rows, INPUTS), np.float32), weights, OUTPUTS, encoding)
         return int(re.search(r"^summary: (\d+)", (folder / "counts").read_text(), re.MULTILINE)[1]) * 32 / matrix.size
 
     return instructions

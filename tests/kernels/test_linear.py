@@ -3,9 +3,9 @@ import math
 import numpy as np
 import pytest
 
-from stillshape.graph_tools.compression.pack import pack, pack_matrix
+from stillshape.graph_tools.compression.pack import pack
 from stillshape.graph_tools.compression.quantize import CODE_BITS, Quantized, quantize
-from tests.support.operators import ints, normalize
+from tests.support.operators import ints, linear, normalize, packed
 
 ENCODINGS = ["float32", "float16", *CODE_BITS]
 # rows, inputs, outputs: around every tile, band, block, chunk and panel edge
@@ -28,16 +28,6 @@ def stored_values(matrix, encoding):
     if encoding in CODE_BITS:
         return quantize(matrix, CODE_BITS[encoding]).dequantize(matrix.shape[1]).astype(np.float64)
     return matrix.astype(encoding).astype(np.float64)
-
-
-def linear(run, x, weights, outputs, encoding, attributes=None, threads=1, **inputs):
-    sizes = {"inputs": x.shape[-1], "outputs": outputs, "encoding": encoding}
-    return run("Linear", {"x": x, "weights": weights, **inputs}, sizes | (attributes or {}), threads=threads)
-
-
-def packed(quantized, bits, sparse):
-    encoding, pieces = pack_matrix([quantized], bits, sparse=sparse)
-    return np.concatenate(pieces), len(quantized.codes), encoding
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS)

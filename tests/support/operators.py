@@ -6,6 +6,7 @@ import numpy as np
 import onnxruntime as ort
 from onnx import helper
 
+from stillshape.graph_tools.compression.pack import pack_matrix
 from stillshape.graph_tools.fused.chain import INPUT_PORTS
 from stillshape.graph_tools.fused.layout import OPERATOR_DOMAIN
 
@@ -51,6 +52,16 @@ def run_operator(library, operator, inputs, attributes=None, *, threads=1, in_pl
         binding.bind_output("updated", "cpu", 0, cache.dtype, cache.shape, cache.ctypes.data)
     session.run_with_iobinding(binding)
     return binding.get_outputs()[0].numpy().copy()
+
+
+def linear(run, x, weights, outputs, encoding, attributes=None, threads=1, **inputs):
+    sizes = {"inputs": x.shape[-1], "outputs": outputs, "encoding": encoding}
+    return run("Linear", {"x": x, "weights": weights, **inputs}, sizes | (attributes or {}), threads=threads)
+
+
+def packed(quantized, bits, sparse):
+    encoding, pieces = pack_matrix([quantized], bits, sparse=sparse)
+    return np.concatenate(pieces), len(quantized.codes), encoding
 
 
 def normalize(x, kind, weight, bias, epsilon):
