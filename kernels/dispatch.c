@@ -1,6 +1,7 @@
 /* Choosing the instruction set, and the few functions that Python calls directly. */
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 #include "kernels.h"
 
@@ -8,17 +9,32 @@
 #include <sys/auxv.h>
 #endif
 
-enum { MOST_SETS = 3 };
+enum { MOST_SETS = 5 };
+
+#if defined(__x86_64__) && defined(WITH_AVX_VNNI)
+#include <cpuid.h>
+
+/* Clang before 19 has no name for it in __builtin_cpu_supports. */
+static bool has_avx_vnni(void) {
+  unsigned a, b, c, d;
+  return __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & bit_AVXVNNI);
+}
+#endif
 
 /* Best first. */
 static size_t list_usable(const Kernels *usable[MOST_SETS]) {
   size_t count = 0;
 #if defined(__x86_64__)
   __builtin_cpu_init();
-  if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl"))
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2");
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
+  if (avx512 && __builtin_cpu_supports("avx512vnni"))
     usable[count++] = __builtin_cpu_supports("avx512vbmi2") ? &avx512_vbmi2_kernels : &avx512_kernels;
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2"))
-    usable[count++] = &avx2_kernels;
+  if (avx512) usable[count++] = &avx512bw_kernels;
+#ifdef WITH_AVX_VNNI
+  if (avx2 && has_avx_vnni()) usable[count++] = &avx_vnni_kernels;
+#endif
+  if (avx2) usable[count++] = &avx2_kernels;
 #elif defined(__aarch64__) && defined(__APPLE__)
   usable[count++] = &neon_kernels;
 #elif defined(__aarch64__) && defined(__linux__)
@@ -42,8 +58,19 @@ EXPORT const char *stillshape_usable_kernel(size_t index) {
   return index < list_usable(usable) ? usable[index]->name : NULL;
 }
 
-EXPORT uint32_t stillshape_read_memory(const uint8_t *data, size_t bytes, size_t streams) {
+static double now(void) {
+  struct timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
+}
+
+/* Reads the data round and round for so many seconds, and returns how many bytes that came to. */
+EXPORT size_t stillshape_read_memory(const uint8_t *data, size_t bytes, size_t streams, bool prefetching, double seconds) {
   const Kernels *usable[MOST_SETS];
   list_usable(usable);
-  return usable[0]->read_memory(data, bytes, streams);
+  const size_t piece = smaller(bytes, 2 << 20), pieces = bytes / piece;
+  size_t done = 0;
+  for (const double end = now() + seconds; now() < end; done++)
+    usable[0]->read_memory(data + done % pieces * piece, piece, streams, prefetching);
+  return done * piece;
 }

@@ -68,6 +68,13 @@ typedef struct {
   int32_t correction; /* added to the dot product, to take away the offset of the weights' codes */
 } InputBlock;
 
+/* A product is strips * bands tasks: band task / strips of its rows, times strip task % strips of its panels.
+ * In that order a thread keeps the same rows from layer to layer, and they stay in its own cache. */
+enum { MOST_BAND_ROWS = 132 };
+typedef struct {
+  size_t strips, strip_panels, bands, band_rows;
+} LinearSplit;
+
 /* y = activation(x' matrix) + residual, or activation(x' gate) * (x' matrix) + residual, where x' = norm(x).
  * Weight [n, k] is its stored value * column_scale[k] + column_offset[k]. */
 typedef struct {
@@ -77,20 +84,31 @@ typedef struct {
   Matrix matrix, gate; /* gate.data may be NULL; otherwise both have the same number of bits */
   Activation activation;
   float *y;
-  void *prepared; /* x': [rows, blocks] of InputBlock, or [rows, inputs] of float */
+  LinearSplit split;
+  void *prepared; /* x': [bands, blocks, a band's rows] of InputBlock, or [rows, inputs] of float */
   float *shifts;  /* [rows]: norm(x) . column_offset */
   atomic_bool *damaged; /* set if a sparse matrix's offsets and masks disagree */
 } Linear;
 
+typedef struct {
+  size_t first, rows;
+} Band;
+
+INLINE Band band_of(const Linear *job, size_t index) {
+  const size_t first = index * job->split.band_rows;
+  return (Band){first, smaller(job->split.band_rows, job->rows - first)};
+}
+
 /* ---- Attention
  *
- * One head of one slot's cache is a list of pages. A page holds 16 positions: keys [padded head, 16], then values
- * [16, padded head]. These are float, or int16 followed by 16 float scales for keys and 16 for values. */
+ * One head of one slot's cache is a list of pages, each of 16 positions. A float page holds keys [padded head, 16], then
+ * values [16, padded head]. An int16 page keeps together each two numbers whose products add up: keys [padded head / 2,
+ * 16, 2], then values [8, padded head, 2], then 16 float scales for the keys and 16 for the values. */
 
-enum { PAGE = 16, MAX_HEAD = 512, TILE_QUERIES = 24 };
+enum { PAGE = 16, SPAN = 128, MAX_HEAD = 512, TILE_QUERIES = 24 };
 
 typedef struct {
-  size_t heads, kv_heads, head_size, window, pairs, capacity;
+  size_t rows, heads, kv_heads, head_size, window, pairs, capacity;
   float scale;
   bool quantized_cache;
   Norm q_norm, k_norm;
@@ -107,24 +125,59 @@ INLINE size_t position_bytes(size_t head_size, bool quantized) {
   return quantized ? 2 * (padded_head(head_size) * 2 + 4) : 2 * padded_head(head_size) * 4;
 }
 
+INLINE size_t group_size(const Attention *job) { return job->heads / job->kv_heads; }
+
+INLINE size_t first_visible(const Attention *job, size_t position) {
+  return job->window && position >= job->window ? position - job->window + 1 : 0;
+}
+
+/* Queries are numbered row * group size + head in the group. A tile's share a slot, and have consecutive positions. */
+typedef struct {
+  size_t first, count, kv_head;
+} QueryTile;
+
+/* Span n is the SPAN positions from n * SPAN on. */
+typedef struct {
+  size_t first, count;
+} Spans;
+
+INLINE Spans spans_of(const Attention *job, QueryTile tile) {
+  const size_t first = first_visible(job, (size_t)job->positions[tile.first / group_size(job)]) / SPAN;
+  return (Spans){first, (size_t)job->positions[(tile.first + tile.count - 1) / group_size(job)] / SPAN + 1 - first};
+}
+
+/* A query's partial result is floats: its top score, the total of e^(score - top), and the values summed by those. */
+enum { PARTIAL_TOP, PARTIAL_TOTAL, PARTIAL_SUMS = 16 };
+INLINE size_t partial_floats(size_t head_size) { return PARTIAL_SUMS + padded_head(head_size); }
+
 /* ---- One instruction set */
 
 typedef struct {
   const char *name;
-  size_t task_panels; /* a matrix is divide_up(panels, task_panels) tasks */
+  size_t (*widest_strip)(const Linear *); /* in panels */
   void (*normalize)(const Norm *, const float *x, float *y, size_t width);
   void (*prepare)(const Linear *, size_t row);
   void (*multiply)(const Linear *, size_t first_task, size_t end_task);
   void (*store)(const Attention *, size_t row, size_t kv_head);
-  /* Queries are numbered row * group + head in the group. These share a slot and have consecutive positions. */
-  void (*attend)(const Attention *, size_t first_query, size_t queries, size_t kv_head);
-  /* These prefetch one piece, of a few kilobytes, of what `multiply` reads from a task on, and of a cached head. */
+  void (*attend)(const Attention *, QueryTile);
+  /* The same in two steps: one span's partials[queries], and then one query's result from all partials[spans, queries]. */
+  void (*attend_span)(const Attention *, QueryTile, size_t span, float *partials);
+  void (*merge_spans)(const Attention *, QueryTile, size_t query_in_tile, const float *partials);
+  /* These prefetch one piece, of a few kilobytes, of what `multiply` reads from a task on, and of a head from a span on. */
   void (*warm_weights)(const Linear *, size_t task, size_t piece);
-  void (*warm_cache)(const Attention *, size_t row, size_t kv_head, size_t piece);
-  uint32_t (*read_memory)(const uint8_t *data, size_t bytes, size_t streams);
+  void (*warm_cache)(const Attention *, QueryTile, size_t span, size_t piece);
+  uint32_t (*read_memory)(const uint8_t *data, size_t bytes, size_t streams, bool prefetching);
 } Kernels;
 
-extern const Kernels avx512_vbmi2_kernels, avx512_kernels, avx2_kernels, neon_kernels, portable_kernels;
+extern const Kernels avx512_vbmi2_kernels, avx512_kernels, avx512bw_kernels, avx_vnni_kernels, avx2_kernels, neon_kernels,
+    portable_kernels;
 
 /* The set that STILLSHAPE_ISA names, or else the best here. NULL if this processor cannot run the named one. */
 const Kernels *choose_kernels(void);
+
+/* ---- Cutting work into tasks */
+
+/* These are exported for benchmarks/scaling.py. */
+EXPORT LinearSplit stillshape_split_linear(size_t rows, size_t outputs, size_t widest_strip, size_t threads);
+/* Whether each span gets a task of its own, given the counts of tiles and of their spans over all cached heads. */
+EXPORT bool stillshape_splits_context(size_t tiles, size_t spans, size_t threads);

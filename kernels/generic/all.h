@@ -2,10 +2,12 @@
  *
  *   KERNELS, NAME             the table to define, and its name
  *   TILE_ROWS, FLOAT_ROWS     rows in a quantized and in a float tile, at most 6
- *   TILE_PANELS, ROW_PANELS   panels in a tile of several rows, and of one row (a multiple of the former)
+ *   TILE_PANELS, ROW_PANELS   panels read together for several rows, and for one row (a multiple of the former)
  *   MANY_REGISTERS            whether there are 32 vector registers
- *   multiply_add, maximum, load_halves, load_shorts
- *   quantize_block            32 floats to an InputBlock, for weights of so many bits
+ *   multiply_add, load_halves
+ *   maximum                   gives its second argument if that is NaN
+ *   multiply_add_pairs        adds to each lane its two int16 times two given int16
+ *   quantize_blocks           `count` of PIECE_BLOCKS * 32 floats to InputBlocks `stride` apart, for weights of so many bits
  *   Spreader, start_spreading the state for one sparse block, from its mask
  *   spread                    the block's next pair of 64-byte lines: the zero byte, XORed where the mask has a bit with
  *                             the next kept byte. After the last, `kept` is the block's end. It may read 16 bytes
@@ -15,6 +17,9 @@
  *                             codes, in which each lane holds 4 codes of one output
  */
 #include "generic/attention.h"
+#include "generic/bandwidth.h"
 #include "generic/linear.h"
+#include "generic/prepare.h"
 
-const Kernels KERNELS = {NAME, ROW_PANELS, normalize, prepare, multiply, store, attend, warm_weights, warm_cache, read_memory};
+const Kernels KERNELS = {NAME,   widest_strip, normalize,   prepare,      multiply,   store,
+                         attend, attend_span,  merge_spans, warm_weights, warm_cache, read_memory};

@@ -3,6 +3,9 @@
 
 #include "generic/norm.h"
 
+enum { WORD = 4, RUN = 16 };
+INLINE size_t per_word(const bool quantized) { return quantized ? 2 : 1; }
+
 typedef struct {
   uint8_t *pages;
   size_t padded, page_bytes, values_at, scales_at; /* the last two are offsets within a page */
@@ -20,10 +23,11 @@ INLINE const float *projected_head(const Attention *job, size_t row, size_t head
   return job->qkv + (row * (job->heads + 2 * job->kv_heads) + head) * job->head_size;
 }
 
-/* A query or key, normalized and rotated. */
+/* A query or key, normalized and rotated, and padded with zeros. */
 static void position_head(const Attention *job, const Norm *norm, size_t row, size_t head, float *to) {
-  normalize(norm, projected_head(job, row, head), to, job->head_size);
-  const size_t pairs = job->pairs;
+  const size_t size = job->head_size, pairs = job->pairs;
+  for (size_t i = size / LANES * LANES; i < padded_head(size); i += LANES) save(to + i, (Floats){0});
+  normalize(norm, projected_head(job, row, head), to, size);
   for (size_t i = 0; i < pairs; i += LANES) {
     const float *turn = job->rotation + row * 2 * pairs + i;
     const Floats cosine = load_some(turn, pairs - i), sine = load_some(turn + pairs, pairs - i);
@@ -33,39 +37,46 @@ static void position_head(const Attention *job, const Norm *norm, size_t row, si
   }
 }
 
-/* Writes int16 codes `stride` apart, and their scale, which is NaN if the head is not finite. */
-INLINE void quantize_head(const float *head, size_t padded, uint8_t *codes, size_t stride, uint8_t *scale_at) {
+/* Rounds a padded head to int16 codes in place, and returns their scale, which is NaN if the head is not finite.
+ * In a query, the sizes of each RUN of codes add up to less than 2^16, so that their products with a key fit in 32 bits. */
+INLINE float quantize_head(float *head, size_t padded, const bool is_query) {
   Floats top = splat(1e-30f), poison = {0};
-  for (size_t i = 0; i < padded; i += LANES) {
-    top = maximum(top, magnitude(load(head + i)));
-    poison += load(head + i) * 0.0f;
-  }
-  const float scale = max_lane(top) / 32767 + sum_lanes(poison), inverse = 1 / scale;
-  memcpy(scale_at, &scale, sizeof scale);
-  for (size_t i = 0; i < padded; i += LANES) {
-    const Ints rounded = round_to_ints(load(head + i) * inverse);
-    UNROLL for (size_t lane = 0; lane < LANES; lane++) {
-      const int16_t code = (int16_t)rounded[lane];
-      memcpy(codes + (i + lane) * stride * sizeof code, &code, sizeof code);
+  for (size_t start = 0; start < padded; start += RUN) {
+    Floats sizes = {0};
+    for (size_t i = start; i < smaller(start + RUN, padded); i += LANES) {
+      top = maximum(top, magnitude(load(head + i)));
+      sizes += magnitude(load(head + i));
     }
+    poison += sizes * 0.0f;
+    if (is_query) top = maximum(top, splat(sum_lanes(sizes) * ((float)INT16_MAX / (UINT16_MAX - RUN))));
   }
+  const float scale = max_lane(top) * (1.0f / INT16_MAX) + sum_lanes(poison), inverse = 1 / scale;
+  for (size_t i = 0; i < padded; i += LANES) save_shorts(head + i / 2, round_to_ints(load(head + i) * inverse));
+  return scale;
 }
 
 static void store(const Attention *job, size_t row, size_t kv_head) {
   const CachedHead head = cached_head(job, row, kv_head);
   const size_t position = (size_t)job->positions[row], lane = position % PAGE, size = job->head_size;
-  uint8_t *page = head.pages + position / PAGE * head.page_bytes;
-  float key[MAX_HEAD], value[MAX_HEAD];
+  uint8_t *page = head.pages + position / PAGE * head.page_bytes, *values = page + head.values_at;
+  _Alignas(64) float key[MAX_HEAD], value[MAX_HEAD];
+  for (size_t kind = 0; kind < 2 && row + 2 < job->rows; kind++)
+    prefetch_range((uintptr_t)projected_head(job, row + 2, job->heads + kind * job->kv_heads + kv_head), size * sizeof(float));
   position_head(job, &job->k_norm, row, job->heads + kv_head, key);
-  memcpy(value, projected_head(job, row, job->heads + job->kv_heads + kv_head), size * sizeof(float));
-  for (size_t i = size; i < head.padded; i++) key[i] = value[i] = 0;
+  const float *projected = projected_head(job, row, job->heads + job->kv_heads + kv_head);
+  for (size_t i = 0; i < head.padded; i += LANES) save(value + i, i < size ? load_some(projected + i, size - i) : (Floats){0});
 
+  size_t key_words = head.padded;
   if (job->quantized_cache) {
-    uint8_t *scales = page + head.scales_at + lane * 4;
-    quantize_head(key, head.padded, page + lane * 2, PAGE, scales);
-    quantize_head(value, head.padded, page + head.values_at + lane * head.padded * 2, 1, scales + PAGE * 4);
+    const float scales[] = {quantize_head(key, head.padded, false), quantize_head(value, head.padded, false)};
+    UNROLL for (size_t i = 0; i < 2; i++) memcpy(page + head.scales_at + (i * PAGE + lane) * WORD, scales + i, WORD);
+    uint8_t *half_words = values + lane / 2 * head.padded * WORD + lane % 2 * 2; /* another thread may write the others */
+    for (size_t i = 0; i < head.padded; i += 16)
+      UNROLL for (size_t j = 0; j < 16; j++) memcpy(half_words + (i + j) * WORD, (const uint8_t *)value + (i + j) * 2, 2);
+    key_words /= 2;
   } else {
-    for (size_t i = 0; i < head.padded; i++) memcpy(page + (i * PAGE + lane) * 4, key + i, 4);
-    memcpy(page + head.values_at + lane * head.padded * 4, value, head.padded * 4);
+    memcpy(values + lane * head.padded * WORD, value, head.padded * WORD);
   }
+  for (size_t i = 0; i < key_words; i += 8)
+    UNROLL for (size_t j = 0; j < 8; j++) memcpy(page + ((i + j) * PAGE + lane) * WORD, key + i + j, WORD);
 }

@@ -23,15 +23,15 @@ INLINE Moments measure(const Norm *norm, const float *x, size_t width) {
   return (Moments){mean, 1 / sqrtf(sum_lanes(squares) / (float)width + norm->epsilon)};
 }
 
-/* The normalized features from `at` on. Lanes past the width are zero. */
-INLINE Floats normalized(const Norm *norm, Moments moments, const float *x, size_t at, size_t width) {
-  Floats v = load_some(x + at, width - at);
+/* The normalized features from `at` on, of which `left` remain. Lanes past those are zero. */
+INLINE Floats normalized(const Norm *norm, Moments moments, const float *x, size_t at, size_t left) {
+  Floats v = load_some(x + at, left);
   if (norm->kind == NO_NORM) return v;
-  v = (v - moments.mean) * moments.inverse_deviation * load_some(norm->weight + at, width - at);
-  return norm->bias ? v + load_some(norm->bias + at, width - at) : v;
+  v = (v - moments.mean) * moments.inverse_deviation * load_some(norm->weight + at, left);
+  return norm->bias ? v + load_some(norm->bias + at, left) : v;
 }
 
 static void normalize(const Norm *norm, const float *x, float *y, size_t width) {
   const Moments moments = measure(norm, x, width);
-  for (size_t i = 0; i < width; i += LANES) save_some(y + i, normalized(norm, moments, x, i, width), width - i);
+  for (size_t i = 0; i < width; i += LANES) save_some(y + i, normalized(norm, moments, x, i, width - i), width - i);
 }

@@ -12,8 +12,18 @@
 #define UNROLL _Pragma("GCC unroll 16")
 #endif
 
+#define NO_UNROLL _Pragma("GCC unroll 1")
+
+/* On x86, makes the compiler put a vector in a register here, and forget what it knows of its value. */
+#ifndef SETTLE
+#define SETTLE(vector) __asm__("" : "+v"(vector))
+#endif
+
+enum { PIECE_BLOCKS = 8 }; /* blocks of a row that are quantized together */
+
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
+typedef int16_t Shorts __attribute__((vector_size(2 * LANES)));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
 
 INLINE int32_t four_codes(const int8_t *codes) {

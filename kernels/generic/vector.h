@@ -7,6 +7,7 @@ enum { PANEL_VECTORS = PANEL / LANES, LINE = 64 };
 
 /* Any address will do: a prefetch never faults. */
 INLINE void prefetch(uintptr_t address) { __builtin_prefetch((const void *)address); }
+INLINE void prefetch_to_write(uintptr_t address) { __builtin_prefetch((const void *)address, 1); }
 
 INLINE void prefetch_range(uintptr_t address, size_t bytes) {
   for (size_t line = 0; line < bytes; line += LINE) prefetch(address + line);
@@ -38,6 +39,11 @@ INLINE void save_some(float *to, Floats v, size_t count) {
   memcpy(to, padded, count * sizeof(float));
 }
 
+INLINE void save_shorts(void *to, Ints v) {
+  const Shorts narrow = __builtin_convertvector(v, Shorts);
+  memcpy(to, &narrow, sizeof narrow);
+}
+
 INLINE Floats splat(float value) { return value - (Floats){0}; }
 INLINE Floats to_floats(Ints v) { return __builtin_convertvector(v, Floats); }
 INLINE Floats keep(Ints mask, Floats v) { return (Floats)(mask & (Ints)v); }
@@ -53,39 +59,34 @@ INLINE Ints lane_numbers(void) {
 #define ROUNDER 12582912.0f
 INLINE Ints round_to_ints(Floats v) { return (Ints)((Words)(v + ROUNDER) - (Words)splat(ROUNDER)); }
 
+/* Each lane changes places with the one `distance` away, which is a power of two. */
+INLINE Floats swap_lanes(Floats v, const int distance) {
+#if defined(__clang__)
+  return __builtin_shufflevector(v, lane_numbers() ^ distance);
+#else
+  return __builtin_shuffle(v, lane_numbers() ^ distance);
+#endif
+}
+
 INLINE float sum_lanes(Floats v) {
-  float lanes[LANES];
-  save(lanes, v);
-  UNROLL for (int half = LANES / 2; half; half /= 2)
-    UNROLL for (int i = 0; i < half; i++) lanes[i] += lanes[i + half];
-  return lanes[0];
+  UNROLL for (int half = LANES / 2; half; half /= 2) v += swap_lanes(v, half);
+  return v[0];
 }
 
 INLINE float max_lane(Floats v) {
-  float top = v[0];
-  UNROLL for (int i = 1; i < LANES; i++) top = v[i] > top ? v[i] : top;
-  return top;
+  UNROLL for (int half = LANES / 2; half; half /= 2) v = maximum(v, swap_lanes(v, half));
+  return v[0];
 }
 
 /* e^x for x <= 0, to about 2e-7. Zero below -60, so that no later product is subnormal and slow. NaN stays NaN. */
 INLINE Floats exponential(Floats x) {
-  x = choose(x < -61.0f, splat(-61.0f), x);
+  x = maximum(splat(-61.0f), x);
   const Floats shifted = multiply_add(x, splat(1.44269504f), splat(ROUNDER)), twos = shifted - ROUNDER;
   Floats rest = multiply_add(twos, splat(-0.693359375f), x); /* ln 2 in two parts */
   rest = multiply_add(twos, splat(2.12194440e-4f), rest);
-  static const float taylor[] = {1 / 120.0f, 1 / 24.0f, 1 / 6.0f, 0.5f, 1.0f, 1.0f};
-  Floats series = splat(1 / 720.0f);
-  UNROLL for (int i = 0; i < 6; i++) series = multiply_add(series, rest, splat(taylor[i]));
+  const Floats square = rest * rest; /* Taylor's series, by pairs of terms that need not wait for each other */
+  const Floats high = multiply_add(square, splat(1 / 720.0f), multiply_add(rest, splat(1 / 120.0f), splat(1 / 24.0f)));
+  const Floats middle = multiply_add(high, square, multiply_add(rest, splat(1 / 6.0f), splat(0.5f)));
+  const Floats series = multiply_add(middle, square, rest + 1.0f);
   return keep(~(x < -60.0f), series * (Floats)(((Words)shifted + 127) << 23));
-}
-
-/* Reads `streams` equal parts of the data side by side: the memory limit against which decoding is judged. */
-static uint32_t read_memory(const uint8_t *data, size_t bytes, size_t streams) {
-  const size_t part = bytes / streams / 128 * 128;
-  Words seen = {0};
-  for (size_t at = 0; at < part; at += 128)
-    for (size_t stream = 0; stream < streams; stream++)
-      UNROLL for (size_t i = 0; i < 128; i += sizeof seen) seen ^= (Words)load(data + stream * part + at + i);
-  for (int i = 1; i < LANES; i++) seen[0] ^= seen[i];
-  return seen[0];
 }

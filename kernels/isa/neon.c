@@ -15,7 +15,11 @@ enum { LANES = 4, TILE_ROWS = 3, FLOAT_ROWS = 6, TILE_PANELS = 1, ROW_PANELS = 2
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 INLINE Floats maximum(Floats a, Floats b) { return vmaxq_f32(a, b); }
 INLINE Floats load_halves(const void *from) { return vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(from))); }
-INLINE Ints load_shorts(const void *from) { return vmovl_s16(vreinterpret_s16_u8(vld1_u8(from))); }
+
+INLINE Ints multiply_add_pairs(Ints a, int32_t b, Ints sums) {
+  const int16x4_t pair = vreinterpret_s16_s32(vdup_n_s32(b));
+  return vmlal_lane_s16(vmlal_lane_s16(sums, vmovn_s32(a), pair, 0), vshrn_n_s32(a, 16), pair, 1);
+}
 
 INLINE void spread(Spreader *spreader, const int pair, uint8_t *to, const int bits) {
   const SpreadTables *const tables = &spread_tables;

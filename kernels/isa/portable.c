@@ -1,7 +1,7 @@
 /* Any little-endian processor: the compiler maps these vectors onto whatever it has. */
 #define KERNELS portable_kernels
 #define NAME "portable"
-enum { LANES = 4, TILE_ROWS = 2, FLOAT_ROWS = 2, TILE_PANELS = 1, ROW_PANELS = 1, MANY_REGISTERS = 0 };
+enum { LANES = 4, TILE_ROWS = 1, FLOAT_ROWS = 2, TILE_PANELS = 1, ROW_PANELS = 1, MANY_REGISTERS = 0 };
 
 #include "generic/types.h"
 #include "isa/plain_quantize.h"
@@ -9,7 +9,6 @@ enum { LANES = 4, TILE_ROWS = 2, FLOAT_ROWS = 2, TILE_PANELS = 1, ROW_PANELS = 1
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "model files are little-endian");
 
-typedef int16_t Shorts __attribute__((vector_size(2 * LANES)));
 typedef int16_t Pairs __attribute__((vector_size(4 * LANES)));
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
@@ -19,14 +18,15 @@ INLINE Floats maximum(Floats a, Floats b) {
   return (Floats)((first & (Ints)a) | (~first & (Ints)b));
 }
 
-INLINE Ints load_shorts(const void *from) {
-  Shorts v;
-  memcpy(&v, from, sizeof v);
-  return __builtin_convertvector(v, Ints);
+/* Unsigned, because the sums for positions that nobody sees may wrap. */
+INLINE Ints multiply_add_pairs(Ints a, int32_t b, Ints sums) {
+  return (Ints)((Words)sums + (Words)(((Ints)((Words)a << 16) >> 16) * (int16_t)b) + (Words)((a >> 16) * (b >> 16)));
 }
 
 INLINE Floats load_halves(const void *from) {
-  const Ints half = load_shorts(from), size = half & 0x7FFF, subnormal = size < 0x400, special = size >= 0x7C00;
+  Shorts bits;
+  memcpy(&bits, from, sizeof bits);
+  const Ints half = __builtin_convertvector(bits, Ints), size = half & 0x7FFF, subnormal = size < 0x400, special = size >= 0x7C00;
   const Ints normal = ((size << 13) + ((127 - 15) << 23)) | (special & 0x7F800000);
   const Ints tiny = (Ints)(__builtin_convertvector(size, Floats) * 0x1p-24f);
   return (Floats)((half & INT32_MIN) | (subnormal & tiny) | (~subnormal & normal));

@@ -1,45 +1,72 @@
-/* Quantizing a block of activations with AVX2, for both x86 instruction sets. */
+/* Quantizing activations with AVX2, for every x86 instruction set. Eight blocks go together, one in each lane where a
+ * step concerns a whole block: alone, each step would wait for the one before. */
 #pragma once
 
 #include <immintrin.h>
 
-#include "kernels.h"
+#include "generic/types.h"
+
+_Static_assert(PIECE_BLOCKS == 8, "a block to a lane");
 
 INLINE __m256 both_halves(__m256 v) { return _mm256_permute2f128_ps(v, v, 1); }
+INLINE __m256i combine(__m256i a, __m256i b, const bool adding) { return adding ? _mm256_add_epi32(a, b) : _mm256_max_epi32(a, b); }
 
-/* With `narrow_sums`, the scale leaves room for 16-bit sums of four products with unsigned bytes: among codes 0, 1, 4, 5
- * and among codes 2, 3, 6, 7 of every eight, those of one sign add up to at most 128, and 128 * 255 < 2^15. */
-INLINE void quantize_with_avx2(const float *values, InputBlock *block, int bits, bool narrow_sums) {
-  const __m256 zero = _mm256_setzero_ps(), sign = _mm256_set1_ps(-0.0f);
-  __m256 v[4], top = _mm256_set1_ps(1e-30f), poison = zero;
-  for (int i = 0; i < 4; i++) {
-    v[i] = _mm256_loadu_ps(values + 8 * i);
-    poison = _mm256_fmadd_ps(v[i], zero, poison);
-    __m256 size = _mm256_andnot_ps(sign, v[i]);
+/* Lane i of the result is the sum, or else the largest, of the lanes of v[i]. */
+INLINE __m256i reduce_each(const __m256i v[8], const bool adding) {
+  __m256i twos[4], fours[2];
+  UNROLL for (int i = 0; i < 4; i++)
+    twos[i] = combine(_mm256_unpacklo_epi32(v[2 * i], v[2 * i + 1]), _mm256_unpackhi_epi32(v[2 * i], v[2 * i + 1]), adding);
+  UNROLL for (int i = 0; i < 2; i++)
+    fours[i] = combine(_mm256_unpacklo_epi64(twos[2 * i], twos[2 * i + 1]), _mm256_unpackhi_epi64(twos[2 * i], twos[2 * i + 1]), adding);
+  return combine(_mm256_permute2x128_si256(fours[0], fours[1], 0x20), _mm256_permute2x128_si256(fours[0], fours[1], 0x31), adding);
+}
+
+/* By lane, the largest size that the block's scale must cover. Sizes are compared as integers, so that NaN wins. */
+INLINE __m256i block_sizes(const float *values, const bool narrow_sums) {
+  const __m256 sign = _mm256_set1_ps(-0.0f);
+  __m256i top = _mm256_castps_si256(_mm256_set1_ps(1e-30f));
+  UNROLL for (int i = 0; i < 4; i++) {
+    const __m256 v = _mm256_loadu_ps(values + 8 * i);
+    __m256 size = _mm256_andnot_ps(sign, v);
     if (narrow_sums) { /* the larger of the positive and the negative sum is (sum of sizes + size of sum) / 2 */
-      __m256 sum = _mm256_add_ps(v[i], _mm256_permute_ps(v[i], 0xB1));
+      __m256 sum = _mm256_add_ps(v, _mm256_permute_ps(v, 0xB1));
       size = _mm256_add_ps(size, _mm256_permute_ps(size, 0xB1));
       sum = _mm256_andnot_ps(sign, _mm256_add_ps(sum, both_halves(sum)));
       size = _mm256_add_ps(_mm256_add_ps(size, both_halves(size)), sum);
     }
-    top = _mm256_max_ps(top, size);
+    top = _mm256_max_epi32(top, _mm256_castps_si256(size));
   }
-  top = _mm256_max_ps(top, both_halves(top));
-  top = _mm256_max_ps(top, _mm256_permute_ps(top, 0x4E));
-  top = _mm256_max_ps(top, _mm256_permute_ps(top, 0xB1));
-  /* Rounding four codes adds at most 2 to their sum, which is an integer: 126.9 becomes at most 128. */
-  const __m256 scale = _mm256_mul_ps(top, _mm256_set1_ps(narrow_sums ? 0.5f / 126.9f : 1 / 127.0f));
-  const __m256 inverse = _mm256_div_ps(_mm256_set1_ps(1), scale);
-  __m256i codes[4];
-  for (int i = 0; i < 4; i++) codes[i] = _mm256_cvtps_epi32(_mm256_mul_ps(v[i], inverse));
-  const __m256i packed = _mm256_packs_epi16(_mm256_packs_epi32(codes[0], codes[1]), _mm256_packs_epi32(codes[2], codes[3]));
-  _mm256_storeu_si256((__m256i *)block->codes, _mm256_permutevar8x32_epi32(packed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+  return top;
+}
 
-  const __m256i quarters = _mm256_sad_epu8(_mm256_xor_si256(packed, _mm256_set1_epi8(-128)), _mm256_setzero_si256());
-  const __m128i halves = _mm_add_epi32(_mm256_castsi256_si128(quarters), _mm256_extracti128_si256(quarters, 1));
-  const int32_t total = _mm_cvtsi128_si32(halves) + _mm_extract_epi32(halves, 2) - 128 * BLOCK;
-  block->correction = -total * (1 << (bits - 1));
-  /* Values that are not finite must reach the output, not be rounded away. */
-  const bool finite = !_mm256_movemask_ps(_mm256_cmp_ps(poison, poison, _CMP_UNORD_Q));
-  block->scale = finite ? _mm256_cvtss_f32(scale) : __builtin_nanf("");
+/* Returns the codes' sum, by lane. */
+INLINE __m256i round_block(const float *values, float inverse, int8_t *to) {
+  __m256i codes[4];
+  UNROLL for (int i = 0; i < 4; i++) codes[i] = _mm256_cvtps_epi32(_mm256_loadu_ps(values + 8 * i) * inverse);
+  const __m256i packed = _mm256_packs_epi16(_mm256_packs_epi32(codes[0], codes[1]), _mm256_packs_epi32(codes[2], codes[3]));
+  _mm256_storeu_si256((__m256i *)to, _mm256_permutevar8x32_epi32(packed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+  return _mm256_add_epi32(_mm256_add_epi32(codes[0], codes[1]), _mm256_add_epi32(codes[2], codes[3]));
+}
+
+/* With `narrow_sums`, the scale leaves room for 16-bit sums of four products with unsigned bytes: among codes 0, 1, 4, 5
+ * and among codes 2, 3, 6, 7 of every eight, those of one sign add up to at most 128, and 128 * 255 < 2^15. */
+INLINE void quantize_with_avx2(const float *values, size_t count, InputBlock *blocks, size_t stride, int bits,
+                               const bool narrow_sums) {
+  __m256i each[8];
+  UNROLL for (int i = 0; i < 8; i++) each[i] = block_sizes(values + i * BLOCK, narrow_sums);
+  const __m256 tops = _mm256_castsi256_ps(reduce_each(each, false));
+  /* Rounding four codes adds at most 2 to their sum, which is an integer: 126.9 becomes at most 128.
+   * Values that are not finite must reach the output, not be rounded away: they make the scale NaN. */
+  const __m256 scales = tops * (narrow_sums ? 0.5f / 126.9f : 1 / 127.0f) + tops * 0.0f;
+  float scale[8], inverse[8];
+  _mm256_storeu_ps(scale, scales);
+  _mm256_storeu_ps(inverse, 1.0f / scales);
+  UNROLL for (size_t i = 0; i < 8; i++)
+    if (i < count) each[i] = round_block(values + i * BLOCK, inverse[i], blocks[i * stride].codes);
+  int32_t correction[8];
+  _mm256_storeu_si256((__m256i *)correction, _mm256_mullo_epi32(reduce_each(each, true), _mm256_set1_epi32(-(1 << (bits - 1)))));
+  for (size_t i = 0; i < count; i++) {
+    blocks[i * stride].scale = scale[i];
+    blocks[i * stride].correction = correction[i];
+  }
 }

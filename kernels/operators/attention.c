@@ -10,15 +10,17 @@ static const Port inputs[] = {
 };
 static const Port outputs[] = {{"y", FLOAT_TENSOR}, {"cache", UINT8_TENSOR}};
 
+/* The same queries under every cached head. */
 typedef struct {
   size_t first, count;
-} Queries;
+  size_t spans_before, partials_before; /* in the tiles before it, for one cached head */
+} Tile;
 
 typedef struct {
   const Kernels *kernels;
   Attention attention;
-  size_t layer, rows, tile_count;
-  Queries *tiles;
+  size_t layer, tile_count;
+  Tile *tiles;      /* with one more at the end, which holds the totals */
   bool independent; /* no tile needs another's keys, so each task stores its own and a stage is saved */
 } Job;
 
@@ -42,45 +44,128 @@ static void configure(Call *call, void *memory) {
 static void store_pages(const void *memory, size_t first, size_t end, Scratch scratch) {
   (void)scratch;
   const Job *job = memory;
-  const size_t pages = divide_up(job->rows, PAGE);
+  const size_t pages = divide_up(job->attention.rows, PAGE);
   for (size_t task = first; task < end; task++)
-    for (size_t row = task % pages * PAGE; row < smaller(job->rows, (task % pages + 1) * PAGE); row++)
+    for (size_t row = task % pages * PAGE; row < smaller(job->attention.rows, (task % pages + 1) * PAGE); row++)
       job->kernels->store(&job->attention, row, task / pages);
+}
+
+static QueryTile queries_of(const Tile *tile, size_t kv_head) { return (QueryTile){tile->first, tile->count, kv_head}; }
+static QueryTile tile_task(const Job *job, size_t task) { return queries_of(job->tiles + task % job->tile_count, task / job->tile_count); }
+
+/* Stores the tile's keys and values that lie in these spans, unless an earlier stage has. */
+static void store_own(const Job *job, QueryTile tile, Spans spans) {
+  const size_t group = group_size(&job->attention);
+  for (size_t row = tile.first / group; job->independent && row < (tile.first + tile.count) / group; row++)
+    if ((size_t)job->attention.positions[row] / SPAN - spans.first < spans.count)
+      job->kernels->store(&job->attention, row, tile.kv_head);
 }
 
 static void attend_tiles(const void *memory, size_t first, size_t end, Scratch scratch) {
   (void)scratch;
   const Job *job = memory;
-  const size_t group = job->attention.heads / job->attention.kv_heads;
   for (size_t task = first; task < end; task++) {
-    const size_t kv_head = task / job->tile_count;
-    const Queries tile = job->tiles[task % job->tile_count];
-    for (size_t query = 0; job->independent && query < tile.count; query += group)
-      job->kernels->store(&job->attention, (tile.first + query) / group, kv_head);
-    job->kernels->attend(&job->attention, tile.first, tile.count, kv_head);
+    const QueryTile tile = tile_task(job, task);
+    store_own(job, tile, spans_of(&job->attention, tile));
+    job->kernels->attend(&job->attention, tile);
   }
 }
 
-static void warm(const void *memory, size_t task, size_t piece) {
+static void warm_tile(const void *memory, size_t task, size_t piece) {
   const Job *job = memory;
-  const size_t group = job->attention.heads / job->attention.kv_heads;
-  job->kernels->warm_cache(&job->attention, job->tiles[task % job->tile_count].first / group, task / job->tile_count, piece);
+  const QueryTile tile = tile_task(job, task);
+  job->kernels->warm_cache(&job->attention, tile, spans_of(&job->attention, tile).first, piece);
+}
+
+/* Where the context is split, the shared scratch holds [kv_heads, tiles, a tile's spans, its queries] partial results. */
+static float *partials_of(const Job *job, const Tile *tile, size_t kv_head, Scratch scratch) {
+  const size_t before = kv_head * job->tiles[job->tile_count].partials_before + tile->partials_before;
+  return (float *)scratch.shared + before * partial_floats(job->attention.head_size);
+}
+
+typedef struct {
+  const Tile *tile;
+  QueryTile queries;
+  size_t index, span; /* among the tile's spans, and among all */
+} SpanTask;
+
+static SpanTask span_task(const Job *job, size_t task) {
+  const size_t each_head = job->tiles[job->tile_count].spans_before;
+  const Tile *tile = job->tiles;
+  while (tile[1].spans_before <= task % each_head) tile++;
+  const QueryTile queries = queries_of(tile, task / each_head);
+  const size_t index = task % each_head - tile->spans_before;
+  return (SpanTask){tile, queries, index, spans_of(&job->attention, queries).first + index};
+}
+
+static void attend_spans(const void *memory, size_t first, size_t end, Scratch scratch) {
+  const Job *job = memory;
+  for (size_t number = first; number < end; number++) {
+    const SpanTask task = span_task(job, number);
+    const size_t before = task.index * task.queries.count * partial_floats(job->attention.head_size);
+    store_own(job, task.queries, (Spans){task.span, 1});
+    job->kernels->attend_span(&job->attention, task.queries, task.span,
+                              partials_of(job, task.tile, task.queries.kv_head, scratch) + before);
+  }
+}
+
+static void warm_span(const void *memory, size_t number, size_t piece) {
+  const Job *job = memory;
+  const SpanTask task = span_task(job, number);
+  job->kernels->warm_cache(&job->attention, task.queries, task.span, piece);
+}
+
+/* A task for each query of each cached head. */
+static void merge_spans(const void *memory, size_t first, size_t end, Scratch scratch) {
+  const Job *job = memory;
+  const size_t each_head = job->attention.rows * group_size(&job->attention);
+  for (size_t task = first; task < end; task++) {
+    const size_t kv_head = task / each_head, query = task % each_head;
+    const Tile *tile = job->tiles;
+    while (tile->first + tile->count <= query) tile++;
+    job->kernels->merge_spans(&job->attention, queries_of(tile, kv_head), query - tile->first,
+                              partials_of(job, tile, kv_head, scratch));
+  }
+}
+
+static void add_tile(Job *job, size_t first, size_t count) {
+  Tile *tile = job->tiles + job->tile_count++;
+  tile->first = first;
+  tile->count = count;
+  const size_t spans = spans_of(&job->attention, queries_of(tile, 0)).count;
+  tile[1].spans_before = tile->spans_before + spans;
+  tile[1].partials_before = tile->partials_before + spans * count;
 }
 
 /* Cuts each run of consecutive positions in one slot into tiles of queries. */
 static void plan_tiles(Call *call, Job *job) {
   const int32_t *slots = job->attention.slots, *positions = job->attention.positions;
-  const size_t group = job->attention.heads / job->attention.kv_heads;
+  const size_t group = group_size(&job->attention);
   job->independent = true;
-  for (size_t start = 0, end; start < job->rows; start = end) {
-    for (end = start + 1; end < job->rows && slots[end] == slots[start] && positions[end] == positions[end - 1] + 1;) end++;
+  for (size_t start = 0, end; start < job->attention.rows; start = end) {
+    for (end = start + 1; end < job->attention.rows && slots[end] == slots[start] && positions[end] == positions[end - 1] + 1;) end++;
     for (size_t earlier = 0; earlier < job->tile_count; earlier++)
       require(call, slots[job->tiles[earlier].first / group] != slots[start],
               "the rows of slot %d must be adjacent and have consecutive positions", slots[start]);
     for (size_t first = start * group; first < end * group; first += TILE_QUERIES)
-      job->tiles[job->tile_count++] = (Queries){first, smaller(TILE_QUERIES, end * group - first)};
+      add_tile(job, first, smaller(TILE_QUERIES, end * group - first));
     job->independent &= (end - start) * group <= TILE_QUERIES;
   }
+}
+
+static void add_stages(Call *call, const Job *job) {
+  const size_t kv_heads = job->attention.kv_heads;
+  const size_t stores = job->independent ? 0 : kv_heads * divide_up(job->attention.rows, PAGE);
+  add_stage(call, (Stage){.tasks = stores, .job = job, .run = store_pages}, sizeof *job);
+  const Tile *totals = job->tiles + job->tile_count;
+  const size_t tiles = kv_heads * job->tile_count, spans = kv_heads * totals->spans_before;
+  if (!stillshape_splits_context(tiles, spans, call->threads)) {
+    add_stage(call, (Stage){.tasks = tiles, .job = job, .run = attend_tiles, .warm = warm_tile}, sizeof *job);
+    return;
+  }
+  const size_t bytes = kv_heads * totals->partials_before * partial_floats(job->attention.head_size) * sizeof(float);
+  add_stage(call, (Stage){.tasks = spans, .shared_bytes = bytes, .job = job, .run = attend_spans, .warm = warm_span}, sizeof *job);
+  add_stage(call, (Stage){.tasks = job->attention.rows * job->attention.heads, .job = job, .run = merge_spans}, sizeof *job);
 }
 
 static void bind_cache(Call *call, Job *job) {
@@ -96,7 +181,7 @@ static void bind_cache(Call *call, Job *job) {
   attention->capacity = (size_t)cache.shape[3];
   const void *updated = output_like(call, 1, &cache, cache.width);
   require(call, updated == cache.data, "the cache's input and output must be bound to one buffer");
-  for (size_t row = 0; row < job->rows && !call->fault; row++) {
+  for (size_t row = 0; row < job->attention.rows && !call->fault; row++) {
     const int32_t slot = attention->slots[row], position = attention->positions[row];
     require(call, slot >= 0 && slot < cache.shape[1], "slot %d is outside the cache", slot);
     require(call, position >= 0 && position < cache.shape[3], "position %d is outside the cache", position);
@@ -109,7 +194,7 @@ static void plan(Call *call, const void *settings) {
   const Tensor qkv = shaped_input(call, QKV);
   const size_t size = attention->head_size, width = (attention->heads + 2 * attention->kv_heads) * size;
   require(call, qkv.width == width, "input qkv is %zu wide, not %zu", qkv.width, width);
-  job.rows = live_rows(call, LIVE, qkv.rows);
+  attention->rows = live_rows(call, LIVE, qkv.rows);
   attention->qkv = qkv.data;
   attention->positions = sized_input(call, POSITIONS, qkv.rows);
   attention->slots = sized_input(call, SLOTS, qkv.rows);
@@ -119,15 +204,13 @@ static void plan(Call *call, const void *settings) {
   attention->k_norm = norm_inputs(call, attention->k_norm, K_NORM_WEIGHT, size);
   attention->y = output_like(call, 0, &qkv, attention->heads * size);
   bind_cache(call, &job);
-  if (call->fault || !job.rows) return;
+  if (call->fault || !attention->rows) return;
 
-  job.tiles = call_memory(call, job.rows * divide_up(attention->heads / attention->kv_heads, TILE_QUERIES) * sizeof *job.tiles);
+  const size_t most_tiles = attention->rows * divide_up(group_size(attention), TILE_QUERIES);
+  job.tiles = call_memory(call, (most_tiles + 1) * sizeof *job.tiles);
   if (!job.tiles) return;
   plan_tiles(call, &job);
-  const size_t stores = job.independent ? 0 : attention->kv_heads * divide_up(job.rows, PAGE);
-  add_stage(call, (Stage){.tasks = stores, .job = &job, .run = store_pages}, sizeof job);
-  const size_t tasks = attention->kv_heads * job.tile_count;
-  add_stage(call, (Stage){.tasks = tasks, .job = &job, .run = attend_tiles, .warm = warm}, sizeof job);
+  add_stages(call, &job);
 }
 
 const Operator attention_operator = {"Attention", inputs, outputs, COUNT(inputs), LIVE, 2, sizeof(Job), configure, plan, NULL};

@@ -86,6 +86,7 @@ static void plan(Call *call, const void *memory) {
   linear->y = output_like(call, 0, &x, width);
   linear->damaged = &call->plan->damaged;
   if (!linear->rows) return;
+  linear->split = stillshape_split_linear(linear->rows, width, call->kernels->widest_strip(linear), call->threads);
 
   const size_t row_bytes =
       is_quantized(settings->encoding) ? divide_up(depth, BLOCK) * sizeof(InputBlock) : depth * sizeof(float);
@@ -93,7 +94,7 @@ static void plan(Call *call, const void *memory) {
   job.each_prepares = linear->rows <= FEW_ROWS && bytes <= OWN_BYTES;
   if (!job.each_prepares)
     add_stage(call, (Stage){.tasks = linear->rows, .shared_bytes = bytes, .job = &job, .run = prepare_rows}, sizeof job);
-  const size_t tasks = divide_up(width, call->kernels->task_panels * PANEL);
+  const size_t tasks = linear->split.strips * linear->split.bands;
   add_stage(call, (Stage){tasks, 0, &job, multiply_panels, job.each_prepares ? prepare_all : NULL, warm}, sizeof job);
 }
 

@@ -37,6 +37,7 @@ typedef struct {
   /* While planning: */
   Context *context;
   Plan *plan;
+  size_t threads;     /* how many are expected */
   const Wires *wires; /* NULL outside a chain, where ports are the node's own */
   Tensor *operands;   /* the node's outputs and then its inputs, as far as they have been seen: the others have no type */
   size_t output_count, operand_count;

@@ -112,15 +112,18 @@ static void join_stage(Team *team, Entry *entry, size_t me, Scratch scratch) {
       relax(waited);
   }
 
-  size_t finished = 0;
-  for (size_t offset = 0; offset < shares; offset++) {
+  /* Finished tasks are reported before looking for more, so the stage ends with its last task and not with a search. */
+  bool begun = !stage->begin;
+  for (size_t offset = 0; offset < shares && atomic_load(&team->done) < tasks_through(entry); offset++) {
     const size_t share = (me + offset) % shares;
+    size_t finished = 0;
     for (size_t first, count; (count = take(team, entry, share, shares, share == me, &first)); finished += count) {
-      if (!finished && stage->begin) stage->begin(stage->job, scratch);
+      if (!begun) stage->begin(stage->job, scratch);
+      begun = true;
       stage->run(stage->job, first, first + count, scratch);
     }
+    if (finished) atomic_fetch_add(&team->done, finished);
   }
-  if (finished) atomic_fetch_add(&team->done, finished);
 }
 
 static void work(void *memory, size_t index) {
@@ -139,7 +142,7 @@ bool run_plan(const Plan *plan, atomic_size_t *threads_seen, Launch *launch, voi
   const size_t count = smaller(plan->most_tasks, MOST_THREADS);
   Team team;
   team.plan = plan;
-  team.shared = plan->shared_bytes ? malloc(plan->shared_bytes) : NULL;
+  team.shared = plan->shared_bytes ? aligned_alloc(64, divide_up(plan->shared_bytes, 64) * 64) : NULL;
   if (plan->shared_bytes && !team.shared) return false;
   const size_t seen = atomic_load(threads_seen);
   team.expected = smaller(seen, count);

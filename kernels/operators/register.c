@@ -66,6 +66,7 @@ static Status *create(const CustomOp *op, const void *api, const KernelInfo *inf
   if (require(&call, node, "out of memory")) {
     node->definition = call.definition;
     node->kernels = call.kernels;
+    atomic_init(&node->threads_seen, size_attribute(&call, "expected_threads", 0, 0));
     if (call.definition->configure) call.definition->configure(&call, node->settings);
   }
   if (call.fault) destroy(node);
@@ -78,7 +79,8 @@ static Status *compute(void *kernel, Context *context) {
   Plan plan = {0};
   Tensor operands[MOST_OUTPUTS + MOST_INPUTS] = {0};
   Call call = {.definition = node->definition, .kernels = node->kernels, .context = context, .plan = &plan,
-               .operands = operands, .output_count = MOST_OUTPUTS, .operand_count = COUNT(operands)};
+               .operands = operands, .output_count = MOST_OUTPUTS, .operand_count = COUNT(operands),
+               .threads = atomic_load(&node->threads_seen)};
   node->definition->plan(&call, node->settings);
   finish_plan(&call, &node->threads_seen);
   return call.fault;

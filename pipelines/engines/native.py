@@ -5,6 +5,7 @@ import functools
 import importlib.resources
 import itertools
 import os
+import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,6 +14,8 @@ import numpy as np
 from stillshape.errors import StillshapeError
 
 _LIBRARY_FILE = "libstillshape_kernels.so"
+_WAYS_TO_READ = [(1, False), (2, False), (4, False), (8, False), (1, True), (2, True)]  # streams, and prefetching
+_PROBE_SECONDS = 0.04
 
 
 def library_path() -> str:
@@ -30,7 +33,9 @@ def _library() -> ctypes.CDLL:
     library = ctypes.CDLL(library_path())
     library.stillshape_usable_kernel.argtypes = [ctypes.c_size_t]
     library.stillshape_usable_kernel.restype = ctypes.c_char_p
-    library.stillshape_read_memory.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t]
+    size = ctypes.c_size_t
+    library.stillshape_read_memory.argtypes = [ctypes.c_void_p, size, size, ctypes.c_bool, ctypes.c_double]
+    library.stillshape_read_memory.restype = size
     return library
 
 
@@ -50,14 +55,14 @@ def kernel_name() -> str:
 
 
 def read_bandwidth(threads: int, total_bytes: int = 1 << 30) -> float:
-    """Bytes a second that so many threads read from memory: the best of several ways and tries."""
+    """Bytes a second that so many threads keep up from memory, in the best of several ways of reading."""
     parts = np.array_split(np.ones(total_bytes, np.uint8), threads)
     read = _library().stillshape_read_memory
-    best = 0.0
+    rates: dict[tuple[int, bool], list[float]] = {way: [] for way in _WAYS_TO_READ}
     with ThreadPoolExecutor(threads) as pool:
-        for streams in (1, 2, 4, 8) * 3:
+        for way in _WAYS_TO_READ * 3:
             began = time.perf_counter()
-            for task in [pool.submit(read, part.ctypes.data, part.nbytes, streams) for part in parts]:
-                task.result()
-            best = max(best, total_bytes / (time.perf_counter() - began))
-    return best
+            # All read for the same time. With equal shares of bytes, the slowest core would set the result.
+            tasks = [pool.submit(read, part.ctypes.data, part.nbytes, *way, _PROBE_SECONDS) for part in parts]
+            rates[way].append(sum(task.result() for task in tasks) / (time.perf_counter() - began))
+    return max(map(statistics.median, rates.values()))

@@ -13,6 +13,7 @@ from stillshape.graph_tools.fused.chain import INPUT_PORTS
 ROOT = Path(__file__).parents[2]
 KERNELS = ROOT / "kernels"
 AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mpopcnt"]
+BEYOND_AVX2 = ("avx_vnni", "avx512bw", "avx512", "avx512_vbmi2")
 HOST = [Path(__file__).with_name("host.c"), "-pthread", "-Wno-unused-result"]
 
 
@@ -30,7 +31,7 @@ def compile_kernels(target, *flags, compiler="cc", without=(), instead=None):
 
 
 def emulated_library(folder, *flags):
-    """The AVX-512 paths compiled for AVX2. The other paths are left out, to build quickly."""
+    """The AVX-512 and VNNI paths compiled for AVX2. The other paths are left out, to build quickly."""
     emulation = [*AVX2, "-Wno-psabi", "-include", Path(__file__).with_name("emulated_avx512.h"), "-DUNROLL="]
     return compile_kernels(
         folder / "kernels.so", "-shared", "-fPIC", *emulation, *flags, without=("avx2", "portable"), instead="avx512"
@@ -45,7 +46,7 @@ def host_command(folder, kind):
             require_program("qemu-aarch64"),
             compile_kernels(folder / "host", *flags, compiler="aarch64-linux-gnu-gcc"),
         ]
-    vector = ("avx2", "avx512", "avx512_vbmi2")
+    vector = ("avx2", *BEYOND_AVX2)
     flags = [*HOST, "-fsanitize=thread", "-DUNROLL="]
     # Without -R, older sanitizers fail under the address randomization of newer kernels.
     return [
@@ -57,7 +58,7 @@ def host_command(folder, kind):
 
 def avx2_host(target, compiler):
     """That program with the AVX2 kernels alone, optimized as in a release."""
-    others = ("avx512", "avx512_vbmi2", "portable")
+    others = (*BEYOND_AVX2, "portable")
     flags = [*HOST, *AVX2, "-mbmi", "-mbmi2", "-O3"]
     return compile_kernels(target, *flags, compiler=compiler, without=others, instead="avx2")
 

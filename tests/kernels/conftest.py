@@ -7,7 +7,9 @@ from tests.kernels import building
 from tests.support.operators import OTHER_BUILD, run_operator
 
 USABLE = native.usable_kernels()
-EMULATED = ["avx512 emulated", "avx512 emulated without VBMI2"] if "avx2" in USABLE and not OTHER_BUILD else []
+EMULATED = ["avx512 emulated", "avx512 emulated without VBMI2", "avx512bw emulated", "avx_vnni emulated"]
+if "avx2" not in USABLE or OTHER_BUILD:
+    EMULATED = []
 HOSTED = [pytest.param(name, marks=pytest.mark.full) for name in ("neon under qemu", "portable under ThreadSanitizer")]
 
 

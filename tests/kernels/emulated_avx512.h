@@ -1,5 +1,6 @@
-/* Lets the AVX-512 kernels run on an AVX2 processor. The compiler splits their generic vectors by itself; the few
+/* Lets the AVX-512 and VNNI kernels run on AVX2 alone. The compiler splits their generic vectors by itself; the few
  * intrinsics that they name are replaced here by loops that follow Intel's descriptions. */
+#include <cpuid.h>
 #include <immintrin.h>
 #include <math.h>
 #include <stdint.h>
@@ -32,13 +33,6 @@ EMULATED __m512i emulated_load(const void *from) {
   return result;
 }
 
-EMULATED __m512i emulated_cvtepi16(__m256i a) {
-  LANES_OF(int16_t, shorts, a);
-  int32_t result[16];
-  for (int i = 0; i < 16; i++) result[i] = shorts[i];
-  return emulated_load(result);
-}
-
 EMULATED __m512i emulated_set1(int32_t value) { return (__m512i)((__v16si){0} + value); }
 
 EMULATED __m512i emulated_insert(__m512i a, __m256i b, int half) {
@@ -46,18 +40,36 @@ EMULATED __m512i emulated_insert(__m512i a, __m256i b, int half) {
   return a;
 }
 
-static __attribute__((noinline)) __m512i emulated_dpbusd(__m512i source, __m512i a, __m512i b) {
-  LANES_OF(int32_t, sums, source);
-  LANES_OF(uint8_t, unsigned_bytes, a);
-  LANES_OF(int8_t, signed_bytes, b);
-  for (int i = 0; i < 64; i++) sums[i / 4] += unsigned_bytes[i] * signed_bytes[i];
-  return emulated_load(sums);
-}
+#define DOT_PRODUCT(name, Vector, Left, Right)                                    \
+  static __attribute__((noinline)) Vector name(Vector source, Vector a, Vector b) { \
+    LANES_OF(uint32_t, sums, source);                                             \
+    LANES_OF(Left, left, a);                                                      \
+    LANES_OF(Right, right, b);                                                    \
+    for (size_t i = 0; i < sizeof a / sizeof(Left); i++) sums[i * sizeof(Left) / 4] += (uint32_t)(left[i] * right[i]); \
+    memcpy(&source, sums, sizeof source);                                         \
+    return source;                                                                \
+  }
+DOT_PRODUCT(emulated_dpbusd, __m512i, uint8_t, int8_t)
+DOT_PRODUCT(emulated_dpwssd, __m512i, int16_t, int16_t)
+DOT_PRODUCT(emulated_dpbusd_256, __m256i, uint8_t, int8_t)
+DOT_PRODUCT(emulated_dpwssd_256, __m256i, int16_t, int16_t)
 
-EMULATED __m512i emulated_expand(uint64_t mask, __m512i a) {
+/* These treat each half as AVX2 does. */
+#define BY_HALVES(name)                                                 \
+  static __attribute__((noinline)) __m512i emulated_##name(__m512i a, __m512i b) { \
+    LANES_OF(__m256i, left, a);                                         \
+    LANES_OF(__m256i, right, b);                                        \
+    for (int i = 0; i < 2; i++) left[i] = _mm256_##name(left[i], right[i]); \
+    return emulated_load(left);                                         \
+  }
+BY_HALVES(add_epi16)
+BY_HALVES(madd_epi16)
+BY_HALVES(maddubs_epi16)
+
+EMULATED __m512i emulated_expand(__m512i source, uint64_t mask, __m512i a) {
   LANES_OF(uint8_t, bytes, a);
-  uint8_t result[64];
-  for (int i = 0, next = 0; i < 64; i++) result[i] = mask >> i & 1 ? bytes[next++] : 0;
+  LANES_OF(uint8_t, result, source);
+  for (int i = 0, next = 0; i < 64; i++) result[i] = mask >> i & 1 ? bytes[next++] : result[i];
   return emulated_load(result);
 }
 
@@ -65,11 +77,19 @@ EMULATED __m512i emulated_expand(uint64_t mask, __m512i a) {
 #define _mm512_max_ps emulated_max
 #define _mm512_cvtph_ps emulated_cvtph
 #define _mm512_loadu_si512 emulated_load
-#define _mm512_cvtepi16_epi32 emulated_cvtepi16
 #define _mm512_set1_epi32 emulated_set1
 #define _mm512_set1_epi8(value) emulated_set1((int32_t)(0x01010101u * (uint8_t)(value)))
 #define _mm512_castsi256_si512(a) emulated_insert(emulated_set1(-1), a, 0)
 #define _mm512_inserti64x4 emulated_insert
 #define _mm512_dpbusd_epi32 emulated_dpbusd
-#define _mm512_maskz_expand_epi8 emulated_expand
+#define _mm512_dpwssd_epi32 emulated_dpwssd
+#define _mm256_dpbusd_avx_epi32 emulated_dpbusd_256
+#define _mm256_dpwssd_avx_epi32 emulated_dpwssd_256
+#define _mm512_add_epi16 emulated_add_epi16
+#define _mm512_madd_epi16 emulated_madd_epi16
+#define _mm512_maddubs_epi16 emulated_maddubs_epi16
+#define _mm512_mask_expand_epi8 emulated_expand
+#define SETTLE(vector) (void)0
+#define WITH_AVX_VNNI
+#define __get_cpuid_count(leaf, subleaf, a, b, c, d) (*(a) = *(b) = *(c) = *(d) = UINT32_MAX)
 #define __builtin_cpu_supports(feature) (strcmp(feature, "avx512vbmi2") || !getenv("STILLSHAPE_TEST_WITHOUT_VBMI2"))

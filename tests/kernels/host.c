@@ -109,7 +109,7 @@ static void *take_turns(void *memory) {
 static Status *KernelContext_ParallelFor(const Context *context, void (*run)(void *, size_t), size_t count, size_t batches,
                                          void *argument) {
   Loop loop = {run, argument, count};
-  pthread_t others[16];
+  pthread_t others[64];
   for (size_t i = 1; i < threads; i++) pthread_create(others + i, NULL, take_turns, &loop);
   take_turns(&loop);
   for (size_t i = 1; i < threads; i++) pthread_join(others[i], NULL);

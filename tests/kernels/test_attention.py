@@ -72,6 +72,40 @@ def test_matches_numpy_and_is_bit_identical_however_it_is_cut(run, shape, precis
     assert np.array_equal(layer.step([200, 201, 50], slots=[1, 1, 0], threads=2), whole[[200, 201, 50]])
 
 
+@pytest.mark.parametrize("precision", ["float32", "int16"])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_splitting_the_context_among_threads_changes_no_bit(run, shape, precision):
+    layer = Layer(run, shape, precision)
+    whole = layer.step(range(300))
+    edges = [0, 126, 130, 131, 250, 255, 257, 299, 300]
+    for (start, end), threads in zip(itertools.pairwise(edges), itertools.cycle([64, 8, 32]), strict=False):
+        positions, slots = [*range(start, end), 290], [1] * (end - start) + [0]
+        actual = layer.step(positions, slots, threads, changed_attributes={"expected_threads": threads})
+        assert np.array_equal(actual, whole[positions])
+
+
+@pytest.mark.parametrize("size", [2, 64, 512])
+@pytest.mark.parametrize(("query", "key", "value"), [(1, 1, 1), (0, 0, 1e20), (1e-12, 1e12, 1e-20), (1, 1, 0)])
+def test_int16_sums_do_not_overflow(run, size, query, key, value):
+    """Equal features give the largest codes, and equal signs the largest sums. Every third key is the opposite."""
+    layer = Layer(run, (1, 1, size, 0, 0, None), "int16")
+    signs = np.where(np.arange(300) % 3, 1, -1)[:, None]
+    parts = [np.full_like(signs, query / size, float), signs * key, (1 + signs / 4) * value]
+    layer.qkv = np.concatenate(parts, 1).repeat(size, 1).astype(np.float32)
+    np.testing.assert_allclose(layer.step(range(300)), layer.expected(), rtol=3e-3)
+
+
+@pytest.mark.parametrize("precision", ["float32", "int16"])
+@pytest.mark.parametrize("part", [0, 1, 2], ids=["query", "key", "value"])
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_numbers_that_are_not_finite_reach_the_output(run, precision, part, poison):
+    layer = Layer(run, (1, 1, 64, 32, 0, "rms"), precision)
+    layer.qkv[140, 64 * part + 5] = poison
+    assert np.isfinite(layer.step(range(140))).all()
+    assert not np.isfinite(layer.step([140])).all()
+    assert np.isfinite(layer.step(range(141, 300))).all(-1).tolist() == [part == 0] * 159
+
+
 def test_rows_that_are_not_live_are_neither_checked_nor_cached(run):
     layer = Layer(run, SHAPES[1], "float32")
     actual = layer.step([0, 1, -5], slots=[0, 0, 99], live=ints(2))

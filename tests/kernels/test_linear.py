@@ -73,6 +73,28 @@ def test_a_row_is_bit_identical_in_any_company(run, encoding):
         )
 
 
+@pytest.mark.parametrize("seed", range(24))
+def test_no_count_of_threads_changes_a_bit(run, seed):
+    """More threads get narrower strips and shorter bands."""
+    random = np.random.default_rng(seed)
+    rows, inputs, outputs = (1, 2, 7, 150)[seed % 4], *map(int, random.integers(1, [300, 700]))
+    matrices = normal(1, 2, outputs, inputs) * (random.random((2, outputs, inputs)) < 0.3)
+    encoding = [*ENCODINGS, "sparse_int8", "sparse_int4"][seed // 3]
+    if encoding in ENCODINGS:
+        up, gate = (pack(matrix, encoding) for matrix in matrices)
+    else:
+        up, gate = (packed(quantize(matrix, int(encoding[-1])), int(encoding[-1]), True)[0] for matrix in matrices)
+
+    def product(threads):
+        attributes = {"activation": "silu", "expected_threads": threads}
+        given = {"gate": gate, "residual": normal(2, rows, outputs)}
+        return linear(run, normal(0, rows, inputs), up, outputs, encoding, attributes, threads, **given)
+
+    alone = product(1)
+    for threads in 2, 8, 64:
+        assert np.array_equal(product(threads), alone)
+
+
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_activations_match_their_formulas(run, name):
     x = np.concatenate([np.linspace(-12, 12, 2001), [-1e4, -100, 100, 1e4]]).astype(np.float32)[:, None]

@@ -1,0 +1,79 @@
+/* Reading a panel's blocks. The codes are the same numbers in every encoding, so a sparse matrix gives exactly the
+ * result of its dense form. */
+#pragma once
+
+#include "generic/vector.h"
+
+enum { GROUPS = BLOCK / 4, TILE_WIDTH = TILE_PANELS * PANEL };
+/* Bytes by which prefetches lead the reads: for one row, which reads several streams, and for a tile, with one or two. */
+enum { STREAM_AHEAD = 1024, TILE_AHEAD = 4096 };
+
+/* A sound panel leaves `at` equal to `end`. A damaged one never does, and is not read past its matrix's slack. */
+typedef struct {
+  const uint8_t *at, *end;
+} Reader;
+
+INLINE Reader open_panel(const Matrix *matrix, size_t panel, size_t inputs) {
+  if (!is_sparse(matrix->encoding)) {
+    const size_t bytes = panel_bytes(matrix->encoding, inputs);
+    return (Reader){matrix->data + panel * bytes, matrix->data + (panel + 1) * bytes};
+  }
+  uint64_t offsets[2];
+  memcpy(offsets, matrix->data + panel * sizeof *offsets, sizeof offsets);
+  if (offsets[0] >= offsets[1] || offsets[1] > matrix->bytes - SPARSE_SLACK) return (Reader){matrix->data + 1, matrix->data};
+  return (Reader){matrix->data + offsets[0], matrix->data + offsets[1]};
+}
+
+/* AMD's processors follow one row's dense streams faster by themselves: prefetching slows them by up to a fifth. */
+INLINE bool follows_streams_alone(void) {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
+/* A sparse block has at most 3/4 of the dense size on average. Skipping any of its lines is worse than fetching none. */
+INLINE void prefetch_block(const uint8_t *at, const Encoding encoding, const size_t ahead) {
+  const size_t bytes = is_sparse(encoding) ? block_bytes(encoding) * 3 / 4 : block_bytes(encoding);
+  UNROLL for (size_t line = 0; line < bytes; line += LINE) prefetch((uintptr_t)at + ahead + line);
+}
+
+/* The layout of an encoding's lines once they are spread. */
+INLINE Encoding dense_layout(Encoding encoding) {
+  return encoding == SPARSE_INT8 ? INT8 : encoding == SPARSE_INT4 ? INT4 : encoding;
+}
+
+/* The next block in its dense layout: where it lies, or else spread into `spare`. */
+INLINE const uint8_t *read_block(Reader *reader, const Encoding encoding, uint8_t *spare) {
+  const uint8_t *block = reader->at;
+  if (!is_sparse(encoding)) {
+    reader->at += block_bytes(encoding);
+    return block;
+  }
+  if (block >= reader->end) {
+    reader->at = reader->end + 1;
+    return memset(spare, 0, block_bytes(encoding));
+  }
+  const int bits = code_bits(encoding);
+  memcpy(spare, block, SCALE_BYTES);
+  Spreader spreader = start_spreading(block + SCALE_BYTES, bits);
+  UNROLL for (int pair = 0; pair < bits / 2; pair++) spread(&spreader, pair, spare + SCALE_BYTES + 2 * LINE * pair, bits);
+  reader->at = spreader.kept;
+  return spare;
+}
+
+/* One vector of a block's codes for a group of 4 inputs, a byte each. `from` is that vector's place in the first line. */
+INLINE Words group_codes(const uint8_t *from, const int group, const Encoding layout) {
+  if (layout == INT8) return (Words)load(from + group * LINE);
+  const Words low = (Words)load(from + group / 2 * LINE) >> group % 2 * 4 & 0x0F0F0F0F;
+  const int extra = code_bits(layout) - 4, at = group * extra % 8;
+  if (!extra) return low;
+  const Words high = (Words)load(from + (4 + group * extra / 8) * LINE);
+  return low | ((at <= 4 ? high << ((4 - at) & 7) : high >> ((at - 4) & 7)) & 0x10101010u * ((1u << extra) - 1));
+}
+
+/* Every quantized output is one chain of these in input order, so no choice of loops changes its value. */
+INLINE void add_block(float *sums, Ints dots, Floats scales, float input_scale) {
+  save(sums, multiply_add(to_floats(dots), scales * input_scale, load(sums)));
+}

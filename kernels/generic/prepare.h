@@ -1,0 +1,46 @@
+/* Normalizing, scaling and quantizing a linear layer's input, once for all its outputs. */
+#pragma once
+
+#include "generic/norm.h"
+
+enum { PIECE = PIECE_BLOCKS * BLOCK, ROWS_AHEAD = 3 };
+
+/* The piece of a row from `at` on, of which `count` values exist and the rest become zeros. Returns its shift, by lane. */
+INLINE Floats prepare_piece(const Linear *job, Moments moments, const float *x, size_t at, const size_t count,
+                            float *restrict values, Floats shift) {
+  const Norm norm = job->norm;
+  const float *const offsets = job->column_offset, *const scales = job->column_scale;
+  if (count < PIECE)
+    UNROLL for (size_t i = 0; i < PIECE; i += LANES) save(values + i, (Floats){0});
+  for (size_t i = 0; i < count; i += LANES) {
+    const size_t left = count == PIECE ? LANES : count - i;
+    Floats v = normalized(&norm, moments, x, at + i, left);
+    if (offsets) shift = multiply_add(v, load_some(offsets + at + i, left), shift);
+    save(values + i, scales ? v * load_some(scales + at + i, left) : v);
+  }
+  return shift;
+}
+
+static void prepare(const Linear *job, size_t row) {
+  const size_t width = job->inputs, depth = divide_up(width, BLOCK);
+  const Band band = band_of(job, row / job->split.band_rows);
+  const float *x = job->x + row * width;
+  const Moments moments = measure(&job->norm, x, width);
+  Floats shift = {0};
+  for (size_t at = 0; at < width; at += PIECE) {
+    _Alignas(64) float values[PIECE];
+    const size_t count = smaller(PIECE, width - at);
+    if (row + 1 < job->rows) prefetch_range((uintptr_t)(x + width + at), count * sizeof(float));
+    shift = count == PIECE ? prepare_piece(job, moments, x, at, PIECE, values, shift)
+                           : prepare_piece(job, moments, x, at, count, values, shift);
+    if (is_quantized(job->matrix.encoding)) {
+      InputBlock *blocks = (InputBlock *)job->prepared + band.first * depth + at / BLOCK * band.rows + (row - band.first);
+      for (size_t i = 0; i < PIECE_BLOCKS && row + ROWS_AHEAD < band.first + band.rows; i++)
+        prefetch_to_write((uintptr_t)blocks + (i * band.rows + ROWS_AHEAD) * sizeof *blocks);
+      quantize_blocks(values, divide_up(count, BLOCK), blocks, band.rows, code_bits(job->matrix.encoding));
+    } else {
+      memcpy((float *)job->prepared + row * width + at, values, count * sizeof(float));
+    }
+  }
+  job->shifts[row] = sum_lanes(shift);
+}

@@ -1,0 +1,72 @@
+/* One row times quantized panels. With nothing to reuse, codes go from memory straight into the products. */
+#pragma once
+
+#include "generic/blocks.h"
+
+INLINE void dense_row(Reader *readers, const InputBlock *x, size_t blocks, float *restrict sums, const Encoding encoding) {
+  enum { V = ROW_PANELS * PANEL_VECTORS };
+  const int bits = code_bits(encoding);
+  const bool prefetching = !follows_streams_alone();
+  const uint8_t *panels[ROW_PANELS];
+  UNROLL for (int p = 0; p < ROW_PANELS; p++) panels[p] = readers[p].at, readers[p].at = readers[p].end;
+
+  for (size_t at = 0; at < blocks * block_bytes(encoding); at += block_bytes(encoding), x++) {
+    UNROLL for (int p = 0; p < ROW_PANELS; p++)
+      if (prefetching) prefetch_block(panels[p] + at, encoding, STREAM_AHEAD);
+    Ints dots[V];
+    UNROLL for (int v = 0; v < V; v++) dots[v] = dot_start(x->correction, bits);
+    UNROLL for (int group = 0; group < GROUPS; group += 2)
+      UNROLL for (int v = 0; v < V; v++) {
+        const uint8_t *codes = panels[v / PANEL_VECTORS] + at + SCALE_BYTES + v % PANEL_VECTORS * sizeof(Words);
+        const Words first = group_codes(codes, group, encoding), second = group_codes(codes, group + 1, encoding);
+        dots[v] = dot_step(dots[v], first, second, x->codes + 4 * group, bits);
+      }
+    UNROLL for (int v = 0; v < V; v++) {
+      const Floats scales = load_halves(panels[v / PANEL_VECTORS] + at + v % PANEL_VECTORS * LANES * 2);
+      add_block(sums + v * LANES, dot_finish(dots[v], x->correction, bits), scales, x->scale);
+    }
+  }
+}
+
+/* Returns the block's end. */
+INLINE const uint8_t *sparse_block(const uint8_t *block, const InputBlock *x, float *sums, const Encoding layout) {
+  const int bits = code_bits(layout), steps = 8 / bits; /* in a pair of lines */
+  Spreader spreader = start_spreading(block + SCALE_BYTES, bits);
+  Ints dots[PANEL_VECTORS];
+  UNROLL for (int v = 0; v < PANEL_VECTORS; v++) dots[v] = dot_start(x->correction, bits);
+  UNROLL for (int pair = 0; pair < bits / 2; pair++) {
+    Words lines[2 * PANEL_VECTORS];
+    spread(&spreader, pair, (uint8_t *)lines, bits);
+    UNROLL for (int step = 0; step < steps; step++)
+      UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
+        const uint8_t *codes = (const uint8_t *)(lines + v);
+        const Words first = group_codes(codes, 2 * step, layout), second = group_codes(codes, 2 * step + 1, layout);
+        dots[v] = dot_step(dots[v], first, second, x->codes + 8 * (steps * pair + step), bits);
+      }
+  }
+  UNROLL for (int v = 0; v < PANEL_VECTORS; v++)
+    add_block(sums + v * LANES, dot_finish(dots[v], x->correction, bits), load_halves(block + v * LANES * 2), x->scale);
+  return spreader.kept;
+}
+
+INLINE void sparse_row(Reader *readers, const InputBlock *x, size_t blocks, float *sums, const Encoding encoding) {
+  for (const InputBlock *end = x + blocks; x < end; x++)
+    NO_UNROLL for (size_t p = 0; p < ROW_PANELS; p++) {
+      Reader *reader = readers + p;
+      prefetch_block(reader->at, encoding, STREAM_AHEAD);
+      reader->at = reader->at < reader->end ? sparse_block(reader->at, x, sums + p * PANEL, dense_layout(encoding))
+                                            : reader->end + 1;
+    }
+}
+
+/* Adds the products of x[blocks] and ROW_PANELS panels to sums[ROW_PANELS * PANEL]. */
+static void multiply_single_row(Reader *readers, const InputBlock *x, size_t blocks, float *sums, Encoding encoding) {
+  switch (encoding) {
+    case INT4: dense_row(readers, x, blocks, sums, INT4); break;
+    case INT5: dense_row(readers, x, blocks, sums, INT5); break;
+    case INT6: dense_row(readers, x, blocks, sums, INT6); break;
+    case SPARSE_INT4: sparse_row(readers, x, blocks, sums, SPARSE_INT4); break;
+    case SPARSE_INT8: sparse_row(readers, x, blocks, sums, SPARSE_INT8); break;
+    default: dense_row(readers, x, blocks, sums, INT8); break;
+  }
+}

@@ -1,0 +1,222 @@
+/* Attention over one span of positions, for a few queries that share a cached head, which is read once for them all.
+ * A position that a query may not see adds an exact zero to its sums, so its result does not depend on the others. */
+#pragma once
+
+#include "generic/cache.h"
+
+enum { MOST_QUERIES = 6, MOST_WIDE = 4 };
+/* Each query has a row of words for its features and one for its weights. A line that holds its scale ends each. */
+enum { FEATURE_SCALE = MAX_HEAD, FEATURE_STRIDE = FEATURE_SCALE + 16 };
+enum { WEIGHT_SCALE = SPAN + MOST_WIDE * LANES, WEIGHT_STRIDE = WEIGHT_SCALE + 16 };
+
+#define LOWEST_SCORE -3e38f /* finite, so that score - top is never infinity minus infinity */
+
+typedef struct {
+  size_t first, last; /* positions */
+} Sight;
+
+typedef struct {
+  CachedHead head;
+  size_t head_size, start; /* the span's first position */
+  size_t from, to;         /* the part of it that any of the queries sees */
+  bool prefetching, goes_on; /* scoring then fetches the span's values, and gathering them the next span's keys */
+} Span;
+
+INLINE const uint8_t *page_of(const CachedHead *head, size_t position) {
+  return head->pages + position / PAGE * head->page_bytes;
+}
+
+INLINE int vectors_at_once(const int Q) { return MANY_REGISTERS || Q <= 3 ? MOST_WIDE : 2; }
+
+/* Only the member that suits the cache is used. */
+typedef struct {
+  Floats floats;
+  Ints ints;
+} Sums;
+
+/* A word is one float, or two int16 whose products add up. */
+INLINE void add_products(Sums *sums, const uint8_t *words, const float *factor, const bool quantized) {
+  if (quantized)
+    sums->ints = multiply_add_pairs((Ints)load(words), four_codes((const int8_t *)factor), sums->ints);
+  else
+    sums->floats = multiply_add(load(words), splat(*factor), sums->floats);
+}
+
+INLINE Floats read_sums(Sums sums, const bool quantized) { return quantized ? to_floats(sums.ints) : sums.floats; }
+
+/* sums[q][w] += the words at cached[w] + offset, times factors[q * stride]. The fewer of the two kinds stay loaded, or 16
+ * registers would not suffice. */
+INLINE void accumulate(Sums sums[][MOST_WIDE], const float *factors, const size_t stride, const uint8_t *const cached[],
+                       size_t offset, const int Q, const int W, const bool quantized) {
+  UNROLL for (int outer = 0; outer < (Q < W ? W : Q); outer++)
+    UNROLL for (int inner = 0; inner < (Q < W ? Q : W); inner++) {
+      const int q = Q < W ? inner : outer, w = Q < W ? outer : inner;
+      add_products(&sums[q][w], cached[w] + offset, factors + q * stride, quantized);
+    }
+}
+
+/* weights = query . key * scale, for W vectors of positions. Those past the span's end get numbers that mean nothing. */
+INLINE void score(const Span *span, size_t position, const float *features, float *weights, const int Q, const int W,
+                  const bool quantized) {
+  const CachedHead *head = &span->head;
+  const size_t words = divide_up(span->head_size, per_word(quantized)), run = quantized ? RUN / 2 : MAX_HEAD;
+  const size_t values_at = head->values_at;
+  const bool prefetching = span->prefetching;
+  const uint8_t *keys[MOST_WIDE];
+  Floats key_scales[MOST_WIDE];
+  weights += position - span->start;
+  UNROLL for (int w = 0; w < W; w++) {
+    const uint8_t *page = page_of(head, smaller(position + w * LANES, span->to - 1));
+    keys[w] = page + (position + w * LANES) % PAGE * WORD;
+    if (quantized && prefetching && w * LANES % PAGE == 0) prefetch_range((uintptr_t)page + head->scales_at, 2 * PAGE * WORD);
+    UNROLL for (int q = 0; q < Q; q++) save(weights + q * WEIGHT_STRIDE + w * LANES, (Floats){0});
+  }
+  for (size_t i = 0; i < words;) {
+    Sums scores[MOST_QUERIES][MOST_WIDE];
+    UNROLL for (int q = 0; q < Q; q++)
+      UNROLL for (int w = 0; w < W; w++) scores[q][w] = (Sums){0};
+    NO_UNROLL for (const size_t end = smaller(i + run, words); i < end; i++) {
+      if (prefetching)
+        UNROLL for (int w = 0; w < W; w += PAGE / LANES) prefetch((uintptr_t)keys[w] + values_at + i * PAGE * WORD);
+      accumulate(scores, features + i, FEATURE_STRIDE, keys, i * PAGE * WORD, Q, W, quantized);
+    }
+    UNROLL for (int q = 0; q < Q; q++)
+      UNROLL for (int w = 0; w < W; w++) {
+        float *at = weights + q * WEIGHT_STRIDE + w * LANES;
+        save(at, load(at) + read_sums(scores[q][w], quantized));
+      }
+  }
+  UNROLL for (int w = 0; w < W; w++) key_scales[w] = quantized ? load(keys[w] + head->scales_at) : splat(1);
+  UNROLL for (int q = 0; q < Q; q++)
+    UNROLL for (int w = 0; w < W; w++) {
+      float *at = weights + q * WEIGHT_STRIDE + w * LANES;
+      save(at, load(at) * key_scales[w] * features[q * FEATURE_STRIDE + FEATURE_SCALE]);
+    }
+}
+
+INLINE Ints visible(Sight sight, size_t position) {
+  const Ints positions = lane_numbers() + (int32_t)position;
+  return (positions >= (int32_t)sight.first) & (positions <= (int32_t)sight.last);
+}
+
+/* Turns scores into the weights of the values, e^(score - top), and notes each query's top and total. */
+INLINE void weigh(const Span *span, const Sight *sights, float *weights, float *partials, const int Q) {
+  const size_t from = span->from / PAGE * PAGE, to = span->to, start = span->start, stride = partial_floats(span->head_size);
+  const Sight all = {sights[Q - 1].first, sights[0].last}; /* what every query sees */
+  Floats tops[MOST_QUERIES], totals[MOST_QUERIES];
+  UNROLL for (int q = 0; q < Q; q++) tops[q] = splat(LOWEST_SCORE), totals[q] = (Floats){0};
+  for (size_t position = from; position < to; position += LANES) {
+    float *scores = weights + (position - start);
+    if (position < all.first || position + LANES - 1 > all.last)
+      UNROLL for (int q = 0; q < Q; q++)
+        save(scores + q * WEIGHT_STRIDE, choose(visible(sights[q], position), load(scores + q * WEIGHT_STRIDE), splat(-INFINITY)));
+    UNROLL for (int q = 0; q < Q; q++) tops[q] = maximum(tops[q], load(scores + q * WEIGHT_STRIDE));
+  }
+  UNROLL for (int q = 0; q < Q; q++) tops[q] = splat(max_lane(tops[q]));
+  for (size_t position = from; position < to; position += LANES) {
+    float *scores = weights + (position - start);
+    UNROLL for (int q = 0; q < Q; q++) {
+      const Floats weight = exponential(load(scores + q * WEIGHT_STRIDE) - tops[q]);
+      totals[q] += weight;
+      save(scores + q * WEIGHT_STRIDE, weight);
+    }
+  }
+  UNROLL for (int q = 0; q < Q; q++) {
+    partials[q * stride + PARTIAL_TOP] = tops[q][0];
+    partials[q * stride + PARTIAL_TOTAL] = sum_lanes(totals[q]);
+  }
+}
+
+/* Multiplies each weight by its value's scale, and rounds them in place to int16 codes. Those add up to less than 2^15,
+ * so their products with the values fit in 32 bits. */
+INLINE void quantize_weights(const Span *span, float *weights, const int Q) {
+  const CachedHead head = span->head;
+  const size_t from = span->from / PAGE * PAGE, to = span->to, start = span->start;
+  Floats totals[MOST_QUERIES], inverses[MOST_QUERIES];
+  UNROLL for (int q = 0; q < Q; q++) totals[q] = splat(1e-30f);
+  for (size_t position = from; position < to; position += LANES) {
+    const Floats scales = load(page_of(&head, position) + head.scales_at + (PAGE + position % PAGE) * WORD);
+    UNROLL for (int q = 0; q < Q; q++) {
+      float *at = weights + q * WEIGHT_STRIDE + (position - start);
+      const Floats scaled = keep(load(at) != 0.0f, load(at) * scales); /* an unseen position's scale may be anything */
+      totals[q] += scaled;
+      save(at, scaled);
+    }
+  }
+  UNROLL for (int q = 0; q < Q; q++) {
+    const float scale = weights[q * WEIGHT_STRIDE + WEIGHT_SCALE] = sum_lanes(totals[q]) * (1.0f / (INT16_MAX - SPAN / 2));
+    inverses[q] = splat(1 / scale);
+  }
+  for (size_t i = from - start; i < to - start; i += LANES)
+    UNROLL for (int q = 0; q < Q; q++) {
+      float *row = weights + q * WEIGHT_STRIDE;
+      save_shorts(row + i / 2, round_to_ints(load(row + i) * inverses[q]));
+    }
+}
+
+/* sums = weights . values, for W vectors of features from `feature` on. */
+INLINE void gather(const Span *span, size_t feature, const float *weights, float *partials, const int Q, const int W,
+                   const bool quantized) {
+  const CachedHead *head = &span->head;
+  const size_t together = per_word(quantized), row_bytes = head->padded * WORD, stride = partial_floats(head->padded);
+  const size_t to_next_keys = SPAN / PAGE * head->page_bytes - head->values_at;
+  const bool prefetching = span->prefetching && span->goes_on;
+  Sums sums[MOST_QUERIES][MOST_WIDE];
+  UNROLL for (int q = 0; q < Q; q++)
+    UNROLL for (int w = 0; w < W; w++) sums[q][w] = (Sums){0};
+  for (size_t position = span->from / together * together; position < span->to;) {
+    const uint8_t *values = page_of(head, position) + head->values_at + position % PAGE / together * row_bytes;
+    const size_t end = smaller(span->to, (position / PAGE + 1) * PAGE);
+    for (; position < end; position += together, values += row_bytes) {
+      const uint8_t *parts[MOST_WIDE];
+      if (prefetching) prefetch_range((uintptr_t)values + feature * WORD + to_next_keys, W * LANES * WORD);
+      UNROLL for (int w = 0; w < W; w++) parts[w] = values + w * LANES * WORD;
+      accumulate(sums, weights + (position - span->start) / together, WEIGHT_STRIDE, parts, feature * WORD, Q, W, quantized);
+    }
+  }
+  UNROLL for (int q = 0; q < Q; q++) {
+    const float scale = quantized ? weights[q * WEIGHT_STRIDE + WEIGHT_SCALE] : 1;
+    UNROLL for (int w = 0; w < W; w++)
+      save(partials + q * stride + PARTIAL_SUMS + feature + w * LANES, read_sums(sums[q][w], quantized) * scale);
+  }
+}
+
+INLINE void attend_queries(const Span *span, const Sight *sights, const float *features, float *partials, const int Q,
+                           const bool quantized) {
+  _Alignas(64) float weights[MOST_QUERIES * WEIGHT_STRIDE];
+  const size_t W = vectors_at_once(Q);
+  size_t position = span->from / PAGE * PAGE, feature = 0;
+  for (; position + W / 2 * LANES < span->to; position += W * LANES) score(span, position, features, weights, Q, W, quantized);
+  if (position < span->to) score(span, position, features, weights, Q, W / 2, quantized);
+  weigh(span, sights, weights, partials, Q);
+  if (quantized) quantize_weights(span, weights, Q);
+  for (; feature + W * LANES <= span->head.padded; feature += W * LANES)
+    gather(span, feature, weights, partials, Q, W, quantized);
+  for (; feature < span->head.padded; feature += 16) gather(span, feature, weights, partials, Q, 16 / LANES, quantized);
+}
+
+INLINE void attend_some(const Span *span, const Sight *sights, const float *features, size_t count, float *partials,
+                        const bool quantized) {
+  switch (count) {
+    case 1: attend_queries(span, sights, features, partials, 1, quantized); break;
+    case 2: attend_queries(span, sights, features, partials, 2, quantized); break;
+    case 3: attend_queries(span, sights, features, partials, 3, quantized); break;
+    case 4: attend_queries(span, sights, features, partials, 4, quantized); break;
+    case 5: attend_queries(span, sights, features, partials, 5, quantized); break;
+    default: attend_queries(span, sights, features, partials, MOST_QUERIES, quantized); break;
+  }
+}
+
+/* A partial result for each of up to MOST_QUERIES queries, in the order of their positions. Nothing is written if none of
+ * them sees the span. */
+static void attend_in_span(const Attention *job, CachedHead head, size_t number, const Sight *sights, const float *features,
+                           size_t count, bool prefetching, float *partials) {
+  const size_t start = number * SPAN, last = sights[count - 1].last;
+  const size_t from = larger(start, sights[0].first), to = smaller(start + SPAN, last + 1);
+  if (from >= to) return;
+  const Span span = {head, job->head_size, start, from, to, prefetching, start + SPAN <= last};
+  if (job->quantized_cache)
+    attend_some(&span, sights, features, count, partials, true);
+  else
+    attend_some(&span, sights, features, count, partials, false);
+}
