@@ -159,7 +159,8 @@ static void add_stages(Call *call, const Job *job) {
   add_stage(call, (Stage){.tasks = stores, .job = job, .run = store_pages}, sizeof *job);
   const Tile *totals = job->tiles + job->tile_count;
   const size_t tiles = kv_heads * job->tile_count, spans = kv_heads * totals->spans_before;
-  if (!stillshape_splits_context(tiles, spans, call->threads)) {
+  /* With one tile for each slot, the partial results are small beside the cache. A long chunk has many tiles anyway. */
+  if (!job->independent || !stillshape_splits_context(tiles, spans, call->threads)) {
     add_stage(call, (Stage){.tasks = tiles, .job = job, .run = attend_tiles, .warm = warm_tile}, sizeof *job);
     return;
   }
