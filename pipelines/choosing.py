@@ -37,6 +37,8 @@ class TokenChooser:
         """New token number `index`. `logits` is left as it was."""
         if self._adjusts or self._grammar:
             logits = self._adjusted(logits.copy())
+        if self._grammar:
+            self._grammar.forbid(logits)
         token_id = likeliest_token(logits)
         if not self._options.deterministic:
             token_id = sampling.sample(logits, self._options, sampling.uniform(self._seed, index))
@@ -46,6 +48,19 @@ class TokenChooser:
         if self._grammar:
             self._grammar.advance(token_id)
         return token_id
+
+    @property
+    def samples(self) -> bool:
+        return not self._options.deterministic
+
+    def guess(self, logits: Floats) -> tuple[int, float]:
+        """From another model's logits, which it may change: the likeliest choice, and its probability.
+
+        A sampled token is guessed the same way. Repeating its draw on the other model's odds is right no more often.
+        """
+        logits = self._adjusted(logits) if self._adjusts else logits
+        token_id = likeliest_token(logits)
+        return token_id, 1 / float(np.exp(logits - logits[token_id]).sum())
 
     def _adjusted(self, logits: Floats) -> Floats:
         options = self._options
@@ -57,8 +72,6 @@ class TokenChooser:
             sampling.penalize_counts(logits, self._counts, options.presence_penalty, options.frequency_penalty)
         if options.num_tokens_to_generate:
             logits[self._end_token_ids] = -np.inf
-        if self._grammar:
-            self._grammar.forbid(logits)
         return logits
 
 

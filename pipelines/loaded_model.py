@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from stillshape.errors import StillshapeError
 from stillshape.graph_tools.source import ModelPath
+from stillshape.pipelines.drafts.opening import MAIN_SPIN_MICROSECONDS, check_draft, find_draft, open_proposer
 from stillshape.pipelines.engines import DEFAULT_ENGINE, open_engine
 from stillshape.pipelines.loading import check_requests, choose_settings, find_folder
 from stillshape.pipelines.loop import GenerationLoop
@@ -30,14 +31,21 @@ class LoadedModel:
         slots: int | None = None,
         engine_options: Mapping[str, Any] | None = None,
         options: Mapping[str, Any] | None = None,
+        draft_model: ModelPath | None = None,
     ) -> None:
         self.defaults = GenerationOptions().updated(options or {})
         check_requests(sequence_length, num_threads, slots, engine_options)
+        self.draft_folder = None if draft_model is None else find_draft(draft_model)  # first, as the quicker to refuse
         self.folder = find_folder(model_path, engine_type, precision, sequence_length)
         self.manifest = self.folder.manifest
         self.settings = choose_settings(self.folder, sequence_length, num_threads, slots, engine_options)
         self.tokenizer = Tokenizer(self.folder)
-        self.loop = GenerationLoop(functools.partial(open_engine, engine_type, self.folder, self.settings))
+        proposer = None
+        if self.draft_folder:
+            check_draft(self.draft_folder, self.folder, self.tokenizer)
+            self.settings = dataclasses.replace(self.settings, spin_microseconds=MAIN_SPIN_MICROSECONDS)
+            proposer = functools.partial(open_proposer, self.draft_folder, self.folder, self.settings.threads)
+        self.loop = GenerationLoop(functools.partial(open_engine, engine_type, self.folder, self.settings), proposer)
         self.capacity = self.loop.capacity
         self.prompts = PromptReader(self.tokenizer, self.manifest.vocabulary, self.capacity.sequence_length)
 

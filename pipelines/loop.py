@@ -3,12 +3,15 @@
 import ctypes
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable
 
 from stillshape.arrays import Floats
 from stillshape.errors import StillshapeError
-from stillshape.pipelines.engines.protocol import Engine, Segment
+from stillshape.pipelines.drafts.proposer import Proposer
+from stillshape.pipelines.drafts.step import make_drafts, with_drafts
+from stillshape.pipelines.engines.protocol import Capacity, Engine, Segment
 from stillshape.pipelines.requests import Request
 from stillshape.pipelines.scheduler import Scheduler
 
@@ -16,17 +19,29 @@ from stillshape.pipelines.scheduler import Scheduler
 class GenerationLoop:
     """Every step serves all requests, whichever thread runs it, so calls from several threads share batches."""
 
-    def __init__(self, open_engine: Callable[[], Engine]) -> None:
-        self._open_engine = open_engine
+    def __init__(
+        self,
+        open_engine: Callable[[], Engine],
+        open_proposer: Callable[[Capacity], Proposer] | None = None,
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> None:
+        self._open_engine, self._open_proposer = open_engine, open_proposer
+        self._clock = clock
         self._closed = False
         self._turn_ended = threading.Condition()
         self._driver: object = None  # marks the call that is running a step
         self._engine: Engine | None = None
+        self._proposer: Proposer | None = None
         self._start()
         _LOOPS.add(self)
 
     def _start(self) -> None:
         engine = self._open_engine()
+        try:
+            self._proposer = self._open_proposer(engine.capacity) if self._open_proposer else None
+        except BaseException:
+            engine.close()
+            raise
         self.capacity = engine.capacity
         self.scheduler = Scheduler(engine.capacity, engine.copy_prefix)
         self._engine = engine
@@ -55,18 +70,24 @@ class GenerationLoop:
         finally:
             self._end_turn(this_call)
 
+    @property
+    def engines(self) -> list[Engine]:
+        """The model's, and then the draft model's."""
+        return [engine for engine in (self._engine, self._proposer and self._proposer.model.engine) if engine]
+
     def claim_cache(self) -> None:
         """Write to the whole cache before any request, so that memory is taken now and never grows."""
-        assert self._engine
-        for slot in range(self.capacity.slots):
-            self._engine.copy_prefix((slot + 1) % self.capacity.slots, slot, self.capacity.sequence_length)
+        for engine in self.engines:
+            slots = engine.capacity.slots
+            for slot in range(slots):
+                engine.copy_prefix((slot + 1) % slots, slot, engine.capacity.sequence_length)
 
     def close(self) -> None:
         with self._turn_ended:
             self._closed = True
             self._turn_ended.wait_for(lambda: self._driver is None)
-            engine = self._abandon("The pipeline was closed.")
-        if engine:
+            engines = self._abandon("The pipeline was closed.")
+        for engine in engines:
             engine.close()
 
     def _end_turn(self, call: object) -> None:
@@ -82,34 +103,39 @@ class GenerationLoop:
         step = self.scheduler.schedule()
         if not step:
             return False
-        segments = [segment for _, segment in step]
         try:
+            drafts = make_drafts(step, self.capacity, self._proposer)
+            segments = with_drafts([segment for _, segment in step], drafts)
+            began = self._clock()
             logits = self._engine.step(segments)
+            seconds = self._clock() - began
         except Exception as error:
             for request, _ in step:
                 request.fail(error)
             return True
         self.scheduler.record(segments)
-        for request, segment in step:
+        for (request, _), segment in zip(step, segments, strict=True):
             _deliver(request, segment, logits[: segment.logit_rows])
             logits = logits[segment.logit_rows :]
+        if self._proposer:
+            self._proposer.observe(drafts, sum(len(segment.token_ids) for segment in segments), seconds)
         self.scheduler.release_finished()
         return True
 
-    def _abandon(self, reason: str) -> Engine | None:
-        """Fail every request, and hand over the engine."""
+    def _abandon(self, reason: str) -> list[Engine]:
+        """Fail every request, and hand over the engines."""
         for request in [*self.scheduler.waiting, *(slot.request for slot in self.scheduler.slots)]:
             if request:
                 request.fail(StillshapeError(reason))
-        engine, self._engine = self._engine, None
+        engines, self._engine, self._proposer = self.engines, None, None
         self.scheduler = Scheduler(self.capacity, lambda source, target, length: None)
-        return engine
+        return engines
 
     def _after_fork(self) -> None:
         self._turn_ended, self._driver = threading.Condition(), None
-        if self._engine:
+        for engine in self.engines:
             # Its threads did not survive the fork, and freeing it would wait for them for ever.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._engine))
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))
         self._abandon("This request began before a fork, and belongs to the parent process.")
 
 

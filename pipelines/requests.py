@@ -11,9 +11,9 @@ from stillshape.arrays import Floats
 from stillshape.pipelines import sampling
 from stillshape.pipelines.choosing import TokenChooser, likeliest_token
 from stillshape.pipelines.detokenizing import Detokenizer
+from stillshape.pipelines.drafts.lookup import PromptLookup
 from stillshape.pipelines.options import GenerationOptions
 from stillshape.pipelines.results import FinishReason, Generation, Timings, Token, TokenLogprob
-from stillshape.pipelines.speculation import Drafter
 from stillshape.pipelines.stopping import StopFilter
 from stillshape.pipelines.tokenizer import Tokenizer
 
@@ -38,10 +38,6 @@ class Request:
 
     def admitted(self, cached_tokens: int) -> None:
         """It has been given a slot that holds so many of its tokens."""
-
-    def draft(self, limit: int) -> list[int]:
-        """Guesses at its next tokens."""
-        return []
 
     def receive(self, logits: Floats) -> None:
         """Take the logits at `next_logits`, and advance that. They are valid only during the call."""
@@ -85,6 +81,7 @@ class GenerationRequest(Request):
         self.prompt_logprobs: list[TokenLogprob] | None = [] if scores_prompt else None
         self.unread: deque[Token] = deque()
         self.generation: Generation | None = None
+        self.lookup = PromptLookup()
         self._options = options
         self._backlog = backlog
         self._end_token_ids = end_token_ids
@@ -92,10 +89,9 @@ class GenerationRequest(Request):
         self._asked = options.num_tokens_to_generate or options.max_new_tokens
         most_new = sequence_length if self._asked is None else self._asked
         self._most_tokens = min(self._prompt_tokens + most_new, sequence_length)
-        self._chooser = TokenChooser(prompt_ids, options, end_token_ids, grammar)
+        self.chooser = TokenChooser(prompt_ids, options, end_token_ids, grammar)
         self._detokenizer = Detokenizer(tokenizer, prompt_ids)
         self._stop_filter = StopFilter(options.stop)
-        self._drafter = Drafter() if options.speculate else None
         self._pieces: list[str] = []
         self._logprobs: list[TokenLogprob] = []
         self._cached_tokens = 0
@@ -109,9 +105,10 @@ class GenerationRequest(Request):
         if not self._admitted_at:
             self._admitted_at, self._cached_tokens = time.perf_counter(), cached_tokens
 
-    def draft(self, limit: int) -> list[int]:
-        limit = min(limit, self._most_tokens - len(self.token_ids) - 1)
-        return self._drafter.draft(self.token_ids, limit) if self._drafter and limit > 0 else []
+    @property
+    def draft_room(self) -> int:
+        """How many tokens may be guessed ahead."""
+        return self._most_tokens - len(self.token_ids) - 1 if self._options.speculate else 0
 
     def receive(self, logits: Floats) -> None:
         if self.prompt_logprobs is not None and self.next_logits < self._prompt_tokens - 1:
@@ -126,7 +123,7 @@ class GenerationRequest(Request):
             self._add_token(logits)
 
     def _add_token(self, logits: Floats) -> None:
-        token_id = self._chooser.choose(logits, len(self._pieces))
+        token_id = self.chooser.choose(logits, len(self._pieces))
         self.first_token_at = self.first_token_at or time.perf_counter()
         self.token_ids.append(token_id)
         self.next_logits += 1

@@ -9,7 +9,6 @@ from stillshape.pipelines.engines.protocol import Capacity, Segment
 from stillshape.pipelines.requests import Request
 
 _CHUNK_BESIDE_DECODING = 66  # prompt tokens in a step that others are waiting on
-_ROWS_WORTH_DRAFTING = 12  # up to here a row adds little to a step, whose time goes into reading the weights
 _PREFIX_WORTH_KEEPING = 32
 
 
@@ -30,7 +29,7 @@ class Scheduler:
         self.waiting: deque[Request] = deque()  # any thread may append
 
     def schedule(self) -> list[tuple[Request, Segment]]:
-        """One step: a token for each sequence that is decoding, then prompt chunks in order of arrival, then drafts."""
+        """One step: a token for each sequence that is decoding, then prompt chunks in order of arrival."""
         self.release_finished()
         self._admit()
         running = [(slot, slot.request) for slot in self.slots if slot.request and not slot.request.paused]
@@ -41,17 +40,15 @@ class Scheduler:
         rows, logit_rows = self._capacity.rows, self._capacity.logit_rows
         if decoding:
             rows = min(rows, decoding + _CHUNK_BESIDE_DECODING)
-        spare = min(rows, logit_rows, _ROWS_WORTH_DRAFTING) - decoding if decoding == len(running) else 0
 
         step = []
         for slot, request in running:
             start = len(slot.token_ids)
             end = min(len(request.token_ids), start + rows, request.next_logits + logit_rows)
             if end > start:
-                token_ids = request.token_ids[start:end] + (request.draft(spare // decoding) if spare > 0 else [])
-                wanted = max(start + len(token_ids) - request.next_logits, 0)
-                step.append((request, Segment(slot.index, start, token_ids, wanted)))
-                rows, logit_rows = rows - len(token_ids), logit_rows - wanted
+                wanted = max(end - request.next_logits, 0)
+                step.append((request, Segment(slot.index, start, request.token_ids[start:end], wanted)))
+                rows, logit_rows = rows - (end - start), logit_rows - wanted
         return step
 
     def record(self, segments: Sequence[Segment]) -> None:

@@ -34,10 +34,19 @@ class TextGenerationPipeline:
         num_threads: int | None = None,
         slots: int | None = None,
         engine_options: Mapping[str, Any] | None = None,
+        draft_model: ModelPath | None = None,
         **options: Any,
     ) -> None:
         self._model = model = LoadedModel(
-            model_path, engine_type, sequence_length, precision, num_threads, slots, engine_options, options
+            model_path,
+            engine_type,
+            sequence_length,
+            precision,
+            num_threads,
+            slots,
+            engine_options,
+            options,
+            draft_model,
         )
         self._loop, self._prompts = model.loop, model.prompts
         self.tokenizer = model.tokenizer

@@ -67,6 +67,10 @@ class Tokenizer:
         """As the vocabulary spells it."""
         return str((self._backend and self._backend.id_to_token(token_id)) or f"token_id:{token_id}")
 
+    def token_names(self) -> dict[int, str]:
+        """Empty if there is no tokenizer."""
+        return {token_id: name for name, token_id in self._backend.get_vocab().items()} if self._backend else {}
+
     def fewest_tokens(self, text: str) -> int:
         """A lower bound that costs nothing, by which a huge text is refused without being tokenized."""
         return len(text) // self._longest_token

@@ -68,7 +68,7 @@ class FusedEngine:
         plan = Plan(folder, settings)
         self.capacity = capacity = plan.capacity
         self._weights = np.frombuffer(map_weights(folder, plan.layout), np.uint8)  # must outlive the session
-        self._session = self._open_session(folder, plan, settings.threads)
+        self._session = self._open_session(folder, plan, settings)
         self._cache = _untouched_memory(plan.cache_shape)
         self._ids, self._positions, self._slots = np.zeros((3, capacity.rows), np.int32)
         self._chosen = np.zeros(capacity.logit_rows, np.int32)
@@ -85,11 +85,13 @@ class FusedEngine:
             for name, array in arrays.items():
                 bind(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
 
-    def _open_session(self, folder: ModelFolder, plan: Plan, threads: int) -> ort.InferenceSession:
+    def _open_session(self, folder: ModelFolder, plan: Plan, settings: EngineSettings) -> ort.InferenceSession:
         native.kernel_name()  # refuses a bad STILLSHAPE_ISA by name
         graph = read_graph(folder, plan.layout)
         options = ort.SessionOptions()
-        options.intra_op_num_threads = threads
+        options.intra_op_num_threads = settings.threads
+        if settings.spin_microseconds is not None:
+            options.add_session_config_entry("session.intra_op.spin_duration_us", str(settings.spin_microseconds))
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.log_severity_level = 4  # faults reach the user as exceptions
         options.register_custom_ops_library(native.library_path())

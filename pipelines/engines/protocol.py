@@ -28,6 +28,9 @@ class EngineSettings:
     threads: int
     slots: int | None = None  # None: the engine chooses
     options: Mapping[str, Any] = field(default_factory=dict)
+    # For an engine that takes turns with another:
+    spin_microseconds: int | None = None  # how long idle threads may hold their cores
+    memory_taken: int = 0  # bytes, by the other
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,9 @@ Precision = Annotated[str | None, Option("--precision", help="int8, int4, float1
 SequenceLength = Annotated[int | None, Option("--sequence-length", help="Prompt plus new tokens.")]
 Threads = Annotated[int | None, Option("--threads", help="Default: the cores that this process may use.")]
 Slots = Annotated[int | None, Option("--slots", help="Sequences decoded at once. Default: up to 8.")]
+DraftModel = Annotated[
+    str | None, Option("--draft-model", help="A small model of the same family that guesses ahead. Same text, sooner.")
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 MaxNewTokens = Annotated[

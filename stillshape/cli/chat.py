@@ -28,6 +28,7 @@ def chat(
     precision: arguments.Precision = None,
     sequence_length: arguments.SequenceLength = None,
     threads: arguments.Threads = None,
+    draft_model: arguments.DraftModel = None,
     stats: arguments.Stats = False,
 ) -> None:
     """Talk with a chat model, a line a message. /reset starts again; /exit or Ctrl-D leaves."""
@@ -36,7 +37,14 @@ def chat(
     opening = [{"role": "system", "content": system}] if system else []
     interactive = sys.stdin.isatty()
     with stillshape.TextGenerationPipeline(
-        model, engine, sequence_length, precision=precision, num_threads=threads, slots=1, **options
+        model,
+        engine,
+        sequence_length,
+        precision=precision,
+        num_threads=threads,
+        slots=1,
+        draft_model=draft_model,
+        **options,
     ) as pipe:
         pipe.tokenizer.encode_chat([*opening, {"role": "user", "content": "Hi"}])  # no template is refused at once
         history = opening

@@ -37,6 +37,7 @@ def generate(
     sequence_length: arguments.SequenceLength = None,
     threads: arguments.Threads = None,
     slots: arguments.Slots = None,
+    draft_model: arguments.DraftModel = None,
     stats: arguments.Stats = False,
     as_json: arguments.Json = False,
 ) -> None:
@@ -49,12 +50,21 @@ def generate(
         from stillshape.cli.batch import run_batch
         from stillshape.pipelines.loaded_model import LoadedModel
 
-        load = functools.partial(LoadedModel, model, engine, sequence_length, precision, threads, slots, None, options)
+        load = functools.partial(
+            LoadedModel, model, engine, sequence_length, precision, threads, slots, None, options, draft_model
+        )
         return run_batch(source.expanduser(), target.expanduser(), load)
     text = _read_prompt(prompt, prompt_file)
     began = time.perf_counter()
     with stillshape.TextGenerationPipeline(
-        model, engine, sequence_length, precision=precision, num_threads=threads, slots=slots or 1, **options
+        model,
+        engine,
+        sequence_length,
+        precision=precision,
+        num_threads=threads,
+        slots=slots or 1,
+        draft_model=draft_model,
+        **options,
     ) as pipe:
         load_seconds = time.perf_counter() - began
         if as_json:

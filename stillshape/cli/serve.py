@@ -27,6 +27,7 @@ def serve(
     precision: arguments.Precision = None,
     sequence_length: arguments.SequenceLength = None,
     threads: arguments.Threads = None,
+    draft_model: arguments.DraftModel = None,
 ) -> None:
     """Serve a model through the OpenAI API."""
     key = os.environ.get(_KEY_VARIABLE) if api_key is None else api_key
@@ -38,7 +39,9 @@ def serve(
     from stillshape.server.replicas import on_ray
     from stillshape.server.service import ServiceSettings
 
-    settings = ServiceSettings(model, engine, precision, sequence_length, threads, slots, queue, names or (), [model])
+    settings = ServiceSettings(
+        model, engine, precision, sequence_length, threads, slots, queue, names or (), [model], draft_model
+    )
     with running.bind(host, port) as listener:
         backend = on_ray(settings, replicas or 1, ray_address) if uses_ray else running.one_process(settings)
         running.run(listener, backend, key, drain_seconds)

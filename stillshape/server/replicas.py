@@ -20,6 +20,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from stillshape.cache import cache_root
 from stillshape.errors import StillshapeError
+from stillshape.pipelines.drafts.opening import find_draft
 from stillshape.pipelines.loading import check_requests, choose_settings, find_folder
 from stillshape.resources import usable_cores
 from stillshape.server.app import build_app
@@ -151,16 +152,30 @@ def on_ray(settings: ServiceSettings, replicas: int, address: str | None) -> Bac
     with contextlib.ExitStack() as stack:
         os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
         if address is None:
-            folder = find_folder(settings.model, settings.engine, settings.precision)  # converted once, for all
-            choose_settings(folder, settings.sequence_length)
-            settings = dataclasses.replace(settings, model=str(folder.path.absolute()))
+            settings = _converted(settings)
             keep_ray_on_this_machine(stack)
-        elif Path(settings.model).expanduser().exists():
-            settings = dataclasses.replace(settings, model=str(Path(settings.model).expanduser().absolute()))
+        else:
+            draft = settings.draft_model and _absolute(settings.draft_model)
+            settings = dataclasses.replace(settings, model=_absolute(settings.model), draft_model=draft)
         settings = _connect(stack, settings, replicas, address)
         handle = _deploy(stack, settings, replicas)
         gateway, description = _Gateway(handle), handle.describe.remote().result()
         return Backend(gateway, f"{replicas} replicas, each {description}", gateway.give_up, stack.pop_all().close)
+
+
+def _converted(settings: ServiceSettings) -> ServiceSettings:
+    """Once, for all replicas."""
+    draft = None if settings.draft_model is None else find_draft(settings.draft_model)
+    folder = find_folder(settings.model, settings.engine, settings.precision)
+    choose_settings(folder, settings.sequence_length)
+    draft_path = str(draft.path.absolute()) if draft else None
+    return dataclasses.replace(settings, model=str(folder.path.absolute()), draft_model=draft_path)
+
+
+def _absolute(model: str) -> str:
+    """A hub id stays as it is."""
+    path = Path(model).expanduser()
+    return str(path.absolute()) if path.exists() else model
 
 
 def keep_ray_on_this_machine(stack: contextlib.ExitStack) -> None:

@@ -41,6 +41,7 @@ class ServiceSettings:
     queue: int
     names: Sequence[str] = ()  # what clients call the model
     aliases: Sequence[str] = ()  # accepted too, but not listed
+    draft_model: str | None = None
 
 
 class Service:
@@ -52,6 +53,7 @@ class Service:
             settings.precision,
             settings.threads,
             settings.slots,
+            draft_model=settings.draft_model,
         )
         self.names = list(settings.names or [model.manifest.source])
         self._accepted_names = {*self.names, *settings.aliases, model.manifest.source}
@@ -74,9 +76,11 @@ class Service:
 
     def describe(self) -> str:
         model, capacity = self.model, self.model.capacity
-        files, cache = folder_bytes(model.folder.path), capacity.cache_bytes
+        files = sum(folder_bytes(folder.path) for folder in (model.folder, model.draft_folder) if folder)
+        cache = sum(engine.capacity.cache_bytes for engine in model.loop.engines)
+        draft = f"drafts from {model.draft_folder.manifest.source}, " if model.draft_folder else ""
         return (
-            f"{self.names[0]} ({model.manifest.precision}, {model.settings.threads} threads), "
+            f"{self.names[0]} ({model.manifest.precision}, {model.settings.threads} threads), {draft}"
             f"{capacity.slots} slots of {capacity.sequence_length} tokens, "
             f"memory fixed at {format_bytes(files + cache)} "
             f"({format_bytes(files)} of model and {format_bytes(cache)} of cache)"

@@ -26,7 +26,15 @@ def load(request, tiny):
 def test_chunks_threads_and_lengths(load):
     ids = random_ids(150)
     expected = load().logits(ids)
-    for chunk, threads, length in (1, 2, 150), (2, 5, 151), (3, 3, 320), (17, 2, 200), (133, 8, 160):
+    for chunk, threads, length in (
+        (1, 2, 150),
+        (2, 5, 151),
+        (3, 3, 320),
+        (17, 2, 200),
+        (133, 8, 160),
+        (4, 32, 150),
+        (1, 64, 150),
+    ):
         pipe = load(num_threads=threads, sequence_length=length, engine_options={"chunk_length": chunk})
         assert np.array_equal(pipe.logits(ids), expected)
 

@@ -85,7 +85,8 @@ def test_a_closed_pipeline_says_so(folder):
 
 FORKS = """
 import multiprocessing, sys, threading, stillshape
-pipe = stillshape.TextGenerationPipeline(sys.argv[1], num_threads=2, num_tokens_to_generate=30)
+draft = sys.argv[2] if sys.argv[2:] else None
+pipe = stillshape.TextGenerationPipeline(sys.argv[1], draft_model=draft, num_threads=2, num_tokens_to_generate=30)
 def answer(prompt):
     return pipe(prompt).sequences
 expected = answer("an old")
@@ -103,8 +104,9 @@ print(answers == [expected] * 6)
 """
 
 
-def test_children_forked_in_mid_generation_get_the_same_answers(folder):
-    done = run_python("-W", "ignore::DeprecationWarning", "-c", FORKS, folder, timeout=120)
+@pytest.mark.parametrize("drafts", [0, 1])
+def test_children_forked_in_mid_generation_get_the_same_answers(folder, drafts):
+    done = run_python("-W", "ignore::DeprecationWarning", "-c", FORKS, folder, *[folder] * drafts, timeout=120)
     assert (done.stdout, done.stderr) == ("True\n", "")
 
 

@@ -1,0 +1,96 @@
+"""A small model that follows the sequences of the large one, slot for slot."""
+
+import time
+import weakref
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from stillshape.arrays import Floats
+from stillshape.pipelines.drafts.estimates import StepCost
+from stillshape.pipelines.engines.protocol import Engine, Segment
+from stillshape.pipelines.requests import Request
+
+_TRIAL_ROWS = 32
+
+
+class DraftModel:
+    def __init__(
+        self, engine: Engine, own_width: int, width: int, clock: Callable[[], float] = time.perf_counter
+    ) -> None:
+        """The widths are those of its own logits and the large model's: one vocabulary may be padded further."""
+        self.engine = engine
+        self.cost = StepCost()
+        self._own_width, self._width = own_width, width
+        self._clock = clock
+        slots = range(engine.capacity.slots)
+        self._cached: list[list[int]] = [[] for _ in slots]  # exactly what each slot's cache holds
+        self._owners: list[weakref.ref[Request] | None] = [None for _ in slots]
+        self._shareable = [False for _ in slots]
+        self._settled = [0 for _ in slots]  # how many of the cached tokens are known to be the owner's
+        rows = min(_TRIAL_ROWS, engine.capacity.rows, engine.capacity.sequence_length)
+        for count in 1, rows, 1:  # so that the first decision knows what reading a prompt would cost
+            self._step([Segment(0, 0, [0] * count, 1)])
+
+    def unread(self, slot: int, request: Request) -> list[int]:
+        """Cuts the slot back to what it shares with the request, and returns the tokens after that: at least one."""
+        owner = self._owners[slot]
+        if owner is None or owner() is not request:
+            self._hand_over(slot, request)
+        cached = self._cached[slot]
+        self._settled[slot] = _shared_length(cached, request.token_ids, self._settled[slot])
+        del cached[self._settled[slot] :]
+        return request.token_ids[len(cached) :]
+
+    def read(self, tokens: Mapping[int, list[int]]) -> dict[int, Floats]:
+        """Adds tokens to slots, in as few steps as hold them. Returns the logits after each slot's last."""
+        left, logits = dict(tokens), {}
+        while left:
+            segments, room = [], self.engine.capacity.rows
+            for slot, token_ids in list(left.items()):
+                if room:
+                    chunk, left[slot] = token_ids[:room], token_ids[room:]
+                    segments.append(Segment(slot, len(self._cached[slot]), chunk, 0 if left[slot] else 1))
+                    room -= len(chunk)
+            rows = iter(self._step(segments))
+            for segment in segments:
+                self._cached[segment.slot] += segment.token_ids
+                if segment.logit_rows:
+                    logits[segment.slot] = self._fitted(next(rows))
+                    del left[segment.slot]
+        return logits
+
+    def _fitted(self, logits: Floats) -> Floats:
+        fitted = np.full(self._width, -np.inf, np.float32)
+        fitted[: self._own_width] = logits[: self._width]
+        return fitted
+
+    def _hand_over(self, slot: int, request: Request) -> None:
+        """The slot starts from the longest prefix that any slot may share with it."""
+        shared = [
+            _shared_length(cached, request.token_ids, 0) if shareable and request.reuse_prefix else 0
+            for cached, shareable in zip(self._cached, self._shareable, strict=True)
+        ]
+        del self._cached[slot][shared[slot] :]
+        if (longest := max(shared)) > shared[slot]:
+            self._cached[slot].clear()
+            self.engine.copy_prefix(shared.index(longest), slot, longest)
+            self._cached[slot] = request.token_ids[:longest]
+        self._settled[slot], self._shareable[slot] = longest, request.reuse_prefix
+        self._owners[slot] = weakref.ref(request)
+
+    def _step(self, segments: list[Segment]) -> Floats:
+        known = [  # any token will do in place of one from the large model's padding
+            segment._replace(token_ids=[min(token, self._own_width - 1) for token in segment.token_ids])
+            for segment in segments
+        ]
+        began = self._clock()
+        logits = self.engine.step(known)
+        self.cost.observe(sum(len(segment.token_ids) for segment in segments), self._clock() - began)
+        return logits
+
+
+def _shared_length(cached: list[int], token_ids: list[int], start: int) -> int:
+    """They agree before `start`. The last token never counts, since its logits are wanted."""
+    limit = min(len(cached), len(token_ids) - 1)
+    return next((index for index in range(start, limit) if cached[index] != token_ids[index]), limit)

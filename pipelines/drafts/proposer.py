@@ -1,0 +1,171 @@
+"""Deciding how far a draft model guesses: for as long as one more guess should raise the step's tokens a second."""
+
+import time
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from stillshape.errors import StillshapeError
+from stillshape.pipelines.drafts.draft_model import DraftModel
+from stillshape.pipelines.drafts.estimates import HitRates, StepCost
+from stillshape.pipelines.requests import GenerationRequest
+
+# The draft model runs on credit, in seconds: what it has saved, and a small share of the large model's time.
+_ALLOWANCE = 0.03
+_OPENING_CREDIT, _MOST_SAVED = 0.03, 5.0
+# While guessing seems not to pay, it is tried now and then, ever more rarely, so that the estimates can recover.
+_SHORTEST_WAIT, _LONGEST_WAIT = 16, 512
+_STEPS_BETWEEN_PLAIN_ONES = 64  # those show what a step without drafts would cost
+_CONFIDENCE_LEVELS = 8
+_MODEL_PRIOR = 0.7
+
+
+class Kind(NamedTuple):
+    """Guesses that are about equally likely to be right."""
+
+    name: Hashable
+    prior: float
+
+
+class Guess(NamedTuple):
+    token_id: int
+    kinds: tuple[Kind, ...]
+
+
+@dataclass
+class Draft:
+    """One request's part in a step."""
+
+    request: GenerationRequest
+    slot: int
+    start: int  # the position of its first drafted token
+    looked_up: list[int]
+    token_ids: list[int] = field(default_factory=list)  # to be checked
+    guesses: list[Guess] = field(default_factory=list)  # the model's: those, and perhaps one not worth a row
+    chance: float = 1.0  # that all of `token_ids` are right
+
+    @property
+    def model_kind(self) -> Kind:
+        return Kind(("model", self.request.chooser.samples), _MODEL_PRIOR)
+
+    @property
+    def lookup_kind(self) -> Kind:
+        match = self.request.lookup.match_length
+        return Kind(("lookup", self.request.chooser.samples, match.bit_length()), match / (match + 3))
+
+
+class Proposer:
+    def __init__(self, model: DraftModel, clock: Callable[[], float] = time.perf_counter) -> None:
+        self.model = model
+        self._clock = clock
+        self._cost = StepCost()
+        self._hits = HitRates()
+        self._credit = _OPENING_CREDIT
+        self._steps = self._idle_steps = 0
+        self._wait = _SHORTEST_WAIT
+        self._spent = 0.0  # on the draft model, for this step
+
+    def propose(self, drafts: list[Draft], most_rows: int) -> None:
+        """Fills in each draft's `token_ids`: from lookup where that is the likelier, and otherwise from the model."""
+        began = self._clock()
+        self._steps += 1
+        if self._steps % _STEPS_BETWEEN_PLAIN_ONES == 1 or not self._cost.known:
+            return
+        for draft in drafts:
+            if draft.looked_up and self._hits.rate(*draft.lookup_kind) >= self._hits.rate(*draft.model_kind):
+                draft.token_ids = draft.looked_up
+        self._idle_steps += 1
+        try:
+            self._guess(drafts, most_rows)
+        except Exception as error:
+            raise StillshapeError(f"The draft model failed: {error}") from None
+        self._spent = self._clock() - began
+        for draft in drafts:
+            if not draft.guesses and not draft.token_ids and _rows(drafts) + len(draft.looked_up) <= most_rows:
+                draft.token_ids = draft.looked_up
+
+    def observe(self, drafts: list[Draft], rows: int, seconds: float) -> None:
+        """A step of the large model has run, with these drafts, and the requests have taken their tokens."""
+        self._cost.observe(rows, seconds)
+        for draft in drafts:
+            written = draft.request.token_ids[draft.start :]
+            if draft.looked_up and written:
+                self._hits.record(*draft.lookup_kind, written[0] == draft.looked_up[0])
+            for guess, token_id in zip(draft.guesses, written, strict=False):
+                for kind in guess.kinds:
+                    self._hits.record(*kind, guess.token_id == token_id)
+        saved = -self._spent
+        if any(draft.guesses for draft in drafts):
+            tokens = sum(len(draft.request.token_ids) - draft.start for draft in drafts)
+            plain = self._cost.seconds(len(drafts)) / len(drafts)  # for a token
+            saved += tokens * plain - min(seconds, rows * plain)  # anything longer is not the drafts' doing
+        self._credit = min(self._credit + saved, max(self._credit, _MOST_SAVED)) + _ALLOWANCE * seconds
+        self._spent = 0.0
+
+    def _guess(self, drafts: list[Draft], most_rows: int) -> None:
+        """Each round is one batch of the draft model, and gives each draft that is still going a token."""
+        unread = dict(self._affordable(drafts))
+        going = [draft for draft in drafts if draft.slot in unread]
+        trial = self._idle_steps > self._wait
+        tokens = len(drafts) + sum(self._expected_from_lookup(draft) for draft in drafts)
+        spent = 0.0
+        while True:
+            rows = _rows(drafts)
+            rate = tokens / (spent + self._cost.seconds(rows))
+            going, gain = self._worth_a_row([d for d in going if self._has_room(d)], rows, most_rows, rate, trial)
+            this_round = self.model.cost.seconds(len(going))
+            added = this_round + self._cost.seconds(rows + len(going)) - self._cost.seconds(rows)
+            pays = gain >= rate * added
+            if not (going and (pays or trial)):
+                return
+            self._idle_steps, self._wait = 0, _SHORTEST_WAIT if pays else min(2 * self._wait, _LONGEST_WAIT)
+            logits = self.model.read({draft.slot: unread[draft.slot] for draft in going})
+            for draft in list(going):
+                token_id, confidence = draft.request.chooser.guess(logits[draft.slot])
+                level = min(int(confidence * _CONFIDENCE_LEVELS), _CONFIDENCE_LEVELS - 1)
+                kind = Kind((draft.model_kind.name, level), (level + 1) / (_CONFIDENCE_LEVELS + 0.5))
+                draft.guesses.append(Guess(token_id, (kind, draft.model_kind)))
+                chance = draft.chance * self._hits.rate(*kind)
+                if trial or chance >= rate * self._row_cost(rows):
+                    draft.token_ids, draft.chance, unread[draft.slot] = [*draft.token_ids, token_id], chance, [token_id]
+                    tokens, rows = tokens + chance, rows + 1
+                else:
+                    going.remove(draft)
+            spent, trial = spent + this_round, False
+
+    def _affordable(self, drafts: list[Draft]) -> Iterator[tuple[int, list[int]]]:
+        """The slots that the model can afford to bring up to date, with the tokens that each lacks."""
+        rows = 0
+        for draft in drafts:
+            if not draft.token_ids and self._has_room(draft):
+                unread = self.model.unread(draft.slot, draft.request)
+                if self.model.cost.seconds(rows + len(unread)) <= self._credit:
+                    rows += len(unread)
+                    yield draft.slot, unread
+
+    def _has_room(self, draft: Draft) -> bool:
+        count = len(draft.token_ids)
+        return count < draft.request.draft_room and draft.start + count <= self.model.engine.capacity.sequence_length
+
+    def _worth_a_row(
+        self, drafts: list[Draft], rows: int, most_rows: int, rate: float, trial: bool
+    ) -> tuple[list[Draft], float]:
+        """Those whose next guess should pay for its row in the step, and the tokens that they should add."""
+        chosen: list[Draft] = []
+        total = 0.0
+        for draft in sorted(drafts, key=lambda draft: -draft.chance)[: most_rows - rows]:
+            gain = draft.chance * self._hits.rate(*draft.model_kind)
+            if trial or gain >= rate * self._row_cost(rows + len(chosen)):
+                chosen.append(draft)
+                total += gain
+        return chosen, total
+
+    def _row_cost(self, rows: int) -> float:
+        return self._cost.seconds(rows + 1) - self._cost.seconds(rows)
+
+    def _expected_from_lookup(self, draft: Draft) -> float:
+        return sum(self._hits.rate(*draft.lookup_kind) ** (index + 1) for index in range(len(draft.token_ids)))
+
+
+def _rows(drafts: list[Draft]) -> int:
+    return sum(1 + len(draft.token_ids) for draft in drafts)
