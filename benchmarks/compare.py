@@ -5,6 +5,7 @@ With no step, every scenario runs and then the report is written. Peers are inst
 
 import argparse
 import json
+import shutil
 import sys
 import time
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ from pathlib import Path
 
 from benchmarks import machine, quality, report
 from benchmarks.cache import CACHE, BenchmarkError, say
-from benchmarks.peers import PEERS
+from benchmarks.peers import PEERS, llama_cpp
 from benchmarks.scenarios import SCENARIOS
 from benchmarks.scenarios.setting import Setting
 from stillshape import StillshapeError
@@ -35,6 +36,24 @@ def _peers(text: str) -> tuple[str, ...]:
     return names
 
 
+def _build(text: str) -> llama_cpp.Build:
+    try:
+        return llama_cpp.find_build(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _python(text: str) -> Path:
+    if not (found := shutil.which(Path(text).expanduser())):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a program")
+    return Path(found).absolute()
+
+
+def _saves(arguments: argparse.Namespace) -> bool:
+    """A ratio against other peers must not pass for one against the usual ones."""
+    return arguments.peers is None and not arguments.llama_cpp and not arguments.prepare
+
+
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     steps = {name: scenario.summary for name, scenario in SCENARIOS.items()}
     steps["report"] = "write the saved results into docs/benchmarks.md"
@@ -47,6 +66,15 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("steps", nargs="*", metavar="STEP")
     parser.add_argument("--precision", choices=PRECISIONS, help="default: both")
     parser.add_argument("--peers", type=_peers, help=f"none, or some of {','.join(PEERS)}; such a run is not saved")
+    parser.add_argument(
+        "--llama-cpp",
+        type=_build,
+        action="append",
+        default=[],
+        metavar="'FOLDER [FLAG ...]'",
+        help="also race this build of llama.cpp or of a fork; may be repeated; such a run is not saved",
+    )
+    parser.add_argument("--baseline", type=_python, metavar="PYTHON", help="another Stillshape for the kernels step")
     parser.add_argument("--rounds", type=_positive, help="default: the scenario's own")
     parser.add_argument("--threads", type=_positive, default=usable_cores())
     parser.add_argument("--prepare", action="store_true", help="install, convert and tune, and measure nothing")
@@ -61,7 +89,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
             "speculation": None if arguments.humaneval.is_file() else "it needs --humaneval",
             "avx2": None if "avx2" in machine.vector_features() else "this CPU has no AVX2",
             "footprint": None if sys.platform == "linux" else "it needs Linux",
-            "report": None if arguments.peers is None and not arguments.prepare else "this run saves nothing",
+            "report": None if _saves(arguments) else "this run saves nothing",
         }
         for step, reason in missing.items():
             if reason:
@@ -74,7 +102,16 @@ def run_scenario(name: str, precision: str, arguments: argparse.Namespace) -> No
     scenario = SCENARIOS[name]
     peers = tuple(PEERS) if arguments.peers is None else arguments.peers
     rounds = arguments.rounds or scenario.rounds
-    setting = Setting(precision, peers, arguments.threads, rounds, arguments.text, arguments.humaneval)
+    setting = Setting(
+        precision,
+        peers,
+        arguments.threads,
+        rounds,
+        arguments.text,
+        arguments.humaneval,
+        tuple(arguments.llama_cpp),
+        arguments.baseline,
+    )
     contenders = scenario.contenders(setting)
     if arguments.prepare:
         return
@@ -84,7 +121,7 @@ def run_scenario(name: str, precision: str, arguments: argparse.Namespace) -> No
     )
     say(f"{name} {precision} took {time.monotonic() - start:.0f} s")
     print(report.section(name, {precision: result}), flush=True)
-    if arguments.peers is None:  # a ratio against some of the peers must not pass for one against them all
+    if _saves(arguments):
         RESULTS.mkdir(parents=True, exist_ok=True)
         (RESULTS / f"{name}-{precision}.json").write_text(json.dumps(result, indent=1))
 

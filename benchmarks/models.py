@@ -11,6 +11,7 @@ import numpy as np
 from benchmarks.cache import CACHE, built
 
 HEADLINE_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+LARGE_MODEL, DRAFT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 RANDOM_PHI2 = "random-phi-2"
 
 PHI2_CONFIG = {

@@ -1,13 +1,15 @@
 """Stillshape as a contender."""
 
+import subprocess
 import sys
 from pathlib import Path
 
 import stillshape
+from benchmarks.cache import BenchmarkError
 from benchmarks.contender import Contender
 from benchmarks.models import RANDOM_PHI2, Checkpoint
 
-RUNTIME = "Stillshape"
+RUNTIME, BASELINE = "Stillshape", "Baseline"
 
 
 def contender(source: Checkpoint, precision: str) -> Contender:
@@ -19,3 +21,12 @@ def contender(source: Checkpoint, precision: str) -> Contender:
 def of_folder(folder: Path, variant: str) -> Contender:
     weights = max(folder.iterdir(), key=lambda file: file.stat().st_size)
     return Contender(RUNTIME, variant, Path(sys.executable), "run_stillshape.py", folder, weights)
+
+
+def instruction_sets(python: Path) -> list[str]:
+    """Those that the Stillshape in this interpreter runs here, best first."""
+    code = "from stillshape.pipelines.engines import native; print(*native.usable_kernels())"
+    done = subprocess.run([python, "-P", "-c", code], capture_output=True, text=True)
+    if done.returncode:
+        raise BenchmarkError(f"{python} has no working Stillshape:\n{done.stderr[-1000:]}")
+    return done.stdout.split()

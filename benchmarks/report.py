@@ -20,10 +20,13 @@ TITLES = {
     "quality": "Size and quality",
     "batch": "Eight requests at once",
     "avx2": "AVX2 forced",
+    "kernels": "Each instruction set",
+    "rows": "A step of a few rows",
     "length": "The cost of a long `sequence_length`",
     "long": "Long context",
     "phi2": "A model of Phi-2's size",
-    "speculation": "Speculation",
+    "speculation": "Prompt lookup",
+    "drafts": "A draft model",
     "footprint": "Load time and memory",
 }
 TASKS = {
@@ -59,7 +62,7 @@ def _race(results: ByPrecision, kl: dict[str, float]) -> str:
             if kl:
                 rows[-1].append(f"{kl[row['label']]:.4f}" if row["label"] in kl else "")
         if workload["requests"] == 1 and workload["prompt_tokens"] <= 256:  # otherwise the cache is much of the traffic
-            share, bandwidth = targets.bandwidth_share(result), result["bandwidth"] / 1e9
+            share, bandwidth = targets.bandwidth_share(result), median(result["bandwidths"]) / 1e9
             lines.append(f"Our {precision} decode reads weights at {share:.0%} of the measured {bandwidth:.1f} GB/s.")
     header = ["", "Weights", "Prefill, tokens/s", "Decode, tokens/s", *(["KL"] if kl else [])]
     return "\n".join(lines) + "\n\n" + table(header, rows)
@@ -98,6 +101,35 @@ def _speculation(results: ByPrecision) -> str:
     return table(["", "Tokens", "Off, tokens/s", "On, tokens/s", "Ratio"], rows)
 
 
+def _few_rows(results: ByPrecision) -> str:
+    first = next(iter(results.values()))
+    cells = []
+    for precision, result in results.items():
+        one, *more = (row["seconds"] for row in result["rows"])
+        cells.append(
+            [precision, f"{median(one) * 1000:.1f} ms", *(f"{targets.ratio(each, one):.2f} x" for each in more)]
+        )
+    header = ["", "1 row", *(f"{row['rows']} rows" for row in first["rows"][1:])]
+    return f"SmolLM2-1.7B after {first['context']} tokens, with logits for every row.\n\n{table(header, cells)}"
+
+
+def _drafts(results: ByPrecision) -> str:
+    rows = [
+        [
+            f"{precision}, {'one client' if row['clients'] == 1 else str(row['clients']) + ' clients'}, "
+            + (f"temperature {row['temperature']}" if row["temperature"] else "greedy"),
+            _speed(row["off"], 1),
+            _speed(row["on"], 1),
+            f"{targets.ratio(row['on'], row['off']):.2f} x",
+            f"{targets.ratio(row['whole on'], row['whole off']):.2f} x",
+        ]
+        for precision, result in results.items()
+        for row in result["rows"]
+    ]
+    header = ["", "Off, tokens/s", "On, tokens/s", "Ratio", "With the prompts' time"]
+    return f"SmolLM2-1.7B-Instruct, with SmolLM2-135M-Instruct in int4 as its draft.\n\n{table(header, rows)}"
+
+
 def _footprint(results: ByPrecision) -> str:
     rows = [
         [
@@ -127,7 +159,13 @@ def checks_table(by_precision: dict[str, list[targets.Check]]) -> str:
 
 
 def section(scenario: str, results: ByPrecision, kl: dict[str, float] | None = None) -> str:
-    special = {"quality": _quality, "speculation": _speculation, "footprint": _footprint}
+    special = {
+        "quality": _quality,
+        "rows": _few_rows,
+        "speculation": _speculation,
+        "drafts": _drafts,
+        "footprint": _footprint,
+    }
     body = special[scenario](results) if scenario in special else _race(results, kl or {})
     rounds = " and ".join(dict.fromkeys(str(result["rounds"]) for result in results.values()))
     command = f"`make bench ARGS={scenario}`" + ("." if scenario == "quality" else f", rounds: {rounds}.")

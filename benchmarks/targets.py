@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
+from benchmarks.ours import BASELINE, RUNTIME
 from benchmarks.timing import Row, fastest
 
 Result = dict[str, Any]
@@ -17,6 +18,13 @@ RATIOS = {
     "long": {"decode": (1.0, 1.0), "prefill": (1.0, 1.0)},
     "phi2": {"decode": (1.0, 1.0), "prefill": (1.0, 1.0)},
 }
+# With AVX-512 VNNI these replace the headline's. Decoding must reach either its ratio or its share of the bandwidth.
+VNNI_RATIOS = {"decode": (1.55, 1.5), "prefill": (1.25, 1.2)}
+VNNI_BANDWIDTH_SHARE = (0.9, 0.85)
+# instruction set -> speed -> the least ratio to a baseline of release 0.1.0
+BASELINE_RATIOS = {"avx512": {"prefill": (1.35, 1.4)}, "avx2": {"decode": (1.0, 1.0), "prefill": (1.0, 1.0)}}
+FOUR_ROWS_OVER_ONE = (1.1, 1.35)
+GREEDY_DRAFT_RATIO, LEAST_DRAFT_RATIO = (1.8, 1.45), 0.95
 SPECULATION_RATIOS = {"rewrite": 1.5, "prose": 0.97}
 BANDWIDTH_SHARE = 0.8
 KL = {"int8": 0.004, "int4": 0.126}
@@ -51,18 +59,49 @@ def lead(rows: list[Row], speed: str) -> tuple[float, Row]:
 
 
 def bandwidth_share(result: Result) -> float:
-    return median(result["rows"][0]["decode"]) * result["weights_bytes_per_token"] / result["bandwidth"]
+    return ratio(result["rows"][0]["decode"], result["bandwidths"]) * result["weights_bytes_per_token"]
+
+
+def _baseline_checks(precision: str, rows: list[Row]) -> list[Check]:
+    by_label, found = {row["label"]: row for row in rows}, []
+    for isa, speeds in BASELINE_RATIOS.items():
+        ours, baseline = (by_label.get(f"{runtime} {precision}, {isa}") for runtime in (RUNTIME, BASELINE))
+        for speed, targets in speeds.items() if ours and baseline else ():
+            value = ratio(ours[speed], baseline[speed])
+            found.append(
+                Check(f"{speed} on {isa} against the baseline", value, targets[precision == "int4"], "{:.2f} x")
+            )
+    return found
+
+
+def _draft_checks(precision: str, rows: list[Row]) -> list[Check]:
+    greedy = ratio(rows[0]["on"], rows[0]["off"])
+    worst = min(ratio(row["whole on"], row["whole off"]) for row in rows)
+    return [
+        Check("decode of one greedy client", greedy, GREEDY_DRAFT_RATIO[precision == "int4"], "{:.2f} x"),
+        Check("worst case, with the prompts", worst, LEAST_DRAFT_RATIO, "{:.2f} x"),
+    ]
 
 
 def checks(scenario: str, precision: str, result: Result) -> list[Check]:
     found = []
-    rows = result.get("rows", [])
+    rows, column = result.get("rows", []), precision == "int4"
+    with_vnni = scenario == "headline" and "avx512_vnni" in result["cpu"]
     if scenario in RATIOS and len(rows) > 1:
-        for speed, targets in RATIOS[scenario].items():
+        for speed, targets in (VNNI_RATIOS if with_vnni else RATIOS[scenario]).items():
             value, rival = lead(rows, speed)
-            found.append(Check(f"{speed} against {rival['label']}", value, targets[precision == "int4"], "{:.2f} x"))
+            found.append(Check(f"{speed} against {rival['label']}", value, targets[column], "{:.2f} x"))
     if scenario == "headline":
-        found.append(Check("decode, share of memory bandwidth", bandwidth_share(result), BANDWIDTH_SHARE, "{:.0%}"))
+        share = VNNI_BANDWIDTH_SHARE[column] if with_vnni else BANDWIDTH_SHARE
+        found.append(Check("decode, share of memory bandwidth", bandwidth_share(result), share, "{:.0%}"))
+    if scenario == "kernels":
+        found += _baseline_checks(precision, rows)
+    if scenario == "rows":
+        seconds = {row["rows"]: row["seconds"] for row in rows}
+        cost = ratio(seconds[4], seconds[1])
+        found.append(Check("step of 4 rows over one of 1", cost, FOUR_ROWS_OVER_ONE[column], "{:.2f} x", at_most=True))
+    if scenario == "drafts":
+        found += _draft_checks(precision, rows)
     if scenario == "quality":
         found.append(Check("KL", rows[0]["kl"], KL[precision], "{:.4f}", at_most=True))
         if precision == "int4":

@@ -1,6 +1,6 @@
 """Interleaved rounds: every contender runs the same tokens in turn, so that a noisy minute hits them all alike."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from statistics import median
@@ -35,8 +35,14 @@ class Workload:
         return prefill, self.requests * (self.new_tokens - 1) / reply["generation_seconds"]
 
 
-def race(contenders: Sequence[Contender], workload: Workload, threads: int, rounds: int) -> list[Row]:
-    """A row for each contender, with its speeds in every round."""
+def race(
+    contenders: Sequence[Contender],
+    workload: Workload,
+    threads: int,
+    rounds: int,
+    after_first: Callable[[], object] = lambda: None,
+) -> list[Row]:
+    """A row for each contender, with its speeds in every round. `after_first` follows each turn of the first."""
     warm_up = Workload(prompt_tokens=8, new_tokens=4, requests=workload.requests)
     with ExitStack() as stack:
         entries = []
@@ -51,6 +57,8 @@ def race(contenders: Sequence[Contender], workload: Workload, threads: int, roun
                 row["prefill"].append(prefill)
                 row["decode"].append(decode)
                 say(f"round {number}  {row['label']:<52} prefill {prefill:7.1f}  decode {decode:6.1f}")
+                if row is entries[0][1]:
+                    after_first()
         return [row for _, row in entries]
 
 

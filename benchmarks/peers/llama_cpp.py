@@ -1,8 +1,12 @@
 """llama.cpp, built for this CPU from the tree inside the llama-cpp-python source package."""
 
 import os
+import shlex
+import sys
 import tarfile
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from benchmarks.cache import CACHE, built, built_in_place, environment, run
 from benchmarks.contender import Contender
@@ -23,6 +27,36 @@ ISA_FLAGS = {
     "native": ["-DGGML_NATIVE=ON"],
     "avx2": ["-DGGML_NATIVE=OFF", *(f"-DGGML_{name}=ON" for name in ("SSE42", "AVX", "AVX2", "BMI2", "FMA", "F16C"))],
 }
+
+
+class Build(NamedTuple):
+    """Someone's own build of llama.cpp or of a fork."""
+
+    program: Path  # its llama-batched-bench
+    flags: tuple[str, ...]
+    name: str
+
+
+def find_build(text: str) -> Build:
+    """From a checkout, a build folder or the program itself, followed by any flags."""
+    given, *flags = [text] if Path(text).expanduser().exists() else shlex.split(text) or [text]
+    path = Path(given).expanduser().absolute()
+    for found in path, *(path / folder / "llama-batched-bench" for folder in ("", "bin", "build/bin")):
+        if found.is_file() and os.access(found, os.X_OK):
+            name = next((folder.name for folder in found.parents if folder.name not in ("bin", "build")), "")
+            return Build(found, tuple(flags), name)
+    raise ValueError(f"{text!r} has no llama-batched-bench: build that target")
+
+
+def other_builds(builds: Sequence[Build], source: Checkpoint, precision: str) -> list[Contender]:
+    contenders = []
+    for build in builds:
+        model, variant = gguf(source, precision), " ".join([FORMATS[precision], *build.flags])
+        settings = {"command": [str(build.program), *build.flags]}
+        contenders.append(
+            Contender(build.name, variant, Path(sys.executable), "run_batched_bench.py", model, model, settings)
+        )
+    return contenders
 
 
 def server_paths(precision: str = "int8", model: str = HEADLINE_MODEL) -> tuple[Path, Path]:

@@ -12,11 +12,17 @@ EXPORT_OPTIONS = {
     # The default group of 128 does not divide SmolLM2's 960 columns.
     "int4": ["--weight-format", "int4", "--group-size", "64", "--ratio", "1.0", "--sym"],
 }
-SETTINGS = {
+ATTENTION = {"": {}, ", SDPA": {"ATTENTION_BACKEND": "SDPA"}}
+ACTIVATIONS = {
     "": {},
-    ", SDPA": {"ATTENTION_BACKEND": "SDPA"},
     ", activation groups of 64": {"DYNAMIC_QUANTIZATION_GROUP_SIZE": 64},
+    ", activation groups of 320": {"DYNAMIC_QUANTIZATION_GROUP_SIZE": 320},  # the most that divides 960 and 2560
     ", float activations": {"DYNAMIC_QUANTIZATION_GROUP_SIZE": 0},
+}
+SETTINGS = {
+    first + second: attention | activations
+    for first, attention in ATTENTION.items()
+    for second, activations in ACTIVATIONS.items()
 }
 
 

@@ -1,13 +1,16 @@
-from benchmarks.scenarios import fidelity, footprint, races, speculation
+from benchmarks.scenarios import drafts, few_rows, fidelity, footprint, races, speculation
 
 SCENARIOS = {
     "headline": races.HEADLINE,
     "quality": fidelity.QUALITY,
     "batch": races.BATCH,
     "avx2": races.AVX2,
+    "kernels": races.KERNELS,
+    "rows": few_rows.FEW_ROWS,
     "length": races.LENGTH,
     "long": races.LONG,
     "phi2": races.PHI2,
     "speculation": speculation.SPECULATION,
+    "drafts": drafts.DRAFTS,
     "footprint": footprint.FOOTPRINT,
 }

@@ -16,12 +16,15 @@ STANDARD = Workload(prompt_tokens=256, new_tokens=64)
 
 
 def _measure(workload: Workload, contenders: list[Contender], setting: Setting) -> Result:
-    before = read_bandwidth(setting.threads)
-    rows = race(contenders, workload, setting.threads, setting.rounds)
+    bandwidths: list[float] = []  # one for each round, since a shared machine's changes by the second
+
+    def probe() -> None:
+        bandwidths.append(read_bandwidth(setting.threads))
+
     return {
         "workload": asdict(workload),
-        "rows": rows,
-        "bandwidth": max(before, read_bandwidth(setting.threads)),  # the higher reading gives the lower share
+        "rows": race(contenders, workload, setting.threads, setting.rounds, probe),
+        "bandwidths": bandwidths,
         "weights_bytes_per_token": stillshape.inspect(contenders[0].model)["weights_bytes_per_token"],
     }
 
@@ -30,12 +33,36 @@ def _against_llama_cpp(setting: Setting, model: str = HEADLINE_MODEL, isa: str =
     """Flash attention both on and off, since the tuning on the headline workload need not hold here."""
     source = checkpoint(model)
     peers = llama_cpp.candidates(source, setting.precision, isa) if "llama.cpp" in setting.peers else []
-    return [ours.contender(source, setting.precision), *peers]
+    builds = setting.llama_cpp_builds if isa == "native" else ()
+    return [
+        ours.contender(source, setting.precision),
+        *peers,
+        *llama_cpp.other_builds(builds, source, setting.precision),
+    ]
+
+
+def _against_everyone(setting: Setting) -> list[Contender]:
+    builds = llama_cpp.other_builds(setting.llama_cpp_builds, checkpoint(HEADLINE_MODEL), setting.precision)
+    return ours_and_best_peers(setting) + builds
 
 
 def _avx2_only(setting: Setting) -> list[Contender]:
     first, *peers = _against_llama_cpp(setting, isa="avx2")
     return [replace(first, environment={"STILLSHAPE_ISA": "avx2"}), *peers]
+
+
+def _each_instruction_set(setting: Setting) -> list[Contender]:
+    """Ours on each vector path that this processor runs, and a baseline on each of those that it has."""
+    (base,) = ours_alone(setting)
+    pythons = {base.runtime: base.python} | ({ours.BASELINE: setting.baseline} if setting.baseline else {})
+    return [
+        replace(
+            base, runtime=runtime, variant=f"{base.variant}, {isa}", python=python, environment={"STILLSHAPE_ISA": isa}
+        )
+        for runtime, python in pythons.items()
+        for isa in ours.instruction_sets(python)
+        if isa != "portable"
+    ]
 
 
 def _two_lengths(setting: Setting) -> list[Contender]:
@@ -46,11 +73,12 @@ def _two_lengths(setting: Setting) -> list[Contender]:
     ]
 
 
-HEADLINE = Scenario("256 + 64 tokens against every peer", 5, ours_and_best_peers, partial(_measure, STANDARD))
+HEADLINE = Scenario("256 + 64 tokens against every peer", 9, _against_everyone, partial(_measure, STANDARD))
 BATCH = Scenario("eight requests at once", 3, _against_llama_cpp, partial(_measure, Workload(128, 64, requests=8)))
 AVX2 = Scenario("AVX2 forced on both sides", 5, _avx2_only, partial(_measure, STANDARD))
+KERNELS = Scenario("each instruction set, and --baseline", 15, _each_instruction_set, partial(_measure, STANDARD))
 LENGTH = Scenario("sequence_length 8192 against 512", 15, _two_lengths, partial(_measure, STANDARD))
-LONG = Scenario("2,560 tokens of context", 1, ours_and_best_peers, partial(_measure, Workload(2560, 32)))
+LONG = Scenario("2,560 tokens of context", 1, _against_everyone, partial(_measure, Workload(2560, 32)))
 PHI2 = Scenario(
     "random weights of Phi-2's size", 2, partial(_against_llama_cpp, model=RANDOM_PHI2), partial(_measure, STANDARD)
 )

@@ -9,6 +9,7 @@ from benchmarks import ours
 from benchmarks.contender import Contender
 from benchmarks.models import HEADLINE_MODEL, checkpoint
 from benchmarks.peers import PEERS
+from benchmarks.peers.llama_cpp import Build
 from benchmarks.tuning import best
 
 Result = dict[str, Any]
@@ -22,6 +23,8 @@ class Setting:
     rounds: int
     text: Path
     humaneval: Path
+    llama_cpp_builds: tuple[Build, ...] = ()
+    baseline: Path | None = None  # a Python that has another version of Stillshape
 
 
 @dataclass(frozen=True)

@@ -23,17 +23,19 @@ class Stillshape:
         )
 
     def generate(self, prompts: list[Any], new_tokens: int, exact: bool = True, **options: Any) -> dict[str, Any]:
-        """A lone prompt may also be text or chat messages."""
-        if len(prompts) > 1:
+        """A prompt may also be text or chat messages."""
+        if len(prompts) > 1 and exact:
             return self.generate_together(prompts, new_tokens)
         options["num_tokens_to_generate" if exact else "max_new_tokens"] = new_tokens
-        is_chat = isinstance(prompts[0][0], dict)
-        output = self.pipe.chat(prompts[0], **options) if is_chat else self.pipe(sequences=prompts, **options)
-        (generation,) = output.generations
+        prompts = [self.pipe.tokenizer.encode_chat(each) if isinstance(each[0], dict) else each for each in prompts]
+        generations = self.pipe(sequences=prompts, **options).generations
+        timings = [generation.timings for generation in generations]
+        until_all_decode = max(each.prompt_seconds for each in timings)
+        whole = max(each.prompt_seconds + each.generation_seconds for each in timings)
         return {
-            "prompt_seconds": generation.timings.prompt_seconds,
-            "generation_seconds": generation.timings.generation_seconds,
-            "token_ids": [list(generation.token_ids)],
+            "prompt_seconds": until_all_decode,
+            "generation_seconds": whole - until_all_decode,
+            "token_ids": [list(generation.token_ids) for generation in generations],
         }
 
     def generate_together(self, prompts: list[list[int]], new_tokens: int) -> dict[str, Any]:

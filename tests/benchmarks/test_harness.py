@@ -5,9 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import compare, tuning
+from benchmarks import compare, scaling, tuning
 from benchmarks.cache import BenchmarkError, built
 from benchmarks.contender import WORKERS, Contender
+from benchmarks.peers import llama_cpp
 from benchmarks.timing import Workload, race
 
 STAND_IN = """
@@ -88,7 +89,17 @@ def test_an_interrupted_build_is_done_again_and_a_finished_one_is_not(tmp_path):
     assert built(path, interrupted).read_text() == "whole"
 
 
-@pytest.mark.parametrize("argv", [["headlines"], ["--peers", "llama"], ["--rounds", "0"], ["--precision", "int3"]])
+@pytest.mark.parametrize(
+    "argv",
+    [
+        ["headlines"],
+        ["--peers", "llama"],
+        ["--rounds", "0"],
+        ["--precision", "int3"],
+        ["--llama-cpp", "absent"],
+        ["--baseline", "absent"],
+    ],
+)
 def test_a_bad_argument_is_named(argv, capsys):
     with pytest.raises(SystemExit):
         compare.parse(argv)
@@ -100,3 +111,36 @@ def test_a_full_run_says_what_it_skips(tmp_path, capsys):
     assert (steps[0], steps[-1]) == ("headline", "report")
     assert "quality" not in steps
     assert "skipping quality" in capsys.readouterr().err
+
+
+BATCHED_BENCH = """#!/bin/sh
+echo "$@" >> "$0.arguments"
+echo '|    PP |     TG |    B |   N_KV |   T_PP s | S_PP t/s |   T_TG s | S_TG t/s |      T s |    S t/s |'
+echo '|   100 |     10 |    1 |    110 |    9.000 |    11.11 |    9.000 |     1.11 |   18.000 |     6.11 |'
+echo '|   100 |     10 |    1 |    110 |    0.500 |   200.00 |    2.000 |     5.00 |    2.500 |    44.00 |' >&2
+"""
+
+
+@pytest.mark.parametrize("given", ["", "build", "build/bin/llama-batched-bench"])
+def test_another_build_of_llama_cpp_is_raced_with_its_flags(tmp_path, monkeypatch, given):
+    program = tmp_path / "a fork" / "build" / "bin" / "llama-batched-bench"
+    program.parent.mkdir(parents=True)
+    program.write_text(BATCHED_BENCH)
+    program.chmod(0o755)
+    monkeypatch.setattr(llama_cpp, "gguf", lambda source, precision: program)
+    arguments = compare.parse(["--llama-cpp", f"'{tmp_path / 'a fork' / given}' -rtr"])
+
+    (row,) = race(llama_cpp.other_builds(arguments.llama_cpp, None, "int4"), Workload(100, 11), threads=3, rounds=1)
+
+    assert (row["label"], row["prefill"], row["decode"]) == ("a fork Q4_0 -rtr", [200], [5])
+    asked = Path(f"{program}.arguments").read_text().splitlines()[-1]
+    assert asked == f"-rtr -m {program} -t 3 -tb 3 -c 256 -npp 100 -ntg 10 -npl 1,1"
+    assert "report" not in arguments.steps
+
+
+@pytest.mark.parametrize("model", scaling.MODELS)
+@pytest.mark.parametrize("step", scaling.STEPS)
+@pytest.mark.parametrize("threads", scaling.THREADS)
+def test_many_threads_all_get_work(model, step, threads):
+    layer = list(scaling.stages(scaling.MODELS[model], *scaling.STEPS[step], threads))
+    assert 0.75 * threads < scaling.speed_up(layer, threads) <= threads

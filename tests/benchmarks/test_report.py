@@ -18,7 +18,7 @@ HEADLINE = {
     "threads": 2,
     "rounds": 3,
     "workload": {"prompt_tokens": 256, "new_tokens": 64, "requests": 1},
-    "bandwidth": 40e9,
+    "bandwidths": [20e9, 40e9, 60e9],
     "weights_bytes_per_token": 2e8,
     "rows": [
         row("Stillshape", [330, 330, 330], [80, 160, 170]),
@@ -36,6 +36,18 @@ def test_each_speed_is_held_against_its_own_fastest_peer_round_by_round(precisio
         ("prefill against good at prefill", pytest.approx(1.1), False),
         ("decode, share of memory bandwidth", pytest.approx(0.8), True),
     ]
+
+
+def test_vnni_has_its_own_targets():
+    found = targets.checks("headline", "int4", HEADLINE | {"cpu": "Some CPU (avx2, avx512_vnni)"})
+    assert [(check.target, check.met) for check in found] == [(1.5, True), (1.2, False), (0.85, False)]
+
+
+def test_drafts_are_judged_by_one_greedy_client_and_by_their_worst_case():
+    speeds = [(20, 19), (15, 14), (11, 9), (10, 10)]
+    rows = [{"off": [10], "whole off": [10], "on": [on], "whole on": [whole]} for on, whole in speeds]
+    found = targets.checks("drafts", "int8", {"rows": rows})
+    assert [(check.value, check.met) for check in found] == [(2, True), (0.9, False)]
 
 
 def test_limits_are_missed_from_above():
