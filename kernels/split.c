@@ -28,4 +28,6 @@ LinearSplit stillshape_split_linear(size_t rows, size_t outputs, size_t widest_s
   }
 }
 
-bool stillshape_splits_context(size_t tiles, size_t spans, size_t threads) { return spans > tiles && too_few(tiles, threads); }
+bool stillshape_splits_context(size_t tiles, size_t spans, size_t threads) {
+  return spans > tiles && too_few(tiles, threads);
+}

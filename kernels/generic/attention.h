@@ -36,15 +36,20 @@ static void read_queries(const Attention *job, QueryTile tile, size_t span, Quer
   const CachedHead head = queries->head = cached_head(job, tile.first / group, tile.kv_head);
   for (size_t q = 0, query = tile.first; q < tile.count; q++, query++) {
     queries->sights[q] = sight_of(job, query);
-    prefetch_range((uintptr_t)projected_head(job, query / group, head_of(job, query, tile.kv_head)), job->head_size * sizeof(float));
+    prefetch_head(job, query / group, head_of(job, query, tile.kv_head));
   }
-  const size_t end = smaller((span + 1) * SPAN, queries->sights[0].last + 1);
-  for (size_t position = larger(span * SPAN, queries->sights[0].first); position < end && comes_first(job, tile); position += PAGE)
+  const Sight sight = queries->sights[0];
+  const size_t end = comes_first(job, tile) ? smaller((span + 1) * SPAN, sight.last + 1) : 0;
+  for (size_t position = larger(span * SPAN, sight.first); position < end; position += PAGE)
     prefetch_range((uintptr_t)page_of(&head, position), head.values_at);
-  for (size_t q = 0, query = tile.first; q < tile.count; q++, query++)
-    position_head(job, &job->q_norm, query / group, head_of(job, query, tile.kv_head), queries->features + q * FEATURE_STRIDE);
-  for (float *features = queries->features; features < queries->features + tile.count * FEATURE_STRIDE; features += FEATURE_STRIDE)
+  for (size_t q = 0, query = tile.first; q < tile.count; q++, query++) {
+    float *features = queries->features + q * FEATURE_STRIDE;
+    position_head(job, &job->q_norm, query / group, head_of(job, query, tile.kv_head), features);
+  }
+  for (size_t q = 0; q < tile.count; q++) { /* apart, so that the queries' waits overlap */
+    float *features = queries->features + q * FEATURE_STRIDE;
     features[FEATURE_SCALE] = job->scale * (job->quantized_cache ? quantize_head(features, head.padded, true) : 1);
+  }
 }
 
 /* Adds a span's partial result to what a query has from the spans before, unless it sees none of this one. */
@@ -97,7 +102,7 @@ static void attend_span(const Attention *job, QueryTile tile, size_t span, float
   read_queries(job, tile, span, &queries);
   for (size_t first = 0; first < tile.count; first += MOST_QUERIES)
     attend_in_span(job, queries.head, span, queries.sights + first, queries.features + first * FEATURE_STRIDE,
-                   smaller(MOST_QUERIES, tile.count - first), !first, partials + first * partial_floats(queries.head.padded));
+                   smaller(MOST_QUERIES, tile.count - first), !first, partials + first * partial_floats(job->head_size));
 }
 
 static void merge_spans(const Attention *job, QueryTile tile, size_t q, const float *partials) {

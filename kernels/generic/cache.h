@@ -3,7 +3,9 @@
 
 #include "generic/norm.h"
 
-enum { WORD = 4, RUN = 16 };
+enum { WORD = 4 }; /* bytes that hold one float or two int16 */
+enum { RUN = 16 }; /* features whose int16 products are summed as integers */
+
 INLINE size_t per_word(const bool quantized) { return quantized ? 2 : 1; }
 
 typedef struct {
@@ -21,6 +23,10 @@ INLINE CachedHead cached_head(const Attention *job, size_t row, size_t kv_head) 
 /* Head number `head` of a row's queries, keys and values. */
 INLINE const float *projected_head(const Attention *job, size_t row, size_t head) {
   return job->qkv + (row * (job->heads + 2 * job->kv_heads) + head) * job->head_size;
+}
+
+INLINE void prefetch_head(const Attention *job, size_t row, size_t head) {
+  prefetch_range((uintptr_t)projected_head(job, row, head), job->head_size * sizeof(float));
 }
 
 /* A query or key, normalized and rotated, and padded with zeros. */
@@ -60,11 +66,12 @@ static void store(const Attention *job, size_t row, size_t kv_head) {
   const size_t position = (size_t)job->positions[row], lane = position % PAGE, size = job->head_size;
   uint8_t *page = head.pages + position / PAGE * head.page_bytes, *values = page + head.values_at;
   _Alignas(64) float key[MAX_HEAD], value[MAX_HEAD];
-  for (size_t kind = 0; kind < 2 && row + 2 < job->rows; kind++)
-    prefetch_range((uintptr_t)projected_head(job, row + 2, job->heads + kind * job->kv_heads + kv_head), size * sizeof(float));
-  position_head(job, &job->k_norm, row, job->heads + kv_head, key);
-  const float *projected = projected_head(job, row, job->heads + job->kv_heads + kv_head);
-  for (size_t i = 0; i < head.padded; i += LANES) save(value + i, i < size ? load_some(projected + i, size - i) : (Floats){0});
+  const size_t key_head = job->heads + kv_head, value_head = key_head + job->kv_heads;
+  if (row + 2 < job->rows) prefetch_head(job, row + 2, key_head), prefetch_head(job, row + 2, value_head);
+  position_head(job, &job->k_norm, row, key_head, key);
+  const float *projected = projected_head(job, row, value_head);
+  for (size_t i = 0; i < head.padded; i += LANES)
+    save(value + i, i < size ? load_some(projected + i, size - i) : (Floats){0});
 
   size_t key_words = head.padded;
   if (job->quantized_cache) {

@@ -34,7 +34,7 @@ typedef struct {
   Ints ints;
 } Sums;
 
-/* A word is one float, or two int16 whose products add up. */
+/* Each lane takes its word times the factor. In a word of two int16, both products add up. */
 INLINE void add_products(Sums *sums, const uint8_t *words, const float *factor, const bool quantized) {
   if (quantized)
     sums->ints = multiply_add_pairs((Ints)load(words), four_codes((const int8_t *)factor), sums->ints);
@@ -68,7 +68,8 @@ INLINE void score(const Span *span, size_t position, const float *features, floa
   UNROLL for (int w = 0; w < W; w++) {
     const uint8_t *page = page_of(head, smaller(position + w * LANES, span->to - 1));
     keys[w] = page + (position + w * LANES) % PAGE * WORD;
-    if (quantized && prefetching && w * LANES % PAGE == 0) prefetch_range((uintptr_t)page + head->scales_at, 2 * PAGE * WORD);
+    if (quantized && prefetching && w * LANES % PAGE == 0)
+      prefetch_range((uintptr_t)page + head->scales_at, 2 * PAGE * WORD);
     UNROLL for (int q = 0; q < Q; q++) save(weights + q * WEIGHT_STRIDE + w * LANES, (Floats){0});
   }
   for (size_t i = 0; i < words;) {
@@ -108,8 +109,10 @@ INLINE void weigh(const Span *span, const Sight *sights, float *weights, float *
   for (size_t position = from; position < to; position += LANES) {
     float *scores = weights + (position - start);
     if (position < all.first || position + LANES - 1 > all.last)
-      UNROLL for (int q = 0; q < Q; q++)
-        save(scores + q * WEIGHT_STRIDE, choose(visible(sights[q], position), load(scores + q * WEIGHT_STRIDE), splat(-INFINITY)));
+      UNROLL for (int q = 0; q < Q; q++) {
+        float *at = scores + q * WEIGHT_STRIDE;
+        save(at, choose(visible(sights[q], position), load(at), splat(-INFINITY)));
+      }
     UNROLL for (int q = 0; q < Q; q++) tops[q] = maximum(tops[q], load(scores + q * WEIGHT_STRIDE));
   }
   UNROLL for (int q = 0; q < Q; q++) tops[q] = splat(max_lane(tops[q]));
@@ -186,7 +189,8 @@ INLINE void attend_queries(const Span *span, const Sight *sights, const float *f
   _Alignas(64) float weights[MOST_QUERIES * WEIGHT_STRIDE];
   const size_t W = vectors_at_once(Q);
   size_t position = span->from / PAGE * PAGE, feature = 0;
-  for (; position + W / 2 * LANES < span->to; position += W * LANES) score(span, position, features, weights, Q, W, quantized);
+  for (; position + W / 2 * LANES < span->to; position += W * LANES)
+    score(span, position, features, weights, Q, W, quantized);
   if (position < span->to) score(span, position, features, weights, Q, W / 2, quantized);
   weigh(span, sights, weights, partials, Q);
   if (quantized) quantize_weights(span, weights, Q);

@@ -26,7 +26,8 @@ INLINE Ints multiply_add_pairs(Ints a, int32_t b, Ints sums) {
 INLINE Floats load_halves(const void *from) {
   Shorts bits;
   memcpy(&bits, from, sizeof bits);
-  const Ints half = __builtin_convertvector(bits, Ints), size = half & 0x7FFF, subnormal = size < 0x400, special = size >= 0x7C00;
+  const Ints half = __builtin_convertvector(bits, Ints);
+  const Ints size = half & 0x7FFF, subnormal = size < 0x400, special = size >= 0x7C00;
   const Ints normal = ((size << 13) + ((127 - 15) << 23)) | (special & 0x7F800000);
   const Ints tiny = (Ints)(__builtin_convertvector(size, Floats) * 0x1p-24f);
   return (Floats)((half & INT32_MIN) | (subnormal & tiny) | (~subnormal & normal));

@@ -9,16 +9,24 @@
 _Static_assert(PIECE_BLOCKS == 8, "a block to a lane");
 
 INLINE __m256 both_halves(__m256 v) { return _mm256_permute2f128_ps(v, v, 1); }
-INLINE __m256i combine(__m256i a, __m256i b, const bool adding) { return adding ? _mm256_add_epi32(a, b) : _mm256_max_epi32(a, b); }
+
+INLINE __m256i combine(__m256i a, __m256i b, const bool adding) {
+  return adding ? _mm256_add_epi32(a, b) : _mm256_max_epi32(a, b);
+}
 
 /* Lane i of the result is the sum, or else the largest, of the lanes of v[i]. */
 INLINE __m256i reduce_each(const __m256i v[8], const bool adding) {
   __m256i twos[4], fours[2];
-  UNROLL for (int i = 0; i < 4; i++)
-    twos[i] = combine(_mm256_unpacklo_epi32(v[2 * i], v[2 * i + 1]), _mm256_unpackhi_epi32(v[2 * i], v[2 * i + 1]), adding);
-  UNROLL for (int i = 0; i < 2; i++)
-    fours[i] = combine(_mm256_unpacklo_epi64(twos[2 * i], twos[2 * i + 1]), _mm256_unpackhi_epi64(twos[2 * i], twos[2 * i + 1]), adding);
-  return combine(_mm256_permute2x128_si256(fours[0], fours[1], 0x20), _mm256_permute2x128_si256(fours[0], fours[1], 0x31), adding);
+  UNROLL for (int i = 0; i < 4; i++) {
+    const __m256i a = v[2 * i], b = v[2 * i + 1];
+    twos[i] = combine(_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b), adding);
+  }
+  UNROLL for (int i = 0; i < 2; i++) {
+    const __m256i a = twos[2 * i], b = twos[2 * i + 1];
+    fours[i] = combine(_mm256_unpacklo_epi64(a, b), _mm256_unpackhi_epi64(a, b), adding);
+  }
+  const __m256i a = fours[0], b = fours[1];
+  return combine(_mm256_permute2x128_si256(a, b, 0x20), _mm256_permute2x128_si256(a, b, 0x31), adding);
 }
 
 /* By lane, the largest size that the block's scale must cover. Sizes are compared as integers, so that NaN wins. */
@@ -64,7 +72,8 @@ INLINE void quantize_with_avx2(const float *values, size_t count, InputBlock *bl
   UNROLL for (size_t i = 0; i < 8; i++)
     if (i < count) each[i] = round_block(values + i * BLOCK, inverse[i], blocks[i * stride].codes);
   int32_t correction[8];
-  _mm256_storeu_si256((__m256i *)correction, _mm256_mullo_epi32(reduce_each(each, true), _mm256_set1_epi32(-(1 << (bits - 1)))));
+  const __m256i offset = _mm256_set1_epi32(-(1 << (bits - 1)));
+  _mm256_storeu_si256((__m256i *)correction, _mm256_mullo_epi32(reduce_each(each, true), offset));
   for (size_t i = 0; i < count; i++) {
     blocks[i * stride].scale = scale[i];
     blocks[i * stride].correction = correction[i];

@@ -51,7 +51,10 @@ static void store_pages(const void *memory, size_t first, size_t end, Scratch sc
 }
 
 static QueryTile queries_of(const Tile *tile, size_t kv_head) { return (QueryTile){tile->first, tile->count, kv_head}; }
-static QueryTile tile_task(const Job *job, size_t task) { return queries_of(job->tiles + task % job->tile_count, task / job->tile_count); }
+
+static QueryTile tile_task(const Job *job, size_t task) {
+  return queries_of(job->tiles + task % job->tile_count, task / job->tile_count);
+}
 
 /* Stores the tile's keys and values that lie in these spans, unless an earlier stage has. */
 static void store_own(const Job *job, QueryTile tile, Spans spans) {
@@ -143,7 +146,8 @@ static void plan_tiles(Call *call, Job *job) {
   const size_t group = group_size(&job->attention);
   job->independent = true;
   for (size_t start = 0, end; start < job->attention.rows; start = end) {
-    for (end = start + 1; end < job->attention.rows && slots[end] == slots[start] && positions[end] == positions[end - 1] + 1;) end++;
+    end = start + 1;
+    while (end < job->attention.rows && slots[end] == slots[start] && positions[end] == positions[end - 1] + 1) end++;
     for (size_t earlier = 0; earlier < job->tile_count; earlier++)
       require(call, slots[job->tiles[earlier].first / group] != slots[start],
               "the rows of slot %d must be adjacent and have consecutive positions", slots[start]);
@@ -165,7 +169,8 @@ static void add_stages(Call *call, const Job *job) {
     return;
   }
   const size_t bytes = kv_heads * totals->partials_before * partial_floats(job->attention.head_size) * sizeof(float);
-  add_stage(call, (Stage){.tasks = spans, .shared_bytes = bytes, .job = job, .run = attend_spans, .warm = warm_span}, sizeof *job);
+  const Stage each_span = {.tasks = spans, .shared_bytes = bytes, .job = job, .run = attend_spans, .warm = warm_span};
+  add_stage(call, each_span, sizeof *job);
   add_stage(call, (Stage){.tasks = job->attention.rows * job->attention.heads, .job = job, .run = merge_spans}, sizeof *job);
 }
 

@@ -66,6 +66,7 @@ static Status *create(const CustomOp *op, const void *api, const KernelInfo *inf
   if (require(&call, node, "out of memory")) {
     node->definition = call.definition;
     node->kernels = call.kernels;
+    /* Work is cut for the most threads that have come so far. With this attribute, the first run is cut for more. */
     atomic_init(&node->threads_seen, size_attribute(&call, "expected_threads", 0, 0));
     if (call.definition->configure) call.definition->configure(&call, node->settings);
   }
