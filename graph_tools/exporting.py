@@ -11,7 +11,8 @@ from stillshape.errors import StillshapeError, check_choice
 from stillshape.files import read_json
 from stillshape.folder import Manifest, ModelFolder, is_model_folder, write_manifest
 from stillshape.graph_tools.fused.layout import OPERATOR_DOMAIN
-from stillshape.graph_tools.source import LocalSource, Source, has_checkpoint, has_onnx, require_config
+from stillshape.graph_tools.source import LocalSource, Outline, Source, require_config
+from stillshape.identity import folder_identity
 
 if TYPE_CHECKING:  # opening a converted model must not pay for these
     from stillshape.arrays import Array
@@ -26,7 +27,7 @@ _WRITERS = {
     "coreml": "stillshape.graph_tools.coreml.writer",
 }
 # The kinds of source. Only the first can be written in every form; the others become portable folders.
-CHECKPOINT, UNPATCHED, ONNX_EXPORT = "checkpoint", "checkpoint with no patch", "ONNX export"
+CHECKPOINT, UNPATCHED, ONNX_EXPORT = "checkpoint", "checkpoint of another architecture", "ONNX export"
 
 
 def find_writer(form: str) -> ModuleType:
@@ -40,10 +41,14 @@ def export_to_cache(source: Source, form: str, precision: str | None, sequence_l
     """
 
     def convert(folder: Path) -> None:
+        _fetch_if_convertible(source, form, sequence_length)
         notice(f"converting {source.name} to {precision or 'static shapes'}, once, into {cache.cache_root()}")
         write_folder(source, folder, form, precision, sequence_length)
+        if source.identity() != identity:
+            raise StillshapeError(f"{source.name} changed while it was being converted. Try again when it is whole.")
 
-    key = [source.identity(), form, precision, *([sequence_length] if sequence_length else [])]
+    identity = source.identity()
+    key = [identity, form, precision, *([sequence_length] if sequence_length else [])]
     return cache.cached(f"{source.name}-{precision or 'static'}", key, convert)
 
 
@@ -57,21 +62,30 @@ def quantize_to_cache(portable: ModelFolder, precision: str, *, on_kernels: bool
         notice(f"converting {name} to {precision}, once, into {cache.cache_root()}")
         write_quantized(portable, folder, precision, on_kernels=on_kernels)
 
-    key = [LocalSource(portable.path).identity(), precision, OPERATOR_DOMAIN if on_kernels else None]
+    key = [
+        folder_identity(portable),
+        portable.manifest.max_positions,
+        portable.manifest.sequence_length,
+        precision,
+        OPERATOR_DOMAIN if on_kernels else None,
+    ]
     return cache.cached(f"{name}-{precision}", key, convert)
 
 
 def source_kind(source: Source) -> str:
-    """Remembered, so that a hub model's conversion still opens when its download has been deleted."""
-    key = ["kind", source.identity(), patches.MODEL_TYPES]
+    """A hub model's is remembered, so that its conversion still opens when its download has been deleted."""
+    if isinstance(source, LocalSource):
+        return _judge(source.outline())
+    key = ["kind", source.identity(), patches.MODEL_TYPES, cache.CONVERTER_REVISION]
     if (kind := cache.recall(key)) is None:
-        cache.remember(key, kind := _kind_of(source.fetch()))
+        cache.remember(key, kind := _judge(source.outline()))
     return kind
 
 
-def missing_patch(checkpoint: Path) -> str:
+def no_kernels_for(checkpoint: Path) -> str:
     name = read_json(checkpoint / "config.json").get("model_type")
-    return f"The architecture {name!r} is not supported by a patch. Supported: {', '.join(patches.MODEL_TYPES)}."
+    supported = ", ".join(patches.MODEL_TYPES)
+    return f"The architecture {name!r} is not supported by Stillshape's kernels, which run {supported}."
 
 
 def check_length(sequence_length: int, max_positions: int) -> None:
@@ -81,27 +95,52 @@ def check_length(sequence_length: int, max_positions: int) -> None:
         )
 
 
-def _kind_of(origin: Path) -> str:
-    """Whatever is neither of the others counts as a checkpoint, whose reader says what is wrong with it."""
-    if not has_checkpoint(origin):
-        return ONNX_EXPORT if has_onnx(origin) else CHECKPOINT
-    config = read_json(origin / "config.json", optional=True)
+def _judge(outline: Outline) -> str:
+    """The kind of source, or its refusal. Neither needs the weights, which may be a long download."""
+    folder = outline.folder
+    if is_model_folder(folder):
+        raise StillshapeError(f"{folder} is already converted. Export from the original checkpoint.")
+    if outline.has_onnx and not outline.has_checkpoint:
+        return ONNX_EXPORT
+    require_config(folder)
+    if (folder / "adapter_config.json").exists():
+        raise StillshapeError(
+            f"{folder} holds an adapter (adapter_config.json) beside its model, and adapters are not supported. "
+            "Merge it into the model first, or move it away to run the model without it."
+        )
+    config = read_json(folder / "config.json")
     generates = any(name in str(config.get("architectures")) for name in ("ForCausalLM", "LMHeadModel"))
-    return UNPATCHED if generates and not (patches.has_patch(config) or config.get("auto_map")) else CHECKPOINT
+    if generates and not (patches.has_patch(config) or config.get("auto_map")):
+        return UNPATCHED
+    patches.describe(config)
+    return CHECKPOINT
+
+
+def _fetch_if_convertible(source: Source, form: str, sequence_length: int | None) -> tuple[Path, str]:
+    """The source's folder and its kind."""
+    from stillshape.graph_tools.portable.optimum_export import require_optimum
+
+    folder, kind = (outline := source.outline()).folder, _judge(outline)
+    if kind == CHECKPOINT:
+        architecture = patches.describe(read_json(folder / "config.json")).architecture
+        check_length(sequence_length or 1, architecture.max_positions)
+    elif form != "portable":
+        cause = no_kernels_for(folder) if kind == UNPATCHED else f"{folder} holds an ONNX export, not a checkpoint."
+        remedy = "which the optimum extra exports" if kind == UNPATCHED else "by `stillshape rewrite`"
+        raise StillshapeError(f"{cause} It can take the portable form only (--form portable), {remedy}.")
+    elif kind == UNPATCHED:
+        require_optimum(folder)
+    return source.fetch(), kind
 
 
 def write_folder(source: Source, folder: Path, form: str, precision: str | None, sequence_length: int | None) -> None:
-    origin = _fetch(source)
-    if (kind := _kind_of(origin)) != CHECKPOINT:
-        if form != "portable":
-            cause = missing_patch(origin) if kind == UNPATCHED else f"{origin} holds an ONNX export, not a checkpoint."
-            remedy = "which the optimum extra exports" if kind == UNPATCHED else "by `stillshape rewrite`"
-            raise StillshapeError(f"{cause} It can take the portable form only (--form portable), {remedy}.")
+    origin, kind = _fetch_if_convertible(source, form, sequence_length)
+    if kind != CHECKPOINT:
         from stillshape.graph_tools.portable.importing import write_imported
 
         return write_imported(origin, source.name, folder, precision, sequence_length)
     assert precision
-    checkpoint = _begin(origin, source.name, folder, sequence_length)
+    checkpoint = _begin(origin, source.name, folder)
     details = find_writer(form).write(checkpoint, folder, precision, sequence_length)
     _finish(checkpoint, folder, form, precision, sequence_length, details)
 
@@ -113,10 +152,10 @@ def write_compressed(
     from stillshape.graph_tools.compression.calibration import cut_windows
     from stillshape.graph_tools.compression.compressor import Compressor
 
-    if (kind := _kind_of(origin := _fetch(source))) != CHECKPOINT:
-        cause = missing_patch(origin) if kind == UNPATCHED else f"{origin} holds an ONNX export."
+    if (kind := _judge(outline := source.outline())) != CHECKPOINT:
+        cause = no_kernels_for(outline.folder) if kind == UNPATCHED else f"{outline.folder} holds an ONNX export."
         raise StillshapeError(f"Calibration needs a checkpoint of a supported architecture. {cause}")
-    checkpoint = _begin(origin, source.name, folder, sequence_length)
+    checkpoint = _begin(_fetch_if_convertible(source, form, sequence_length)[0], source.name, folder)
     windows = cut_windows(options.corpus, folder, checkpoint.architecture)
     compressor = Compressor(checkpoint, windows.fitted, options)
     details = find_writer(form).write(checkpoint, folder, options.precision, sequence_length, compressor)
@@ -125,20 +164,11 @@ def write_compressed(
     return checkpoint, windows.held_out
 
 
-def _fetch(source: Source) -> Path:
-    origin = source.fetch()
-    if is_model_folder(origin):
-        raise StillshapeError(f"{origin} is already converted. Export from the original checkpoint.")
-    return origin
-
-
-def _begin(origin: Path, name: str, folder: Path, sequence_length: int | None) -> "Checkpoint":
+def _begin(origin: Path, name: str, folder: Path) -> "Checkpoint":
     from stillshape.graph_tools.checkpoint.reader import Checkpoint
     from stillshape.graph_tools.checkpoint.tokenizer_files import write_tokenizer
 
-    require_config(origin)
     checkpoint = Checkpoint(origin, name)
-    check_length(sequence_length or 1, checkpoint.architecture.max_positions)
     write_tokenizer(origin, folder)
     return checkpoint
 

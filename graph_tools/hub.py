@@ -2,6 +2,9 @@
 
 import contextlib
 import fnmatch
+import functools
+import glob
+import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,90 +13,138 @@ import huggingface_hub
 from huggingface_hub import constants
 
 from stillshape import cache
+from stillshape.console import notice
 from stillshape.errors import StillshapeError
-from stillshape.files import read_json
-from stillshape.graph_tools.source import DECODER_FILES, ONNX_FOLDERS, WEIGHT_FILES
+from stillshape.folder import list_files
+from stillshape.graph_tools.source import DECODER_FILES, ONNX_FOLDERS, WEIGHT_FILES, Outline, shard_names
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
-_SMALL_FILES = [
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "merges.txt",
-    "chat_template.jinja",
-    "chat_template.json",
-]
-# The first group that a repository has is the one downloaded.
-_WEIGHT_GROUPS = [
-    ["model.safetensors"],
-    ["model.safetensors.index.json", "model-*.safetensors"],
-    ["pytorch_model.bin"],
-    ["pytorch_model.bin.index.json", "pytorch_model-*.bin"],
-]
-_ONNX_GROUPS = [
-    [graph, f"{graph}_data*", f"{graph}.data", "onnx/config.json"]
-    for graph in (Path(place, name).as_posix() for place in ONNX_FOLDERS for name in DECODER_FILES)
-]
+_SMALL_FILES = (
+    *("config.json", "onnx/config.json", "generation_config.json", "adapter_config.json"),
+    *("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt"),
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "chat_template.json"),
+    *(name for name in WEIGHT_FILES if name.endswith(".json")),
+)
+_GRAPHS = [Path(place, name).as_posix() for place in ONNX_FOLDERS for name in DECODER_FILES]
 
 
 class HubSource:
+    """One commit of a repository. The hub's list of its files is kept, so that a partial download can be told."""
+
     def __init__(self, repository: str, revision: str) -> None:
         self.name = repository
         self._revision = revision
         self._local = Path(constants.HF_HUB_CACHE) / f"models--{repository.replace('/', '--')}"
 
     def identity(self) -> str:
-        return self._known_commit() or self.fetch().name
+        if self._listing is not None:
+            return self._commit
+        return json.dumps([self._commit, list_files(self._snapshot)])  # so that it changes if more files arrive
 
-    def fetch(self, *, onnx: bool = False) -> Path:
-        commit = self._known_commit()
-        note = "downloaded onnx" if onnx else "downloaded"
-        if commit and cache.recall([note, self.name, commit]) and _has_weights(self._snapshot(commit), onnx):
-            return self._snapshot(commit)
-        try:
-            with self._explained():
-                folder = self._download(commit, _ONNX_GROUPS if onnx else _WEIGHT_GROUPS + _ONNX_GROUPS)
-        except StillshapeError:
-            if commit and _has_weights(self._snapshot(commit), onnx):
-                return self._snapshot(commit)  # offline, but another library has downloaded it
-            raise
-        cache.remember(["commit", self.name, self._revision], folder.name)
-        cache.remember([note, self.name, folder.name], "yes")
-        return folder
-
-    def _snapshot(self, commit: str) -> Path:
-        return self._local / "snapshots" / commit
-
-    def _known_commit(self) -> str | None:
-        """The hub cache's view comes first, so that `hf download` updates a model. Ours outlives that cache."""
-        if _COMMIT.fullmatch(self._revision):
-            return self._revision
-        with contextlib.suppress(OSError):
-            return (self._local / "refs" / self._revision).read_text().strip()
-        return cache.recall(["commit", self.name, self._revision])
-
-    def _download(self, commit: str | None, groups: list[list[str]]) -> Path:
-        revision = commit or self._revision
-        info = huggingface_hub.model_info(self.name, revision=revision, timeout=30)
-        files = [sibling.rfilename for sibling in info.siblings or []]
+    def outline(self) -> Outline:
+        files = list_files(self._snapshot) if self._listing is None else self._listing
         if "config.json" not in files and any(name.endswith(".gguf") for name in files):
             raise StillshapeError(f"{self.name} holds GGUF files, which are not supported. Give the original model.")
-        weights = next((group for group in groups if fnmatch.filter(files, group[0])), [])
-        folder = huggingface_hub.snapshot_download(self.name, revision=revision, allow_patterns=_SMALL_FILES + weights)
-        return Path(str(folder))
+        self._download([name for name in _SMALL_FILES if name in files])
+        return Outline(self._snapshot, any(name in files for name in WEIGHT_FILES), any(g in files for g in _GRAPHS))
+
+    def fetch(self, *, onnx: bool = False) -> Path:
+        folder = self.outline().folder
+        if self._listing is None:
+            self._warn_of_gaps()
+        else:
+            self._download(_weight_files(folder, self._listing, onnx))
+            cache.remember(["commit", self.name, self._revision], self._commit)
+            cache.remember(["downloaded", self.name, self._commit], "yes")
+        return folder
+
+    @property
+    def _snapshot(self) -> Path:
+        return self._local / "snapshots" / self._commit
+
+    @functools.cached_property
+    def _commit(self) -> str:
+        """The hub cache's view comes first, so that `hf download` updates a model. Ours outlives that cache.
+
+        Any library may have left that view, long ago and for one file. So it counts only for a commit that we have
+        downloaded, or when the hub cannot be asked.
+        """
+        if _COMMIT.fullmatch(self._revision):
+            return self._revision
+        known = [commit for commit in (self._read_ref(), cache.recall(["commit", self.name, self._revision])) if commit]
+        if known and self._was_downloaded(known[0]):
+            return known[0]
+        try:
+            commit, files = self._ask_hub(self._revision)
+            if commit != self._read_ref():
+                with self._explained():  # asking by name moves the cache's view
+                    small = [name for name in files if name == "config.json"]
+                    huggingface_hub.snapshot_download(self.name, revision=self._revision, allow_patterns=small)
+        except StillshapeError:
+            if usable := [each for each in known if self._was_downloaded(each) or self._has_weights(each)]:
+                return usable[0]
+            raise
+        return commit
+
+    @functools.cached_property
+    def _listing(self) -> list[str] | None:
+        """The commit's files. None if the hub cannot be asked, and another library has downloaded the weights."""
+        if noted := cache.recall(["files", self.name, self._commit]):
+            return list(json.loads(noted))
+        try:
+            return self._ask_hub(self._commit)[1]
+        except StillshapeError:
+            if self._has_weights(self._commit):
+                return None
+            raise
+
+    def _read_ref(self) -> str | None:
+        with contextlib.suppress(OSError):
+            return (self._local / "refs" / self._revision).read_text().strip()
+        return None
+
+    def _was_downloaded(self, commit: str) -> bool:
+        return cache.recall(["downloaded", self.name, commit]) is not None
+
+    def _has_weights(self, commit: str) -> bool:
+        snapshot = self._local / "snapshots" / commit
+        weights = _weight_files(snapshot, list_files(snapshot), onnx=False)
+        return bool(weights) and all((snapshot / name).exists() for name in weights)
+
+    def _ask_hub(self, revision: str) -> tuple[str, list[str]]:
+        with self._explained():
+            info = huggingface_hub.model_info(self.name, revision=revision, timeout=30)
+        commit, files = str(info.sha), [sibling.rfilename for sibling in info.siblings or []]
+        cache.remember(["files", self.name, commit], json.dumps(files))
+        return commit, files
+
+    def _download(self, names: list[str]) -> None:
+        def missing() -> list[str]:
+            return [name for name in names if not (self._snapshot / name).exists()]
+
+        if wanted := missing():
+            with self._explained(f"Cannot get {wanted[0]} of {self.name}:"):
+                patterns = list(map(glob.escape, wanted))
+                huggingface_hub.snapshot_download(self.name, revision=self._commit, allow_patterns=patterns)
+        if wanted := missing():  # with no network, the client returns whatever it has
+            raise StillshapeError(f"Cannot get {wanted[0]} of {self.name} from the Hugging Face hub. Try again.")
+
+    def _warn_of_gaps(self) -> None:
+        present = {*list_files(self._snapshot), *list_files(self._local / ".no_exist" / self._commit)}
+        usual = "generation_config.json", "tokenizer.json", "tokenizer_config.json"
+        if gaps := [name for name in usual if name not in present]:
+            notice(
+                f"warning: this machine's copy of {self.name} has no {' or '.join(gaps)}, and the hub cannot be asked "
+                "whether it should. It will be completed and converted again when the hub can be reached"
+            )
 
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _explained(self, opening: str = "") -> Iterator[None]:
         from huggingface_hub import errors
 
         try:
             yield
-        except StillshapeError:
-            raise
         except errors.GatedRepoError:
             raise StillshapeError(
                 f"{self.name} is gated. Accept its terms on huggingface.co, then run `hf auth login` or set HF_TOKEN."
@@ -102,16 +153,20 @@ class HubSource:
             raise StillshapeError(f"{self.name} has no revision {self._revision!r}.") from None
         except Exception as error:  # the hub client's transport, and so its exceptions, differ between versions
             status = getattr(getattr(error, "response", None), "status_code", None)
-            if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
+            if not opening and (status in (401, 403, 404) or isinstance(error, errors.HFValidationError)):
                 cause = "the Hugging Face hub has no such model that you may read. Check the spelling and your token"
             else:
                 cause = f"it could not be downloaded from the Hugging Face hub ({str(error).partition(chr(10))[0]})"
-            raise StillshapeError(f"Model not found: {self.name} is not a folder here, and {cause}.") from None
+            opening = opening or f"Model not found: {self.name} is not a folder here, and"
+            raise StillshapeError(f"{opening} {cause}.") from None
 
 
-def _has_weights(snapshot: Path, onnx: bool) -> bool:
+def _weight_files(snapshot: Path, files: list[str], onnx: bool) -> list[str]:
+    """Those of the first checkpoint format that a repository has, or else of its first ONNX decoder."""
     for name in () if onnx else WEIGHT_FILES:
-        if (snapshot / name).exists():
-            shards = read_json(snapshot / name).get("weight_map", {}).values() if name.endswith(".json") else []
-            return all((snapshot / needed).exists() for needed in ("config.json", *shards))
-    return any((snapshot / group[0]).exists() for group in _ONNX_GROUPS)
+        if name in files:
+            return shard_names(snapshot / name) if name.endswith(".json") else [name]
+    for graph in _GRAPHS:
+        if graph in files:
+            return [graph, *fnmatch.filter(files, f"{graph}[._]data*")]
+    return []

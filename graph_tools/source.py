@@ -1,14 +1,14 @@
 """What the user's MODEL argument points to: a folder or a hub id, with an identity that changes when it does."""
 
-import hashlib
 import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from stillshape import cache
 from stillshape.errors import StillshapeError
+from stillshape.files import read_json
+from stillshape.identity import files_identity
 
 # In order of preference.
 WEIGHT_FILES = (
@@ -22,8 +22,15 @@ ONNX_FOLDERS = ("", "onnx")
 ModelPath = str | os.PathLike[str]
 
 _HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(?P<revision>\w[\w./-]*))?", re.ASCII)
-_CHECKPOINT_FILE = re.compile(r".*\.(json|txt|jinja|model)|model.*\.safetensors|pytorch_model.*\.bin")
-_ALWAYS_HASHED_BYTES = 1 << 22
+_SMALL_FILE_SUFFIXES = (".json", ".txt", ".jinja", ".model")
+
+
+class Outline(NamedTuple):
+    """Enough to tell whether a model can run, without its weights."""
+
+    folder: Path  # holds its config and its other small files
+    has_checkpoint: bool
+    has_onnx: bool
 
 
 class Source(Protocol):
@@ -33,6 +40,8 @@ class Source(Protocol):
 
     def identity(self) -> str:
         """The revision, or a hash of the content. Cheap and offline once the source has been seen."""
+
+    def outline(self) -> Outline: ...
 
     def fetch(self, *, onnx: bool = False) -> Path:
         """The folder, downloaded if need be. Of a hub repository with both, the checkpoint or else the ONNX decoder."""
@@ -47,12 +56,19 @@ class LocalSource:
         return self.folder.resolve().name
 
     def identity(self) -> str:
-        found = [path for place in ONNX_FOLDERS for path in (self.folder / place).glob("*") if path.is_file()]
-        # An ONNX graph may keep its weights in files of any name.
-        is_export = not has_checkpoint(self.folder) and has_onnx(self.folder)
-        files = sorted(path for path in found if is_export or _is_checkpoint_file(path, self.folder))
-        listing = "\n".join(f"{path.relative_to(self.folder)} {file_digest(path)}" for path in files)
-        return hashlib.sha256(os.fsencode(listing)).hexdigest()
+        folder = self.folder
+        if has_checkpoint(folder):
+            files = [path for path in folder.glob("*") if path.suffix in _SMALL_FILE_SUFFIXES]
+            files += checkpoint_files(folder)
+        else:  # an ONNX graph may keep its weights in files of any name, and its config above its own folder
+            files = [path for place in ONNX_FOLDERS for path in (folder / place).glob("*")]
+            if folder.name in ONNX_FOLDERS:
+                folder = folder.parent
+                files += [path for path in folder.glob("*") if path.suffix in _SMALL_FILE_SUFFIXES]
+        return files_identity(folder, filter(Path.is_file, files))
+
+    def outline(self) -> Outline:
+        return Outline(self.folder, has_checkpoint(self.folder), has_onnx(self.folder))
 
     def fetch(self, *, onnx: bool = False) -> Path:
         return self.folder
@@ -84,8 +100,27 @@ def has_onnx(folder: Path) -> bool:
     return any(any((folder / place).glob("*.onnx")) for place in ONNX_FOLDERS)
 
 
-def _is_checkpoint_file(path: Path, folder: Path) -> bool:
-    return path.parent == folder and bool(_CHECKPOINT_FILE.fullmatch(path.name))
+def checkpoint_files(folder: Path) -> list[Path]:
+    """The files that hold the weights, in the first format that the folder has."""
+    name = next((name for name in WEIGHT_FILES if (folder / name).exists()), None)
+    if name is None:
+        raise StillshapeError(f"{folder} has a config.json but no weights: expected one of {', '.join(WEIGHT_FILES)}.")
+    names = shard_names(folder / name) if name.endswith(".json") else [name]
+    for shard in names:
+        if not (folder / shard).exists():
+            raise StillshapeError(f"The shard {shard} is missing from {folder}. Download the model again.")
+    return [folder / shard for shard in names]
+
+
+def shard_names(index: Path) -> list[str]:
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict):
+        raise StillshapeError(f"{index} has no weight_map.")
+    names = sorted({str(name) for name in weight_map.values()})
+    for name in names:
+        if Path(name).name != name:
+            raise StillshapeError(f"{index} names the shard {name!r}, which is outside its folder.")
+    return names
 
 
 def require_config(folder: Path) -> None:
@@ -99,20 +134,3 @@ def require_config(folder: Path) -> None:
     if snapshots := sorted(folder.glob("snapshots/*/config.json")):
         raise StillshapeError(f"{folder} is a hub cache entry. Give the hub id, or {snapshots[-1].parent}.")
     raise StillshapeError(f"{folder} is not a model: it has no config.json.")
-
-
-def file_digest(path: Path) -> str:
-    """A large file is hashed again only when its inode changes; ctime moves even if mtime is put back."""
-    try:
-        status = path.stat()
-        key = [str(path.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-        large = status.st_size > _ALWAYS_HASHED_BYTES
-        if large and (known := cache.recall(key)):
-            return known
-        with path.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError as error:
-        raise StillshapeError(f"Cannot read {path}: {error.strerror}.") from None
-    if large:
-        cache.remember(key, digest)
-    return digest

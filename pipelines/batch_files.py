@@ -1,16 +1,15 @@
-"""A JSON Lines file of prompts, run as one long batch."""
+"""A file of prompts, run as one long batch."""
 
-import codecs
 import dataclasses
 import difflib
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from stillshape.errors import StillshapeError
-from stillshape.files import decode_text, read_bytes
+from stillshape.files import decode_text
+from stillshape.pipelines.batch_lines import Line
 from stillshape.pipelines.batch_results import Record
 from stillshape.pipelines.loaded_model import LoadedModel
 from stillshape.pipelines.options import GenerationOptions
@@ -22,32 +21,24 @@ _OPENAI_NAMES["max_completion_tokens"] = "max_new_tokens"
 _RESERVED = ("line", "fingerprint", "generation", "error")
 
 
-class Line(NamedTuple):
-    number: int
-    content: bytes  # UTF-8, if it is text at all
-
-
-def read_lines(path: Path) -> list[Line]:
-    """Those that are not blank. Each is decoded later, so that one damaged line spoils no other."""
-    data = read_bytes(path)
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)) or b"\0" in data[:4]:
-        data = decode_text(data, path).encode()
-    lines = [line.removeprefix(codecs.BOM_UTF8).strip() for line in data.splitlines()]
-    found = [Line(number, line) for number, line in enumerate(lines, 1) if line]
-    if not found:
-        raise StillshapeError(f"{path} holds no prompts.")
-    return found
-
-
-def fingerprints(model: LoadedModel, lines: Sequence[Line]) -> dict[int, str]:
+def fingerprints(model: LoadedModel, lines: Sequence[Line], as_chat: bool) -> dict[int, str]:
     """For each line, a digest of all that its answer depends on."""
+    return _digests([model.identity(), as_chat], model, lines)
+
+
+def fingerprints_by_name(model: LoadedModel, lines: Sequence[Line]) -> dict[int, str]:
+    """As output files of format version 1's release have them. They cannot tell two models of one name apart."""
+    return _digests([model.manifest.source, model.manifest.precision], model, lines)
+
+
+def _digests(which_model: list[Any], model: LoadedModel, lines: Sequence[Line]) -> dict[int, str]:
     defaults = dataclasses.asdict(model.defaults).items()
     changed = {name: value for name, value in defaults if value != getattr(GenerationOptions, name)}
-    settings = json.dumps([model.manifest.source, model.manifest.precision, model.capacity.sequence_length, changed])
+    settings = json.dumps([*which_model, model.capacity.sequence_length, changed])
     return {number: hashlib.sha256(settings.encode() + content).hexdigest()[:16] for number, content in lines}
 
 
-def answer_lines(model: LoadedModel, lines: Sequence[Line]) -> Iterator[Record]:
+def answer_lines(model: LoadedModel, lines: Sequence[Line], as_chat: bool) -> Iterator[Record]:
     """A record for each line, in the order that they finish."""
     running: dict[GenerationRequest, Record] = {}
 
@@ -63,7 +54,7 @@ def answer_lines(model: LoadedModel, lines: Sequence[Line]) -> Iterator[Record]:
         try:
             fields = _parse(line.content)
             record |= {name: fields[name] for name in fields if name not in (*_OPTIONS, *_RESERVED)}
-            request = _request(model, fields)
+            request = _request(model, fields, as_chat)
         except StillshapeError as error:
             yield record | {"error": str(error)}
             continue
@@ -86,7 +77,7 @@ def _parse(content: bytes) -> dict[str, Any]:
     return {"prompt": fields} if isinstance(fields, str) else fields
 
 
-def _request(model: LoadedModel, fields: dict[str, Any]) -> GenerationRequest:
+def _request(model: LoadedModel, fields: dict[str, Any], as_chat: bool) -> GenerationRequest:
     # A table with empty cells is exported with nulls, and with its whole numbers as floats.
     fields = {
         name: int(value) if isinstance(value, float) and value.is_integer() else value
@@ -102,6 +93,8 @@ def _request(model: LoadedModel, fields: dict[str, Any]) -> GenerationRequest:
     if ("prompt" in fields) == ("messages" in fields):
         raise StillshapeError("A line needs either 'prompt' or 'messages'.")
     options = model.options_for({name: fields[name] for name in fields if name in _OPTIONS})
+    if as_chat and "prompt" in fields:
+        fields["messages"] = [{"role": "user", "content": fields["prompt"]}]
     if "messages" in fields:
         return model.request(model.prompts.read_chat(fields["messages"], options.room_needed), options)
     return model.request(model.prompts.read(fields["prompt"], options.room_needed), options)

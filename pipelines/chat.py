@@ -1,25 +1,20 @@
-"""Chat templates. They come with downloaded models, so they run in a sandbox with bounded time and output."""
+"""Chat templates, given what transformers' apply_chat_template gives them."""
 
 import datetime
 import json
-import sys
-import time
 from collections.abc import Mapping, Sequence
-from types import FrameType
 from typing import Any, NoReturn
 
 import jinja2
 import jinja2.ext
-import jinja2.nodes
 import jinja2.parser
-import jinja2.sandbox
+from jinja2 import nodes
 
 from stillshape.errors import StillshapeError
+from stillshape.pipelines.template_sandbox import Sandbox
 
-_MOST_SECONDS = 2.0
-_MOST_REPEATED_ITEMS = 1 << 20
-_MOST_JOINED_ITEMS = 1 << 26
-_MOST_INTEGER_BITS = 1 << 12
+_REASONING_NAMES = ("reasoning_content", "thinking", "reasoning")
+_EXAMPLE = "such as [{'role': 'user', 'content': 'Hi'}]"
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -27,85 +22,88 @@ class _GenerationTag(jinja2.ext.Extension):
 
     tags = {"generation"}  # noqa: RUF012
 
-    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
+    def parse(self, parser: jinja2.parser.Parser) -> nodes.Node:
         next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
-    """Also refuses single operations that would be huge, since a deadline cannot interrupt those."""
-
-    intercepted_binops = frozenset({"+", "*", "**"})
-
-    def call_binop(self, context: jinja2.runtime.Context, operator: str, left: Any, right: Any) -> Any:
-        if operator == "+":
-            too_large = sum(len(each) for each in (left, right) if isinstance(each, Sequence)) > _MOST_JOINED_ITEMS
-        elif isinstance(left, int) and isinstance(right, int):
-            bits = left.bit_length() * right if operator == "**" else left.bit_length() + right.bit_length()
-            too_large = bits > _MOST_INTEGER_BITS
-        else:
-            too_large = any(
-                isinstance(count, int) and isinstance(items, Sequence) and count * len(items) > _MOST_REPEATED_ITEMS
-                for items, count in ((left, right), (right, left))
-            )
-        if too_large:
-            raise jinja2.exceptions.SecurityError(f"the result of {operator} is too large")
-        return super().call_binop(context, operator, left, right)
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
 
 
 class ChatTemplate:
-    """Renders as transformers' apply_chat_template does with add_generation_prompt=True."""
-
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
-        # Unoptimized, so that nothing is evaluated while compiling.
-        extensions = [_GenerationTag, jinja2.ext.loopcontrols]
-        sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=extensions, optimized=False)
-        sandbox.filters["tojson"] = _to_json
-        sandbox.globals |= {"raise_exception": _refuse, "strftime_now": _format_now}
-        self._special_tokens = special_tokens
+        sandbox = Sandbox(
+            filters={"tojson": _to_json},
+            functions={"raise_exception": _refuse, "strftime_now": _format_now},
+            trim_blocks=True,
+            lstrip_blocks=True,
+            extensions=[_GenerationTag, jinja2.ext.loopcontrols],
+        )
+        self._variables = {"tools": None, "documents": None, "add_generation_prompt": True, **special_tokens}
         try:
-            self._template = sandbox.from_string(source)
+            tree = sandbox.parse(source)
+            self.names = {node.name for node in tree.find_all(nodes.Name)}  # of every variable that it mentions
+            self.literals = [node.data for node in tree.find_all(nodes.TemplateData)]
+            self.literals += [node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str)]
+            self._render = sandbox.compile_bounded(tree)
         except (jinja2.TemplateError, RecursionError, SyntaxError) as error:
             raise StillshapeError(f"The model's chat template is not valid: {error}") from None
 
-    def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
-        _check_messages(messages)
-        deadline = time.thread_time() + _MOST_SECONDS
-
-        def watch(frame: FrameType, event: str, argument: object) -> Any:
-            if time.thread_time() > deadline:
-                raise jinja2.exceptions.SecurityError(f"it ran for more than {_MOST_SECONDS:g} seconds")
-            return watch if frame.f_code.co_filename == "<template>" else None
-
-        earlier_trace = sys.gettrace()
-        sys.settrace(watch)
+    def render(self, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
+        """The conversation, and the opening of the assistant's reply."""
         try:
-            return self._template.render(
-                messages=messages, tools=None, documents=None, add_generation_prompt=True, **self._special_tokens
-            )
+            return self._render(messages=messages, **self._variables | dict(variables))
         except Exception as error:  # a template can raise whatever its expressions can
             raise StillshapeError(f"The model's chat template failed on these messages: {error}") from None
-        finally:
-            sys.settrace(earlier_trace)
 
 
-def _check_messages(messages: object) -> None:
-    example = "such as [{'role': 'user', 'content': 'Hi'}]"
+def read_messages(messages: object) -> list[dict[str, Any]]:
+    """A copy in plain JSON types, so that a template can reach no object of the caller's."""
     if not isinstance(messages, list | tuple) or not messages:
-        raise StillshapeError(f"A chat is a list of at least one message, {example}.")
+        raise StillshapeError(f"A chat is a list of at least one message, {_EXAMPLE}.")
+    copies = []
     for index, message in enumerate(messages):
-        if not (isinstance(message, Mapping) and all(isinstance(message.get(key), str) for key in ("role", "content"))):
-            raise StillshapeError(f"Message {index} needs text under 'role' and 'content', {example}.")
+        fields = dict(message) if isinstance(message, Mapping) else {}
+        role, content = fields.get("role"), fields.get("content")
+        if not (isinstance(role, str) and (isinstance(content, str) or (content is None and role == "assistant"))):
+            raise StillshapeError(f"Message {index} needs text under 'role' and 'content', {_EXAMPLE}.")
+        try:
+            copy = {name: value for name, value in _plain(fields).items() if value is not None}
+        except RecursionError:
+            raise StillshapeError(f"Message {index} is nested too deeply, or holds itself.") from None
+        if reasoning := [copy[name] for name in _REASONING_NAMES if name in copy]:  # templates differ on its name
+            copy = {"thinking": reasoning[0]} | copy | {"reasoning_content": reasoning[0]}
+        copies.append(copy)
+    return copies
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
+def _plain(value: Any) -> Any:
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, str):
+        return "".join([value, ""])  # an enum's value, where str() would give its name
+    if isinstance(value, int | float):
+        return value + 0
+    if isinstance(value, Mapping):
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [_plain(item) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    return _plain(value.model_dump()) if hasattr(value, "model_dump") else f"<{type(value).__name__}>"
+
+
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: Sequence[str] | None = None,
+    sort_keys: bool = False,
+) -> str:
     """Unlike jinja's own, it leaves HTML characters and key order alone."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
+    pair = (separators[0], separators[1]) if separators else None
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=pair, sort_keys=sort_keys)
 
 
 def _refuse(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-def _format_now(pattern: str) -> str:
-    return datetime.datetime.now().strftime(pattern)
+def _format_now(format: str) -> str:
+    return datetime.datetime.now().strftime(format)

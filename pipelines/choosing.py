@@ -25,7 +25,7 @@ class TokenChooser:
         self._end_token_ids = end_token_ids
         self._grammar = grammar
         self._seed = secrets.randbits(64) if options.seed is None else options.seed
-        self._seen = set(prompt_ids)
+        self._seen = set(prompt_ids if options.repetition_penalty != 1 else ())
         self._counts: Counter[int] = Counter()  # of new tokens only
         self._biased = np.fromiter(options.logit_bias or (), np.intp)
         self._biases = np.fromiter((options.logit_bias or {}).values(), np.float32)

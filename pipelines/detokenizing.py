@@ -1,49 +1,50 @@
 """Turning tokens into text one at a time."""
 
+import codecs
+import itertools
+import re
 from collections.abc import Sequence
 
-from stillshape.pipelines.tokenizer import Tokenizer
+from stillshape.pipelines.tokenizer import BYTE_TOKEN, Tokenizer
 
-_BROKEN = "\ufffd"  # what decoders write for part of a character
-_LONGEST_CHARACTER = 4  # bytes, and so tokens
+_STRAY_BYTE = re.compile("[\udc80-\udcff]")  # as "surrogateescape" writes one
+_BROKEN = "\ufffd"
 
 
 class Detokenizer:
-    """A token's text depends on its neighbours: a leading space may be dropped, and a character may be split.
+    """A token's text depends on the one before: a leading space may be dropped, and a character may be split.
 
-    So new tokens are decoded after some settled ones, whose own text is then taken away. Special tokens give no text.
+    Special tokens give no text. With no `earlier_ids`, the text starts afresh, as a chat's reply does.
     """
 
-    def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, earlier_ids: Sequence[int] = ()) -> None:
         self._tokenizer = tokenizer
-        ordinary = [token for token in prompt_ids if tokenizer.has_text(token)]
-        start = max(len(ordinary) - 1, 0)
-        while start > max(len(ordinary) - 2 * _LONGEST_CHARACTER, 0) and self._decode(ordinary[start:])[:1] == _BROKEN:
-            start -= 1
-        self._settle(ordinary[start:])
+        self._previous = list(itertools.islice(filter(tokenizer.has_text, reversed(earlier_ids)), 1))
+        self._decoder = codecs.getincrementaldecoder("utf-8")()
+
+    @property
+    def mid_character(self) -> bool:
+        return bool(self._decoder.getstate()[0])
 
     def push(self, token_id: int | None, *, last: bool) -> str:
         """The text that this token completes. `last` also gives up what was held back, with or without a token."""
-        if token_id is not None and self._tokenizer.has_text(token_id):
-            self._pending.append(token_id)
-        if not self._pending:
-            return ""
-        joined = self._decode(self._settled + self._pending)
-        if joined.startswith(self._settled_text):
-            text = joined[len(self._settled_text) :]
-        else:  # some decoders spoil a whole run of bytes if its end is broken
-            text = self._decode(self._pending)
-        whole = text if last else text.rstrip(_BROKEN)
-        piece = whole[self._sent :]
-        self._sent += len(piece)
-        if whole == text:
-            self._settle(self._pending)
-        return piece
+        text = self._text_of(token_id) if token_id is not None and self._tokenizer.has_text(token_id) else ""
+        return text + self._decode(b"", final=True) if last else text
 
-    def _settle(self, token_ids: list[int]) -> None:
-        self._settled, self._settled_text = token_ids, self._decode(token_ids)
-        self._pending: list[int] = []
-        self._sent = 0  # characters of the pending tokens' text
+    def _text_of(self, token_id: int) -> str:
+        tokenizer, previous = self._tokenizer, self._previous
+        self._previous = [token_id]
+        if all(map(self._is_whole, (*previous, token_id))):
+            return tokenizer.decode_unchecked([*previous, token_id])[len(tokenizer.decode_unchecked(previous)) :]
+        # Tokenizers with a token for each byte mark every stray byte. The others mark a broken character once.
+        if BYTE_TOKEN.fullmatch(tokenizer.token_name(token_id)):
+            self._decoder.errors = "surrogateescape"
+        elif self._decoder.errors == "strict":
+            self._decoder.errors = "replace"
+        return self._decode(tokenizer.token_bytes(token_id))
 
-    def _decode(self, token_ids: list[int]) -> str:
-        return self._tokenizer.decode_unchecked(token_ids)
+    def _is_whole(self, token_id: int) -> bool:
+        return not _STRAY_BYTE.search(self._tokenizer.token_bytes(token_id).decode(errors="surrogateescape"))
+
+    def _decode(self, data: bytes, final: bool = False) -> str:
+        return _STRAY_BYTE.sub(_BROKEN, self._decoder.decode(data, final))

@@ -16,6 +16,7 @@ from stillshape.graph_tools.source import ModelPath, find_source
 from stillshape.pipelines.engines import DEFAULT_ENGINE
 from stillshape.pipelines.scoring import RUINED_KL, opened, score, scored_logits
 from stillshape.publishing import publish
+from stillshape.resources import using_threads
 
 
 def export(
@@ -28,6 +29,7 @@ def export(
     sparsity: float | str | None = None,
     calibration: ModelPath | None = None,
     bits: float | None = None,
+    num_threads: int | None = None,
 ) -> Path:
     """Convert a checkpoint folder or hub id into the model folder `out`, which appears whole or not at all.
 
@@ -50,7 +52,8 @@ def export(
         write_manifest(path, dataclasses.replace(folder.manifest, details=details))
         _announce(quality, options)
 
-    publish(destination, write)
+    with using_threads(num_threads):
+        publish(destination, write)
     return destination
 
 

@@ -62,7 +62,9 @@ class GrammarCompiler:
         backend = tokenizer.require_backend()
         try:
             size = max(vocabulary, backend.get_vocab_size())
-            indexed = llguidance.LLTokenizer(backend.to_str(), n_vocab=size, eos_token=end_token_ids[0])
+            indexed = llguidance.LLTokenizer(
+                _without_spelled_specials(backend.to_str(), end_token_ids), n_vocab=size, eos_token=end_token_ids[0]
+            )
         except ValueError as error:
             raise StillshapeError(f"response_format does not work with this model's tokenizer: {error}") from None
         self._end_token_ids = end_token_ids
@@ -70,6 +72,29 @@ class GrammarCompiler:
 
     def start(self, schema: Mapping[str, Any]) -> Grammar:
         return Grammar(self._matcher_for(json.dumps(schema)).deep_copy(), self._end_token_ids)
+
+
+def _without_spelled_specials(tokenizer_json: str, end_token_ids: list[int]) -> str:
+    """llguidance tokenizes the text that a schema forces, which may spell a special token and must stay text.
+
+    So those tokens get names that JSON cannot hold.
+    """
+    content = json.loads(tokenizer_json)
+    names = {}
+    for token in content["added_tokens"]:
+        if token["special"] or token["id"] in end_token_ids:
+            names[token["content"]] = f"\x01{token['content']}"
+            token |= {"content": names[token["content"]], "special": True}
+    model = content["model"]
+    if isinstance(model["vocab"], dict):
+        model["vocab"] = {names.get(name, name): token_id for name, token_id in model["vocab"].items()}
+    else:
+        model["vocab"] = [[names.get(name, name), score] for name, score in model["vocab"]]
+    if model.get("unk_token") in names:
+        model["unk_token"] = names[model["unk_token"]]
+    if "merges" in model:
+        model["merges"] = [pair for pair in model["merges"] if names.keys().isdisjoint([*pair, "".join(pair)])]
+    return json.dumps(content | {"post_processor": None})
 
 
 def _compile_aside(tokenizer: llguidance.LLTokenizer, schema: str) -> llguidance.LLMatcher:
@@ -97,5 +122,6 @@ def _compile(tokenizer: llguidance.LLTokenizer, schema: str) -> llguidance.LLMat
 
 def _check(matcher: llguidance.LLMatcher) -> None:
     if matcher.is_error():
-        reason = matcher.get_error().partition("\n")[0][:300]
+        lines = (line.strip() for line in matcher.get_error().splitlines())
+        reason = " ".join(line[:200] for line in lines if line.strip("^") and line != "<non-verbose/>")[:800]
         raise GrammarError(f"response_format has a schema that cannot be enforced: {reason}")

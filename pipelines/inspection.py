@@ -8,7 +8,7 @@ from typing import Any
 
 from stillshape.errors import check_choice
 from stillshape.files import read_json
-from stillshape.folder import FORMAT_VERSION, ModelFolder, is_model_folder
+from stillshape.folder import MANIFEST_FILE, ModelFolder, is_model_folder
 from stillshape.graph_tools.exporting import ONNX_EXPORT, source_kind
 from stillshape.graph_tools.fused.layout import OPERATOR_DOMAIN, VECTOR
 from stillshape.graph_tools.fused.opening import map_weights, read_graph
@@ -39,7 +39,7 @@ def inspect(
     return {
         "path": str(folder.path),
         "source": manifest.source,
-        "format_version": FORMAT_VERSION,
+        "format_version": read_json(folder.path / MANIFEST_FILE)["format_version"],
         "form": manifest.form,
         "precision": manifest.precision,
         "vocabulary": manifest.vocabulary,
@@ -47,6 +47,7 @@ def inspect(
         "sequence_length": settings.sequence_length,
         **{key: manifest.details[key] for key in _RECORDED if key in manifest.details},
         **_BY_FORM[check_choice("form", manifest.form, _BY_FORM)](folder, settings),
+        "damaged_files": folder.damaged_files(),
     }
 
 

@@ -19,9 +19,7 @@ from stillshape.graph_tools.portable.layout import DEFAULT_SEQUENCE_LENGTH
 from stillshape.graph_tools.source import LocalSource, ModelPath, find_source
 from stillshape.pipelines.engines import EngineType, find_engine_type
 from stillshape.pipelines.engines.protocol import EngineSettings
-from stillshape.resources import usable_cores
-
-_MOST_THREADS = 1024
+from stillshape.resources import check_threads, usable_cores
 
 
 def find_folder(
@@ -52,7 +50,8 @@ def find_folder(
         return open_folder(export_to_cache(source, next(iter(engine.openers)), precision, length))
     folder = open_folder(export_to_cache(source, "portable", None))
     if sequence_length and sequence_length > folder.manifest.max_positions:
-        check_fits(read_json(find_home(source.fetch()) / "config.json"), sequence_length)  # names a sliding window
+        config = read_json(find_home(source.outline().folder) / "config.json")
+        check_fits(config, sequence_length)  # names a sliding window
     return _at_precision(folder, engine, precision)
 
 
@@ -72,11 +71,11 @@ def _at_precision(folder: ModelFolder, engine: EngineType, precision: str | None
 
 def check_requests(sequence_length: int | None, threads: int | None, slots: int | None, options: object) -> None:
     """What can be refused before a long conversion."""
-    for name, value in ("sequence_length", sequence_length), ("num_threads", threads), ("slots", slots):
+    for name, value in ("sequence_length", sequence_length), ("slots", slots):
         if value is not None:
             check_integer(name, value)
-    if threads and threads > _MOST_THREADS:
-        raise StillshapeError(f"num_threads {threads} is past the limit of {_MOST_THREADS}.")
+    if threads is not None:
+        check_threads(threads)
     if not isinstance(options, Mapping | None):
         raise StillshapeError(f"engine_options must be a dict, not {options!r}.")
 

@@ -24,9 +24,10 @@ class GenerationLoop:
         open_engine: Callable[[], Engine],
         open_proposer: Callable[[Capacity], Proposer] | None = None,
         clock: Callable[[], float] = time.perf_counter,
+        check_weights: Callable[[], None] = lambda: None,
     ) -> None:
         self._open_engine, self._open_proposer = open_engine, open_proposer
-        self._clock = clock
+        self._clock, self._check_weights = clock, check_weights
         self._closed = False
         self._turn_ended = threading.Condition()
         self._driver: object = None  # marks the call that is running a step
@@ -104,6 +105,7 @@ class GenerationLoop:
         if not step:
             return False
         try:
+            self._check_weights()
             drafts = make_drafts(step, self.capacity, self._proposer)
             segments = with_drafts([segment for _, segment in step], drafts)
             began = self._clock()
@@ -133,6 +135,7 @@ class GenerationLoop:
 
     def _after_fork(self) -> None:
         self._turn_ended, self._driver = threading.Condition(), None
+        self.scheduler.waiting.after_fork()
         for engine in self.engines:
             # Its threads did not survive the fork, and freeing it would wait for them for ever.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))

@@ -13,7 +13,9 @@ from stillshape.pipelines.choosing import TokenChooser, likeliest_token
 from stillshape.pipelines.detokenizing import Detokenizer
 from stillshape.pipelines.drafts.lookup import PromptLookup
 from stillshape.pipelines.options import GenerationOptions
-from stillshape.pipelines.results import FinishReason, Generation, Timings, Token, TokenLogprob
+from stillshape.pipelines.prompts import Prompt
+from stillshape.pipelines.results import FinishReason, Generation, Timings, Token
+from stillshape.pipelines.score_table import ScoreTable
 from stillshape.pipelines.stopping import StopFilter
 from stillshape.pipelines.tokenizer import Tokenizer
 
@@ -28,6 +30,7 @@ class Request:
         self.token_ids = list(token_ids)
         self.next_logits = next_logits  # the first position whose logits it has yet to receive
         self.reuse_prefix = reuse_prefix
+        self.caller: object = object()  # equal for the requests of one call, which take turns with other calls'
         self.finished = False
         self.error: Exception | None = None
 
@@ -64,36 +67,42 @@ class LogitsRequest(Request):
 
 
 class GenerationRequest(Request):
-    """Puts an item in `unread` for each new token. With a `backlog`, it pauses while so many lie there."""
+    """Puts an item in `unread` for each new token. With a `backlog`, it pauses while so many lie there.
+
+    A `compact` request leaves its log-probabilities in their tables, and out of its items and its generation.
+    """
 
     def __init__(
         self,
-        prompt_ids: Sequence[int],
+        prompt: Prompt,
         options: GenerationOptions,
         tokenizer: Tokenizer,
         end_token_ids: list[int],
         sequence_length: int,
         backlog: int | None = None,
         grammar: "Grammar | None" = None,
+        compact: bool = False,
     ) -> None:
-        scores_prompt = options.prompt_logprobs is not None
+        prompt_ids, scores_prompt = prompt.token_ids, options.prompt_logprobs is not None
         super().__init__(prompt_ids, 0 if scores_prompt else len(prompt_ids) - 1, bool(options.reuse_prefix))
-        self.prompt_logprobs: list[TokenLogprob] | None = [] if scores_prompt else None
+        self.prompt_scores = ScoreTable() if scores_prompt else None  # for each prompt token but the first
+        self.new_scores = None if options.logprobs is None else ScoreTable()
         self.unread: deque[Token] = deque()
         self.generation: Generation | None = None
         self.lookup = PromptLookup()
         self._options = options
+        self._tokenizer = tokenizer
         self._backlog = backlog
+        self._compact = compact
         self._end_token_ids = end_token_ids
         self._prompt_tokens = len(prompt_ids)
         self._asked = options.num_tokens_to_generate or options.max_new_tokens
         most_new = sequence_length if self._asked is None else self._asked
         self._most_tokens = min(self._prompt_tokens + most_new, sequence_length)
         self.chooser = TokenChooser(prompt_ids, options, end_token_ids, grammar)
-        self._detokenizer = Detokenizer(tokenizer, prompt_ids)
+        self._detokenizer = Detokenizer(tokenizer, prompt.continued_ids)
         self._stop_filter = StopFilter(options.stop)
         self._pieces: list[str] = []
-        self._logprobs: list[TokenLogprob] = []
         self._cached_tokens = 0
         self._admitted_at = self.first_token_at = 0.0
 
@@ -111,11 +120,11 @@ class GenerationRequest(Request):
         return self._most_tokens - len(self.token_ids) - 1 if self._options.speculate else 0
 
     def receive(self, logits: Floats) -> None:
-        if self.prompt_logprobs is not None and self.next_logits < self._prompt_tokens - 1:
+        if self.prompt_scores is not None and self.next_logits < self._prompt_tokens - 1:
             likeliest_token(logits)  # refuses NaN
             self.next_logits += 1
             follower, top_count = self.token_ids[self.next_logits], self._options.prompt_logprobs or 0
-            self.prompt_logprobs.append(sampling.logprob_of(logits, follower, top_count))
+            self.prompt_scores.append(sampling.logprob_of(logits, follower, top_count))
         elif self._asked == 0:  # the server's way to score a prompt, or to cache it
             self.first_token_at = time.perf_counter()
             self.generation, self.finished = self._summarize("length"), True
@@ -128,16 +137,16 @@ class GenerationRequest(Request):
         self.token_ids.append(token_id)
         self.next_logits += 1
         logprob = None
-        if self._options.logprobs is not None:
-            logprob = sampling.logprob_of(logits, token_id, self._options.logprobs)
-            self._logprobs.append(logprob)
+        if self.new_scores is not None:
+            self.new_scores.append(logprob := sampling.logprob_of(logits, token_id, self._options.logprobs or 0))
         reason = self._reason_to_finish(token_id)
         piece = self._detokenizer.push(None if reason == "stop" else token_id, last=bool(reason))
-        text = self._stop_filter.push(piece, last=bool(reason))
+        special = self._tokenizer.token_name(token_id) if self._tokenizer.is_special(token_id) else ""
+        text = self._stop_filter.push(piece, special, last=bool(reason))
         self._pieces.append(text)
         if reason := "stop" if self._stop_filter.stopped else reason:
             self.generation = self._summarize(reason)
-        self.unread.append(Token(token_id, text, logprob, self.generation))
+        self.unread.append(Token(token_id, text, None if self._compact else logprob, self.generation))
         if reason:
             self.finished = True
 
@@ -155,6 +164,8 @@ class GenerationRequest(Request):
             prompt_seconds=self.first_token_at - self._admitted_at,
             generation_seconds=time.perf_counter() - self.first_token_at,
         )
-        logprobs = None if self._options.logprobs is None else self._logprobs
+        logprobs, prompt_logprobs = (
+            None if table is None or self._compact else list(table) for table in (self.new_scores, self.prompt_scores)
+        )
         new_ids = self.token_ids[self._prompt_tokens :]
-        return Generation("".join(self._pieces), new_ids, reason, logprobs, timings, self.prompt_logprobs)
+        return Generation("".join(self._pieces), new_ids, reason, logprobs, timings, prompt_logprobs)

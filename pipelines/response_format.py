@@ -27,13 +27,13 @@ def read_response_format(name: str, value: object) -> dict[str, Any] | None:
     if kind != "json_schema":
         return {"type": "object"} if kind == "json_object" else None
     wrapper = value.get("json_schema")
-    if not isinstance(wrapper, Mapping) or not isinstance(wrapper.get("schema"), dict):
+    if not isinstance(wrapper, Mapping) or not isinstance(schema := wrapper.get("schema"), dict | None):
         raise StillshapeError(
             f"{name} needs its schema as {{'type': 'json_schema', 'json_schema': {{'schema': ...}}}}."
         )
     for field in wrapper:
         check_choice(f"{name} json_schema field", field, _SCHEMA_FIELDS)
-    return _bounded_copy(name, wrapper["schema"])
+    return {"type": "object"} if schema is None else _bounded_copy(name, schema)
 
 
 def _bounded_copy(name: str, schema: dict[str, Any]) -> dict[str, Any]:

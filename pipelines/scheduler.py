@@ -1,12 +1,12 @@
 """Deciding what each step runs. Requests join and leave between steps. No tensor is touched here."""
 
 import itertools
-from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from stillshape.pipelines.engines.protocol import Capacity, Segment
 from stillshape.pipelines.requests import Request
+from stillshape.pipelines.waiting import WaitingLine
 
 _CHUNK_BESIDE_DECODING = 66  # prompt tokens in a step that others are waiting on
 _PREFIX_WORTH_KEEPING = 32
@@ -26,26 +26,33 @@ class Scheduler:
         self._copy_prefix = copy_prefix
         self._clock = itertools.count(1)
         self.slots = [Slot(index) for index in range(capacity.slots)]
-        self.waiting: deque[Request] = deque()  # any thread may append
+        self.waiting = WaitingLine()
 
     def schedule(self) -> list[tuple[Request, Segment]]:
-        """One step: a token for each sequence that is decoding, then prompt chunks in order of arrival."""
+        """One step: a token for each sequence that is decoding, then chunks of the prompts with least left to read.
+
+        Half of the prompts' rows are kept for the oldest, so that a flow of short prompts cannot starve a long one.
+        """
         self.release_finished()
         self._admit()
         running = [(slot, slot.request) for slot in self.slots if slot.request and not slot.request.paused]
         for slot, request in running:
             del slot.token_ids[request.next_logits :]  # rejected drafts, or a step that was interrupted
-        running.sort(key=lambda pair: (_missing(*pair) > 1, pair[0].last_used))
+        running.sort(key=lambda pair: (_missing(*pair), pair[0].last_used))
         decoding = sum(_missing(*pair) == 1 for pair in running)
         rows, logit_rows = self._capacity.rows, self._capacity.logit_rows
         if decoding:
             rows = min(rows, decoding + _CHUNK_BESIDE_DECODING)
+        oldest = min((slot for slot, _ in running[decoding:]), key=lambda slot: slot.last_used, default=None)
+        kept_rows, kept_logit_rows = (max(count - decoding, 0) // 2 if oldest else 0 for count in (rows, logit_rows))
 
         step = []
         for slot, request in running:
+            if slot is oldest:
+                kept_rows = kept_logit_rows = 0
             start = len(slot.token_ids)
-            end = min(len(request.token_ids), start + rows, request.next_logits + logit_rows)
-            if end > start:
+            end = min(start + rows - kept_rows, request.next_logits + logit_rows - kept_logit_rows)
+            if (end := min(end, len(request.token_ids))) > start:
                 wanted = max(end - request.next_logits, 0)
                 step.append((request, Segment(slot.index, start, request.token_ids[start:end], wanted)))
                 rows, logit_rows = rows - (end - start), logit_rows - wanted
@@ -64,12 +71,14 @@ class Scheduler:
                 slot.request, slot.last_used = None, next(self._clock)
 
     def _admit(self) -> None:
-        for request in list(self.waiting):
-            if request.finished:
-                self.waiting.remove(request)
-            elif not request.paused and (free := self._free_slots()) and not self._should_wait(request):
-                self._place(request, free)
-                self.waiting.remove(request)
+        while True:
+            candidates = self.waiting.candidates(slot.request for slot in self.slots if slot.request)
+            free = self._free_slots()
+            request = next(itertools.filterfalse(self._should_wait, candidates), None) if free else None
+            if request is None:
+                return
+            self._place(request, free)
+            self.waiting.take(request)
 
     def _free_slots(self) -> list[Slot]:
         """Empty slots, or failing that those of paused requests."""

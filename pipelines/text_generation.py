@@ -88,7 +88,7 @@ class TextGenerationPipeline:
 
     def close(self) -> None:
         """Release the engine now, rather than when the pipeline is collected."""
-        self._loop.close()
+        self._model.close()
 
     def __enter__(self) -> Self:
         return self
@@ -104,8 +104,10 @@ class TextGenerationPipeline:
         return TextGenerationOutput(sequences, generations)
 
     def _complete(self, requests: Sequence[Request]) -> None:
+        this_call = object()
         try:
             for request in requests:
+                request.caller = this_call
                 self._loop.submit(request)
             for request in requests:
                 self._loop.run_until(functools.partial(getattr, request, "finished"))

@@ -1,8 +1,10 @@
-"""`stillshape.verify`: do two models, or two engines, compute the same thing?"""
+"""`stillshape.verify`: are a model's weights intact, and does it compute what another model or engine does?"""
 
+import contextlib
+import functools
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,14 +13,16 @@ import numpy as np
 from stillshape.arrays import Array, Floats
 from stillshape.console import track
 from stillshape.errors import StillshapeError
-from stillshape.folder import TOKENIZER_FILE, ModelFolder, folder_bytes
+from stillshape.folder import TOKENIZER_FILE, ModelFolder, folder_bytes, is_model_folder
 from stillshape.graph_tools.compression.calibration import read_corpus
-from stillshape.graph_tools.source import ModelPath
+from stillshape.graph_tools.exporting import ONNX_EXPORT, check_length, source_kind
+from stillshape.graph_tools.source import LocalSource, ModelPath, find_source
 from stillshape.pipelines.engines import DEFAULT_ENGINE, engine_to_check
 from stillshape.pipelines.engines.protocol import Engine, Segment
 from stillshape.pipelines.loading import check_requests, choose_settings, find_folder
 from stillshape.pipelines.scoring import RUINED_KL, agreement, opened, read_logits, score, scored_logits
 from stillshape.pipelines.tokenizer import Tokenizer
+from stillshape.resources import using_threads
 
 _PROMPT = (
     "A lighthouse keeper kept a list of every ship that passed the point. On the first morning of winter, the list"
@@ -37,9 +41,16 @@ class _Decoded(NamedTuple):
     tokens_per_second: float
 
 
+class _Side(NamedTuple):
+    folder: ModelFolder
+    engine_name: str
+    bytes: int
+    open: Callable[[int], contextlib.AbstractContextManager[Engine]]  # at a sequence length
+
+
 def verify(
     model: ModelPath,
-    reference: ModelPath,
+    reference: ModelPath | None = None,
     *,
     engine_type: str = DEFAULT_ENGINE,
     reference_engine: str = DEFAULT_ENGINE,
@@ -47,20 +58,58 @@ def verify(
     sequence_length: int | None = None,
     text: ModelPath | None = None,
     max_kl: float | None = None,
+    num_threads: int | None = None,
 ) -> dict[str, Any]:
-    """A JSON-ready comparison of logits and greedy text. A checkpoint given as the reference is run in float32.
+    """A JSON-ready report, in which `"ok"` is the verdict. The model's weights must match their checksums.
 
-    `text` names a file on which to measure perplexity, and KL divergence instead of on the built-in prompt. `"ok"` is
-    the verdict. It also needs a KL of at most `max_kl`, which for a text or a pruned model defaults to that of ruin.
+    With a `reference`, logits and greedy text are compared too. A checkpoint is run in float32, and an ONNX export as
+    it is. `text` names a file on which to measure perplexity, and KL divergence instead of on the built-in prompt.
+    The KL must be at most `max_kl`, which for a text or a pruned model is 0.7 unless given.
     """
-    check_requests(sequence_length, None, None, None)
+    check_requests(sequence_length, num_threads, None, None)
     if max_kl is not None and (isinstance(max_kl, bool) or not isinstance(max_kl, int | float) or not max_kl >= 0):
         raise StillshapeError(f"max_kl must be a number, not negative, not {max_kl!r}.")
+    if reference is None and (text is not None or max_kl is not None):
+        raise StillshapeError("A text and a KL limit are for comparing two models. Give a reference too.")
     corpus = (
         None if text is None else read_corpus(Path(text).expanduser())[: _WINDOWS * _WINDOW_TOKENS * _LONGEST_TOKEN]
     )
-    ours = find_folder(model, engine_type, precision, sequence_length)
-    theirs = find_folder(reference, reference_engine, None, sequence_length, checkpoint_precision="float32")
+    with using_threads(num_threads), contextlib.ExitStack() as stack:
+        folder = find_folder(model, engine_type, precision, sequence_length)
+        damaged = folder.damaged_files()
+        if reference is None:
+            if damaged is None:
+                raise StillshapeError(
+                    f"{folder.path} was exported without checksums. Export it again, or give a reference to compare."
+                )
+            return {"ok": not damaged, "path": str(folder.path), "damaged_files": damaged}
+        theirs = _open_reference(reference, reference_engine, sequence_length, stack)
+        report = _compare(_converted(folder, engine_type), theirs, sequence_length, corpus, max_kl)
+    return report | {"ok": report["ok"] and not damaged, "damaged_files": damaged}
+
+
+def _converted(folder: ModelFolder, engine_type: str) -> _Side:
+    name = engine_to_check(engine_type, folder)
+    return _Side(folder, name, folder_bytes(folder.path), functools.partial(opened, folder, engine_type))
+
+
+def _open_reference(model: ModelPath, engine_type: str, length: int | None, stack: contextlib.ExitStack) -> _Side:
+    """A rewrite of an ONNX export could share a fault with the model, so the export's own graph is run."""
+    source = find_source(model)
+    is_converted = isinstance(source, LocalSource) and is_model_folder(source.folder)
+    if is_converted or engine_type != DEFAULT_ENGINE or source_kind(source) != ONNX_EXPORT:
+        return _converted(find_folder(model, engine_type, None, length, checkpoint_precision="float32"), engine_type)
+    from stillshape.pipelines.engines.original_graph import opened_as_exported
+
+    engine = stack.enter_context(opened_as_exported(source))
+    check_length(length or 1, engine.capacity.sequence_length)
+    return _Side(engine.folder, engine_type, engine.bytes, lambda _: contextlib.nullcontext(engine))
+
+
+def _compare(
+    model: _Side, reference: _Side, sequence_length: int | None, corpus: str | None, max_kl: float | None
+) -> dict[str, Any]:
+    ours, theirs = model.folder, reference.folder
     length = sequence_length or min(_WINDOW_TOKENS, *(choose_settings(one).sequence_length for one in (ours, theirs)))
     if length < 4:
         raise StillshapeError(f"A sequence_length of {length} leaves nothing to compare. Use at least 4.")
@@ -68,7 +117,7 @@ def verify(
     count = min(_NEW_TOKENS, length - len(prompt))
     windows = [] if corpus is None else _cut_windows(Tokenizer(theirs).encode(corpus), min(length, _WINDOW_TOKENS))
 
-    with opened(ours, engine_type, length) as engine, opened(theirs, reference_engine, length) as oracle:
+    with model.open(length) as engine, reference.open(length) as oracle:
         expected = _decode(oracle, prompt, count)
         forced = _decode(engine, prompt, count, forced=expected.token_ids)
         same_choices = forced.logits[len(prompt) - 1 :].argmax(-1).tolist() == expected.token_ids
@@ -87,8 +136,8 @@ def verify(
     pairs = zip(greedy.token_ids, expected.token_ids, strict=True)
     return {
         "ok": (allowed is None or error <= allowed) and (max_kl is None or quality["kl"] <= max_kl),
-        "model": _describe(ours, engine_type, greedy),
-        "reference": _describe(theirs, reference_engine, expected),
+        "model": _describe(model, greedy),
+        "reference": _describe(reference, expected),
         "relative_error": error,
         "allowed_error": allowed,
         "max_logit_difference": float(np.abs(forced.logits - expected.logits).max()),
@@ -122,13 +171,14 @@ def _choose_prompt(ours: ModelFolder, theirs: ModelFolder) -> list[int]:
     return [int(token) for token in np.random.default_rng(0).integers(vocabulary, size=_PROMPT_TOKENS)]
 
 
-def _describe(folder: ModelFolder, engine_type: str, decoded: _Decoded) -> dict[str, Any]:
+def _describe(side: _Side, decoded: _Decoded) -> dict[str, Any]:
+    folder = side.folder
     return {
         "source": folder.manifest.source,
         "form": folder.manifest.form,
         "precision": folder.manifest.precision,
-        "engine": engine_to_check(engine_type, folder),
-        "bytes": folder_bytes(folder.path),
+        "engine": side.engine_name,
+        "bytes": side.bytes,
         "decode_tokens_per_second": decoded.tokens_per_second,
         "greedy_ids": decoded.token_ids,
         "greedy_text": Tokenizer(folder).decode(decoded.token_ids) if _has_tokenizer(folder) else None,

@@ -7,17 +7,18 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from stillshape.errors import StillshapeError
-from stillshape.folder import FORMAT_VERSION
+from stillshape.folder import FORMAT_VERSION, PRECISIONS
 from stillshape.publishing import publish
 
 # Raise this when a converter's output is corrected or improved, so that old conversions are not served.
-CONVERTER_REVISION = 1
+CONVERTER_REVISION = 2
 
-_ENTRY_NAME = re.compile(r"\.?.+-[0-9a-f]{20}(\.partial)?")
+_ENTRY_NAME = re.compile(r"\.?(?P<label>.+)-[0-9a-f]{20}(\.partial)?")
+_LABEL_ENDINGS = (*PRECISIONS, "static", "graph", "compiled", "copy")  # after the model's name
 _NOTE_NAME = re.compile(r"[0-9a-f]{20}")
 
 
@@ -29,8 +30,7 @@ def cache_root() -> Path:
 
 def entry_path(label: str, key: object) -> Path:
     """The folder for a JSON-like `key`. The label only makes its name readable."""
-    readable = re.sub(r"[^\w.]+", "-", label, flags=re.ASCII).strip("-.")[-80:] or "model"
-    return cache_root() / "models" / f"{readable}-{_digest([FORMAT_VERSION, CONVERTER_REVISION, key])}"
+    return cache_root() / "models" / f"{_readable(label)}-{_digest([FORMAT_VERSION, CONVERTER_REVISION, key])}"
 
 
 def cached(label: str, key: object, write: Callable[[Path], None]) -> Path:
@@ -63,17 +63,37 @@ def entries() -> list[Path]:
     return sorted(path for path in found if path.is_dir() and _ENTRY_NAME.fullmatch(path.name))
 
 
-def clear() -> None:
-    try:
-        for path in entries():
+def entries_of(name: str) -> list[Path]:
+    """The entry that is listed under this name, or all that were made from the model of this name."""
+    labels = {_readable(f"{name}-{ending}") for ending in _LABEL_ENDINGS}
+    return [path for path in entries() if path.name == name or _ENTRY_NAME.sub(r"\g<label>", path.name) in labels]
+
+
+def remove(paths: Iterable[Path]) -> None:
+    with _explained():
+        for path in paths:
             # Renamed first, so that an interrupted removal leaves nothing that looks like a model.
-            doomed = path.with_name(f".removed{path.name}")
-            shutil.rmtree(path.rename(doomed))
+            shutil.rmtree(path.rename(path.with_name(f".removed{path.name}")))
+
+
+def clear() -> None:
+    remove(entries())
+    with _explained():
         for path in (cache_root() / "notes").glob("*"):
             if _NOTE_NAME.fullmatch(path.name):
                 path.unlink()
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise StillshapeError(f"Cannot clear {cache_root()}: {error.strerror}.") from error
+
+
+def _readable(label: str) -> str:
+    return re.sub(r"[^\w.]+", "-", label, flags=re.ASCII).strip("-.")[-80:] or "model"
 
 
 def _digest(key: object) -> str:

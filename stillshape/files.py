@@ -1,6 +1,7 @@
 """Reading text and JSON files as people save them."""
 
 import codecs
+import hashlib
 import json
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,14 @@ def read_bytes(path: Path, count: int = -1) -> bytes:
     try:
         with path.open("rb") as file:
             return file.read(count)
+    except OSError as error:
+        raise StillshapeError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def sha256_of(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
     except OSError as error:
         raise StillshapeError(f"Cannot read {path}: {error.strerror}.") from None
 

@@ -7,13 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from stillshape.errors import StillshapeError
-from stillshape.files import read_json, refuse_lfs_pointer, write_json
+from stillshape.files import read_json, refuse_lfs_pointer, sha256_of, write_json
 
 FORMAT_VERSION = 1
 MANIFEST_FILE = "stillshape.json"
 TOKENIZER_FILE = "tokenizer.json"
 TOKENIZER_CONFIG_FILE = "tokenizer_config.json"
 CHAT_TEMPLATE_FILE = "chat_template.jinja"
+TOKENIZER_FILES = (TOKENIZER_FILE, TOKENIZER_CONFIG_FILE, CHAT_TEMPLATE_FILE)
+FUSED_GRAPH_FILE = "model.onnx"
 PRECISIONS = ("int8", "int4", "float16", "float32")
 
 
@@ -28,6 +30,13 @@ class Manifest:
     end_token_ids: list[int]
     details: dict[str, Any]  # belongs to the form
     files: list[str] = dataclasses.field(default_factory=list)  # all that was written, so that nothing else is replaced
+    checksums: dict[str, str] = dataclasses.field(default_factory=dict)  # SHA-256 of each weight file, if recorded
+
+    @property
+    def weight_files(self) -> list[str]:
+        """What an engine reads: the weights, and the graphs that cannot be derived again."""
+        others = MANIFEST_FILE, *TOKENIZER_FILES, FUSED_GRAPH_FILE, "config.json", "generation_config.json"
+        return [name for name in self.files if name not in others]
 
 
 @dataclass(frozen=True)
@@ -43,6 +52,11 @@ class ModelFolder:
         if path.is_file():
             refuse_lfs_pointer(path)
         return path
+
+    def damaged_files(self) -> list[str] | None:
+        """Reads all the weights, and names those that differ from what was exported. None if that was not recorded."""
+        recorded = self.manifest.checksums
+        return [name for name in recorded if sha256_of(self.require(name)) != recorded[name]] if recorded else None
 
 
 def is_model_folder(path: Path) -> bool:
@@ -60,12 +74,14 @@ def folder_bytes(path: Path) -> int:
 def write_manifest(path: Path, manifest: Manifest) -> None:
     """The last step of writing a folder: it records the files that are there."""
     complete = dataclasses.replace(manifest, files=sorted({*list_files(path), MANIFEST_FILE}))
+    complete = dataclasses.replace(complete, checksums={name: sha256_of(path / name) for name in complete.weight_files})
     write_json(path / MANIFEST_FILE, {"format_version": FORMAT_VERSION, **dataclasses.asdict(complete)})
 
 
 def open_folder(path: Path) -> ModelFolder:
     file = path / MANIFEST_FILE
     content = read_json(file)
+    content.setdefault("checksums", {})
     version = content.get("format_version")
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise StillshapeError(
@@ -83,6 +99,10 @@ def _is_count(value: object, minimum: int = 1) -> bool:
     return type(value) is int and minimum <= value < 2**31
 
 
+def _is_inside(name: object) -> bool:
+    return isinstance(name, str) and name.isprintable() and not {"", ".."} & set(name.split("/"))
+
+
 _FIELD_CHECKS: dict[str, Callable[[Any], bool]] = {
     "format_version": _is_count,
     "form": lambda value: isinstance(value, str),
@@ -93,5 +113,6 @@ _FIELD_CHECKS: dict[str, Callable[[Any], bool]] = {
     "sequence_length": lambda value: value is None or _is_count(value),
     "end_token_ids": lambda value: isinstance(value, list) and all(_is_count(token, 0) for token in value),
     "details": lambda value: isinstance(value, dict),
-    "files": lambda value: isinstance(value, list) and all(isinstance(name, str) for name in value),
+    "files": lambda value: isinstance(value, list) and all(map(_is_inside, value)),
+    "checksums": lambda value: isinstance(value, dict) and all(map(_is_inside, value)),
 }

@@ -1,8 +1,10 @@
 import os
 
+import numpy
 import pytest
+import threadpoolctl
 
-from stillshape.resources import usable_cores, usable_memory
+from stillshape.resources import usable_cores, usable_memory, using_threads
 
 V1, V2 = "3:cpu,cpuacct:/job\n2:memory:/job\n", "0::/pod/job\n"
 
@@ -30,6 +32,8 @@ def machine(tmp_path, monkeypatch):
         (V2, {"fs/cgroup/cpu.max": "1600000 100000"}, 8),
         (V1, {"fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us": 300, "fs/cgroup/cpu,cpuacct/cpu.cfs_period_us": 100}, 3),
         (V1, {"fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us": -1, "fs/cgroup/cpu,cpuacct/cpu.cfs_period_us": 100}, 8),
+        (V1, {"fs/cgroup/cpuacct,cpu/cpu.cfs_quota_us": 300, "fs/cgroup/cpuacct,cpu/cpu.cfs_period_us": 100}, 3),
+        (V1, {"fs/cgroup/cpu/job/cpu.cfs_quota_us": 200, "fs/cgroup/cpu/job/cpu.cfs_period_us": 100}, 2),
         (V2, {f"devices/system/cpu/cpu{n}/topology/thread_siblings_list": f"{n % 4},{n % 4 + 4}" for n in range(8)}, 4),
     ],
 )
@@ -37,7 +41,9 @@ def test_cores_follow_quotas_and_siblings(machine, groups, files, cores):
     assert usable_cores(machine(groups, files)) == cores
 
 
-@pytest.mark.parametrize(("groups", "name"), [(V2, "pod/memory.max"), (V1, "memory/job/memory.limit_in_bytes")])
+@pytest.mark.parametrize(
+    ("groups", "name"), [(V2, "pod/memory.max"), (V2, "pod/job/memory.high"), (V1, "memory/job/memory.limit_in_bytes")]
+)
 def test_memory_follows_the_containers_limit(machine, groups, name):
     assert usable_memory(machine(groups, {f"fs/cgroup/{name}": 12345678})) == 12345678
 
@@ -50,3 +56,14 @@ def test_one_allowed_core():
         assert usable_cores() == 1
     finally:
         os.sched_setaffinity(0, allowed)
+
+
+def test_a_tools_threads_hold_for_numpy_and_for_engines_until_it_ends():
+    def counts():
+        numpy.ones((2, 2)) @ numpy.ones(2)
+        return usable_cores(), {pool["num_threads"] for pool in threadpoolctl.threadpool_info()}
+
+    before = counts()
+    with using_threads(1), using_threads(None):
+        assert counts() == (1, {1})
+    assert counts() == before

@@ -14,7 +14,7 @@ from stillshape.graph_tools.checkpoint.bitmask import BitmaskTensor, find_bitmas
 from stillshape.graph_tools.checkpoint.safetensors_file import list_safetensors
 from stillshape.graph_tools.checkpoint.stored import StoredTensor
 from stillshape.graph_tools.checkpoint.torch_file import list_torch_tensors
-from stillshape.graph_tools.source import WEIGHT_FILES
+from stillshape.graph_tools.source import checkpoint_files
 from stillshape.patches.description import Part
 
 _BAND_ELEMENTS = 1 << 19
@@ -121,24 +121,13 @@ def _rows(part: Part) -> Array:
 
 
 def _list_tensors(folder: Path) -> dict[str, StoredTensor | BitmaskTensor]:
-    name = next((name for name in WEIGHT_FILES if (folder / name).exists()), None)
-    if name is None:
-        raise StillshapeError(f"{folder} has a config.json but no weights: expected one of {', '.join(WEIGHT_FILES)}.")
     tensors: dict[str, StoredTensor] = {}
-    for path in _shards(folder / name) if name.endswith(".json") else [folder / name]:
+    for path in checkpoint_files(folder):
         refuse_lfs_pointer(path)
         tensors |= list_safetensors(path) if path.suffix == ".safetensors" else list_torch_tensors(path)
+    if adapted := next((name for name in tensors if ".lora_" in name), None):
+        raise StillshapeError(
+            f"{folder} holds a LoRA adapter's weights ({adapted}), and adapters are not supported. "
+            "Merge the adapter into the model first."
+        )
     return {**tensors, **find_bitmask_tensors(tensors)}
-
-
-def _shards(index: Path) -> list[Path]:
-    weight_map = read_json(index).get("weight_map")
-    if not isinstance(weight_map, dict):
-        raise StillshapeError(f"{index} has no weight_map.")
-    names = sorted({str(name) for name in weight_map.values()})
-    for name in names:
-        if Path(name).name != name:
-            raise StillshapeError(f"{index} names the shard {name!r}, which is outside its folder.")
-        if not (index.parent / name).exists():
-            raise StillshapeError(f"The shard {name} is missing from {index.parent}. Download the model again.")
-    return [index.parent / name for name in names]

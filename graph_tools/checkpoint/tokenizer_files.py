@@ -9,9 +9,29 @@ from stillshape.errors import StillshapeError
 from stillshape.files import read_json, read_text, refuse_lfs_pointer, write_json
 from stillshape.folder import CHAT_TEMPLATE_FILE, TOKENIZER_CONFIG_FILE, TOKENIZER_FILE
 
-_SPECIAL_NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
-_BYTE_LEVEL_DEFAULTS = dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>")
+_CHAT_SETTINGS = ("sanitize_control_tokens", "chat_control_tokens")
+
+# transformers gives each tokenizer class these tokens unless the files name others.
+_GPT2_TOKENS = dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>")
+_CLASS_TOKENS = {
+    "GPT2Tokenizer": _GPT2_TOKENS,
+    "CodeGenTokenizer": _GPT2_TOKENS,
+    "GPTNeoXTokenizer": _GPT2_TOKENS | {"pad_token": "<|padding|>"},
+    "Qwen2Tokenizer": dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>"),
+    "LlamaTokenizer": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
+    "GemmaTokenizer": {f"{role}_token": f"<{role}>" for role in ("bos", "eos", "unk", "pad", "mask")},
+}
+_USUAL_CLASSES = {  # by model type, for files that name none
+    **dict.fromkeys(("codegen", "gpt2", "gptj", "opt", "phi"), "GPT2Tokenizer"),
+    **dict.fromkeys(("qwen2", "qwen3"), "Qwen2Tokenizer"),
+    "gpt_neox": "GPTNeoXTokenizer",
+}
+# For these, transformers follows tokenizer.json whatever class the files name.
+_TYPES_WITH_NO_CLASS = (
+    *("arctic", "ernie4_5", "gpt_bigcode", "granite", "internlm2", "internlm3", "jamba", "minicpm3", "ministral"),
+    *("mistral", "mixtral", "nemotron", "olmo2", "persimmon", "phi3", "phimoe", "stablelm"),
+)
 
 
 def write_tokenizer(source: Path, folder: Path) -> None:
@@ -20,12 +40,20 @@ def write_tokenizer(source: Path, folder: Path) -> None:
     tokenizer = _load(source, settings)
     if tokenizer is None:
         return
+    kind = _tokenizer_class(source, settings, tokenizer)
+    if kind == "LlamaTokenizer":
+        _use_llama_rules(tokenizer, settings)
+    for name, token in _CLASS_TOKENS.get(kind, {}).items():
+        if tokenizer.token_to_id(token) is not None:
+            settings.setdefault(name, token)
     _add_declared_tokens(tokenizer, source, settings)
     tokenizer.no_truncation()
     tokenizer.no_padding()
     (folder / TOKENIZER_FILE).write_text(tokenizer.to_str(), encoding="utf-8")
-    special = {name: _content(settings[name]) for name in _SPECIAL_NAMES if settings.get(name)}
-    write_json(folder / TOKENIZER_CONFIG_FILE, {"tokenizer_class": "PreTrainedTokenizerFast", **special})
+    kept: dict[str, Any] = {name: settings[name] for name in _CHAT_SETTINGS if settings.get(name) is not None}
+    for name, token in _named_tokens(settings).items():
+        (kept if name.endswith("_token") else kept.setdefault("extra_special_tokens", {}))[name] = token
+    write_json(folder / TOKENIZER_CONFIG_FILE, {"tokenizer_class": "PreTrainedTokenizerFast", **kept})
     if template := _read_chat_template(source, settings):
         (folder / CHAT_TEMPLATE_FILE).write_text(template, encoding="utf-8")
 
@@ -68,11 +96,30 @@ def _load(source: Path, settings: dict[str, Any]) -> Tokenizer | None:
         raise
     except Exception as error:  # tokenizers raises plain Exception
         raise StillshapeError(f"The tokenizer in {source} is truncated or damaged: {error}.") from None
-    if isinstance(tokenizer.decoder, decoders.ByteLevel):
-        for name, token in _BYTE_LEVEL_DEFAULTS.items():
-            if tokenizer.token_to_id(token) is not None:
-                settings.setdefault(name, token)
     return tokenizer
+
+
+def _tokenizer_class(source: Path, settings: dict[str, Any], tokenizer: Tokenizer) -> str:
+    """The class that transformers would load, or "" where it would follow tokenizer.json alone."""
+    config = read_json(source / "config.json", optional=True)
+    model_type, is_whole = str(config.get("model_type")), (source / "tokenizer.json").exists()
+    named = settings.get("tokenizer_class") or config.get("tokenizer_class")
+    kind = str(named or _USUAL_CLASSES.get(model_type, "" if is_whole else "GPT2Tokenizer")).removesuffix("Fast")
+    is_sentencepiece = isinstance(tokenizer.model, models.BPE) and "ByteLevel" not in str(tokenizer.pre_tokenizer)
+    if (kind == "LlamaTokenizer" and not is_sentencepiece) or (model_type in _TYPES_WITH_NO_CLASS and is_whole):
+        return ""
+    return kind
+
+
+def _use_llama_rules(tokenizer: Tokenizer, settings: dict[str, Any]) -> None:
+    """The class takes only the vocabulary from tokenizer.json. Its settings say where a space is added."""
+    adds_space = settings.get("add_prefix_space") is not False
+    after_special_tokens_too = bool(settings.get("legacy"))
+    scheme = "never" if not adds_space else "always" if after_special_tokens_too else "first"
+    tokenizer.normalizer = None
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)] if adds_space else steps)
 
 
 def _build_byte_level(vocabulary: Path, merges: Path, settings: dict[str, Any]) -> Tokenizer:
@@ -86,7 +133,7 @@ def _build_byte_level(vocabulary: Path, merges: Path, settings: dict[str, Any]) 
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(settings.get("add_prefix_space")))
     tokenizer.decoder = decoders.ByteLevel()
     if settings.get("add_bos_token"):
-        first = _content(settings.get("bos_token") or _BYTE_LEVEL_DEFAULTS["bos_token"])
+        first = _content(settings.get("bos_token") or _GPT2_TOKENS["bos_token"])
         tokenizer.post_processor = processors.TemplateProcessing(
             single=[first, "$A"], special_tokens=[(first, tokenizer.token_to_id(first))]
         )
@@ -107,10 +154,17 @@ def _add_declared_tokens(tokenizer: Tokenizer, source: Path, settings: dict[str,
             if tokenizer.token_to_id(token["content"]) != index:
                 raise StillshapeError(f"The tokenizer files in {source} disagree on the id of {token['content']!r}.")
     extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
-    named = [*(settings.get(name) for name in _SPECIAL_NAMES), *(extra.values() if isinstance(extra, dict) else extra)]
-    contents = [_content(token) for token in named if token]
+    contents = [*_named_tokens(settings).values(), *map(_content, [] if isinstance(extra, dict) else extra)]
     missing = [text for text in contents if text not in known and tokenizer.token_to_id(text) is not None]
     tokenizer.add_special_tokens(missing)
+
+
+def _named_tokens(settings: dict[str, Any]) -> dict[str, str]:
+    """`bos_token` and its kind, with the model's own, such as `image_token`. A chat template has each as a variable."""
+    named = {name: token for name, token in settings.items() if name.endswith("_token")}
+    for field in "model_specific_special_tokens", "extra_special_tokens":
+        named |= settings[field] if isinstance(settings.get(field), dict) else {}
+    return {name: _content(token) for name, token in named.items() if token and isinstance(token, str | dict)}
 
 
 def _content(token: Any) -> str:

@@ -17,6 +17,18 @@ def coremltools(submodule: str = "") -> Any:
     return importlib.import_module(f"coremltools.{submodule}" if submodule else "coremltools")
 
 
+def require_native_parts() -> None:
+    """pip falls back on a source package without them where coremltools has no wheel, and that still imports."""
+    for name in "libmilstoragepython", "libmodelpackage":
+        try:
+            coremltools(name)
+        except ImportError as error:
+            raise StillshapeError(
+                f"This coremltools lacks its native part ({error}), so it cannot write a package. Its wheels have "
+                "that part only for some systems and versions of Python: use one of those, on macOS or x86-64 Linux."
+            ) from None
+
+
 def _import_alone() -> None:
     hidden = [] if "torch" in sys.modules else [name for name in _FRAMEWORKS if name not in sys.modules]
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]  # None makes an import fail

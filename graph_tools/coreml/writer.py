@@ -10,7 +10,7 @@ from stillshape.errors import StillshapeError
 from stillshape.graph_tools.checkpoint.reader import Checkpoint
 from stillshape.graph_tools.coreml.calibration import measure_ranges
 from stillshape.graph_tools.coreml.layout import PACKAGE, SOURCE_KEY, SPEC_FILE, WEIGHTS_FILE
-from stillshape.graph_tools.coreml.library import coremltools
+from stillshape.graph_tools.coreml.library import coremltools, require_native_parts
 from stillshape.graph_tools.coreml.program import build_program
 from stillshape.graph_tools.coreml.weights import Weights
 
@@ -22,7 +22,7 @@ _CONFIG_FILES = ("config.json", "generation_config.json")
 
 
 def write(checkpoint: Checkpoint, folder: Path, precision: str, sequence_length: int | None) -> dict[str, Any]:
-    coremltools()  # a missing extra is reported before any work
+    require_native_parts()  # a missing extra is reported before any work
     length = sequence_length or min(checkpoint.architecture.max_positions, _DEFAULT_LENGTH)
     ranges = measure_ranges(checkpoint, folder)
     program, widened = build_program(Weights(checkpoint, precision, ranges), ranges, length, min(_CHUNK, length))
@@ -52,7 +52,11 @@ def save_package(program: Any, folder: Path, metadata: dict[str, str]) -> None:
         (empty := folder / "empty").mkdir()
         tools.utils.save_spec(spec, str(folder / PACKAGE), weights_dir=str(empty))
     except RuntimeError as error:  # from its native code
-        raise StillshapeError(f"Cannot write the Core ML package: {error}. Is the disk full?") from error
+        raise StillshapeError(f"Cannot write the Core ML package: {error}.{_disk_note(folder)}") from error
     empty.rmdir()
     weights.replace((folder / WEIGHTS_FILE).parent)
     shutil.copymode(folder / WEIGHTS_FILE, folder / SPEC_FILE)  # it began as a temporary file, private to its owner
+
+
+def _disk_note(folder: Path) -> str:
+    return " The disk is full." if shutil.disk_usage(folder).free < 1 << 20 else ""

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from stillshape.errors import StillshapeError
-from stillshape.folder import MANIFEST_FILE, ModelFolder
+from stillshape.folder import FUSED_GRAPH_FILE, MANIFEST_FILE, ModelFolder
 from stillshape.patches.description import Architecture
 
 # Raise the version, here and in kernels/operators/register.c, whenever an operator or the graph's inputs change.
 OPERATOR_DOMAIN = "ai.stillshape.v1"
-GRAPH_FILE = "model.onnx"
+GRAPH_FILE = FUSED_GRAPH_FILE
 WEIGHTS_FILE = "weights.bin"
 VECTOR = "vector"  # the encoding of a plain list of float32
 CACHE_PAGE = 16  # positions

@@ -9,22 +9,28 @@ from pathlib import Path
 
 from stillshape.console import notice
 from stillshape.errors import StillshapeError, install_hint
-from stillshape.graph_tools.exporting import missing_patch
+from stillshape.graph_tools.exporting import no_kernels_for
+from stillshape.resources import usable_cores
+
+
+def require_optimum(checkpoint: Path) -> list[str]:
+    """The command that runs it."""
+    if (command := _find_optimum()) is None:
+        raise StillshapeError(
+            f"{no_kernels_for(checkpoint)} Others run through optimum, which is not installed. "
+            f"{install_hint('optimum')}, or put the optimum-cli of another environment on the PATH."
+        )
+    return command
 
 
 def export_with_optimum(checkpoint: Path, out: Path) -> None:
-    command = _find_optimum()
-    if command is None:
-        raise StillshapeError(
-            f"{missing_patch(checkpoint)} Others run through optimum, which is not installed. "
-            f"{install_hint('optimum')}, or put the optimum-cli of another environment on the PATH."
-        )
-    notice("this architecture has no patch, so optimum is exporting it; that can take minutes")
+    command = require_optimum(checkpoint)
+    notice("Stillshape's kernels do not run this architecture, so optimum is exporting it; that can take minutes")
     arguments = ["export", "onnx", "--model", str(checkpoint), "--task", "text-generation-with-past", str(out)]
     offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}  # the checkpoint is here already
     done = subprocess.run(
         [*command, *arguments],
-        env=os.environ | offline,
+        env=os.environ | offline | {"OMP_NUM_THREADS": str(usable_cores())},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

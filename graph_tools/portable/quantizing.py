@@ -6,7 +6,7 @@ from pathlib import Path
 
 from stillshape.console import notice
 from stillshape.errors import StillshapeError
-from stillshape.folder import CHAT_TEMPLATE_FILE, TOKENIZER_CONFIG_FILE, TOKENIZER_FILE, ModelFolder, write_manifest
+from stillshape.folder import TOKENIZER_FILES, ModelFolder, write_manifest
 from stillshape.graph_tools.passes.int8_weights import store_weights_as_int8
 from stillshape.graph_tools.passes.kernel_weights import move_weights_to_kernels
 from stillshape.graph_tools.portable.layout import DECODE_FILE, PREFILL_FILE, PortableGraph
@@ -23,7 +23,7 @@ def write_quantized(source: ModelFolder, folder: Path, precision: str, *, on_ker
         raise StillshapeError(f"{source.manifest.source} has no weight that can be stored as {precision}: {change}.")
     notice(str(change))
     save(graph, weights, lengths)
-    for name in TOKENIZER_FILE, TOKENIZER_CONFIG_FILE, CHAT_TEMPLATE_FILE:
+    for name in TOKENIZER_FILES:
         if (source.path / name).exists():
             shutil.copyfile(source.path / name, folder / name)
     write_manifest(folder, dataclasses.replace(source.manifest, precision=precision))

@@ -33,8 +33,14 @@ from stillshape.graph_tools.portable.saving import WeightsFile, save
 from stillshape.graph_tools.portable.self_check import Mismatch, Original, SelfCheck
 from stillshape.graph_tools.source import ModelPath, find_source
 from stillshape.publishing import publish
+from stillshape.resources import using_threads
 
 Report = Callable[[str], None]
+
+_SHARED_SCALES = (
+    "it is dynamically quantized, with one scale for all the tokens of a step, so they and the padding would change "
+    "each other's results. The float export with precision int8 has no such limit"
+)
 
 PASSES: list[Callable[[gs.Graph], Change]] = [
     drop_cache_branch,
@@ -45,13 +51,20 @@ PASSES: list[Callable[[gs.Graph], Change]] = [
 
 
 def rewrite(
-    model: ModelPath, out: ModelPath, sequence_length: int, *, chunk_length: int | None = None, batch_size: int = 1
+    model: ModelPath,
+    out: ModelPath,
+    sequence_length: int,
+    *,
+    chunk_length: int | None = None,
+    batch_size: int = 1,
+    num_threads: int | None = None,
 ) -> Path:
     """Make the ONNX decoder in the folder or hub repository `model` static and padding-aware, in the folder `out`.
 
     What each pass changed goes to standard error. Nothing is written unless the result computes what the original does.
     """
-    return rewrite_reporting(model, out, sequence_length, chunk_length, batch_size, notice)
+    with using_threads(num_threads):
+        return rewrite_reporting(model, out, sequence_length, chunk_length, batch_size, notice)
 
 
 def rewrite_reporting(
@@ -95,7 +108,8 @@ def write_rewritten(
 
     written = PortableGraph(folder / DECODE_FILE)
     check = SelfCheck(original, written)
-    lengths = _prove(check, lengths, chunk_length is not None, export.graph.name, report)
+    shares_scales = any(node.op.startswith("DynamicQuantize") for node in graph.nodes)
+    lengths = _prove(check, lengths, chunk_length is not None, export.graph.name, shares_scales)
     (folder / PREFILL_FILE).write_bytes(written.bind(lengths))
     report(
         f"self-check: chunks of {lengths.tokens} and decode steps match the original under padding, "
@@ -131,7 +145,7 @@ def precision_of(graph: gs.Graph) -> str:
     return str(np.dtype(read_interface(graph).past[0].dtype))
 
 
-def _prove(check: SelfCheck, lengths: Lengths, chunk_was_chosen: bool, name: str, report: Report) -> Lengths:
+def _prove(check: SelfCheck, lengths: Lengths, chunk_was_chosen: bool, name: str, shares_scales: bool) -> Lengths:
     """Check one thing more at a time, so that a refusal names what fails. Returns the lengths that hold."""
     remedy = ""
     try:
@@ -143,11 +157,13 @@ def _prove(check: SelfCheck, lengths: Lengths, chunk_was_chosen: bool, name: str
         except Mismatch:
             if chunk_was_chosen:
                 raise
-            report("self-check: this graph was traced for one token at a time, so prompts will be read that way")
+            cause = _SHARED_SCALES if shares_scales else "it was traced for one token at a time"
+            notice(f"{name} will read prompts a token at a time, which is slow: {cause}")
             lengths = dataclasses.replace(lengths, tokens=1)
         remedy = " It is right for one sequence at a time: use a batch size of 1."
         if lengths.batch > 1:
             check.compare(lengths)
     except Mismatch as mismatch:
-        raise StillshapeError(f"The self-check refused {name}. Made static, {mismatch}{remedy}") from None
+        cause = f"Made static, {mismatch}" if not (remedy and shares_scales) else f"The cause: {_SHARED_SCALES}."
+        raise StillshapeError(f"The self-check refused {name}. {cause}{remedy}") from None
     return lengths

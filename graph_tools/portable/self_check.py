@@ -23,7 +23,7 @@ from stillshape.graph_tools.portable.layout import (
 )
 from stillshape.graph_tools.portable.session import CPU_PROVIDER, SessionRuntime, explained, quiet_options
 from stillshape.graph_tools.portable.stepping import Step, copy_rows
-from stillshape.resources import usable_memory
+from stillshape.resources import usable_cores, usable_memory
 
 # Of a row's largest magnitude. Sums taken in another order stay well below; a position that is off by one, well above.
 _TOLERANCES = {"float32": 1e-3, "float16": 2e-2}
@@ -56,19 +56,27 @@ class Original:
         self.vocabulary = len(self.logits[0])
 
     def extend(self, length: int) -> None:
-        """Run on until `length` tokens have been seen."""
-        for position in range(len(self.token_ids), length):
-            token = int(self._random.integers(len(self.logits[0]))) if self.logits else 1
-            given = {INPUT_IDS: [[token]], ATTENTION_MASK: [[1] * (position + 1)], POSITION_IDS: [[position]]}
-            values: dict[str, Any] = {**given, SWITCH: [True], **self.cache}
+        """Run on random tokens, and keep their logits, until `length` tokens have been seen."""
+        while len(self.token_ids) < length:
+            self.logits.append(self.read(int(self._random.integers(len(self.logits[0]))) if self.logits else 1))
+
+    def read(self, token_id: int) -> Array:
+        """The logits after one more token."""
+        position = len(self.token_ids)
+        given = {INPUT_IDS: [[token_id]], ATTENTION_MASK: [[1] * (position + 1)], POSITION_IDS: [[position]]}
+        values: dict[str, Any] = {**given, SWITCH: [True], **self.cache}
+        with explained(self._name):
             feeds = {name: np.asarray(values[name], dtype) for name, dtype in self._types.items()}
-            with explained(self._name):
-                logits, *cache = self._session.run([LOGITS, *map(present_name, self.cache)], feeds)
-            if not np.isfinite(logits).all():
-                raise StillshapeError(f"{self._name} gives NaN or infinite logits as it is: the export is damaged.")
-            self.cache = dict(zip(self.cache, cache, strict=True))
-            self.token_ids.append(token)
-            self.logits.append(logits[0, -1])
+            logits, *cache = self._session.run([LOGITS, *map(present_name, self.cache)], feeds)
+        if not np.isfinite(logits).all():
+            raise StillshapeError(f"{self._name} gives NaN or infinite logits as it is: the export is damaged.")
+        self.cache = dict(zip(self.cache, cache, strict=True))
+        self.token_ids.append(token_id)
+        return np.asarray(logits[0, -1])
+
+    def cut_back(self, length: int) -> None:
+        del self.token_ids[length:], self.logits[length:]
+        self.cache = {name: np.ascontiguousarray(rows[:, :, :length]) for name, rows in self.cache.items()}
 
 
 class SelfCheck:
@@ -141,6 +149,7 @@ class SelfCheck:
 def _frugal_options() -> Any:
     """Run the graph as written, with weights mapped from disk and never copied."""
     options = quiet_options()
+    options.intra_op_num_threads = usable_cores()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_session_config_entry("session.disable_prepacking", "1")
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")

@@ -70,7 +70,7 @@ static void warm(const void *memory, size_t task, size_t piece) {
 static void plan(Call *call, const void *memory) {
   const Settings *settings = memory;
   const size_t depth = settings->inputs, width = settings->outputs;
-  const Tensor x = shaped_input(call, X);
+  const Tensor x = rows_input(call, X); /* none, for an expert that no token is routed to */
   require(call, x.width == depth, "input x is %zu wide, not %zu", x.width, depth);
   Job job = {call->kernels, {.inputs = depth, .outputs = width, .x = x.data, .activation = settings->activation}, false};
   Linear *linear = &job.linear;

@@ -54,16 +54,21 @@ static const Tensor *input(Call *call, size_t index) {
   return NULL;
 }
 
-Tensor shaped_input(Call *call, size_t index) {
+static Tensor checked_shape(Call *call, size_t index, bool may_have_no_rows) {
   const char *name = call->definition->inputs[index].name;
   const Tensor *tensor = input(call, index);
   require(call, tensor && tensor->rank, "input %s has no dimensions", name);
   for (size_t axis = 0; !call->fault && axis < tensor->rank; axis++) {
     const int64_t size = tensor->shape[axis];
-    require(call, size >= 1 && size <= MAX_SIZE, "input %s has a dimension of %lld", name, (long long)size);
+    const int64_t least = may_have_no_rows && axis + 1 < tensor->rank ? 0 : 1;
+    require(call, size >= least && size <= MAX_SIZE, "input %s has a dimension of %lld", name, (long long)size);
   }
   return call->fault ? (Tensor){.rank = 1, .rows = 1, .width = 1} : *tensor;
 }
+
+Tensor shaped_input(Call *call, size_t index) { return checked_shape(call, index, false); }
+
+Tensor rows_input(Call *call, size_t index) { return checked_shape(call, index, true); }
 
 const void *sized_input(Call *call, size_t index, size_t count) {
   const Tensor *tensor = input(call, index);

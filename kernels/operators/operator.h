@@ -82,6 +82,7 @@ Norm norm_attributes(Call *);
 Tensor *constant_operands(Call *, size_t output_count);
 
 Tensor shaped_input(Call *, size_t index);
+Tensor rows_input(Call *, size_t index); /* the same, but it may have no rows */
 /* An input that must have `count` elements, whatever its shape. NULL if it is optional and absent. */
 const void *sized_input(Call *, size_t index, size_t count);
 /* How many of `rows` rows are in use, by the optional input at `index`. The others are neither read nor written. */

@@ -1,12 +1,13 @@
 """From the `draft_model` argument to a proposer."""
 
 from stillshape.errors import StillshapeError
-from stillshape.folder import ModelFolder, folder_bytes
+from stillshape.folder import ModelFolder
 from stillshape.graph_tools.source import ModelPath
 from stillshape.pipelines.drafts.draft_model import DraftModel
 from stillshape.pipelines.drafts.proposer import Proposer
 from stillshape.pipelines.engines import DEFAULT_ENGINE, open_engine
 from stillshape.pipelines.engines.protocol import Capacity, EngineSettings
+from stillshape.pipelines.held_folder import HeldFolder
 from stillshape.pipelines.loading import find_folder
 from stillshape.pipelines.tokenizer import Tokenizer
 
@@ -45,15 +46,17 @@ def check_draft(draft: ModelFolder, folder: ModelFolder, tokenizer: Tokenizer) -
     )
 
 
-def open_proposer(draft: ModelFolder, folder: ModelFolder, threads: int, capacity: Capacity) -> Proposer:
+def open_proposer(draft: HeldFolder, main: HeldFolder, threads: int, capacity: Capacity) -> Proposer:
     """`capacity` is the main model's. A draft with a shorter limit stops guessing there."""
-    length = min(capacity.sequence_length, draft.manifest.max_positions)
-    taken = folder_bytes(folder.path) + capacity.cache_bytes
+    manifest = draft.folder.manifest
+    length = min(capacity.sequence_length, manifest.max_positions)
+    taken = main.bytes + capacity.cache_bytes
     settings = EngineSettings(
         length, threads, capacity.slots, spin_microseconds=_DRAFT_SPIN_MICROSECONDS, memory_taken=taken
     )
     try:
-        engine = open_engine(DEFAULT_ENGINE, draft, settings)
+        with draft.opened() as folder:
+            engine = open_engine(DEFAULT_ENGINE, folder, settings)
     except StillshapeError as error:
         raise StillshapeError(f"The draft model cannot be used. {error}") from None
-    return Proposer(DraftModel(engine, draft.manifest.vocabulary, folder.manifest.vocabulary))
+    return Proposer(DraftModel(engine, manifest.vocabulary, main.folder.manifest.vocabulary))

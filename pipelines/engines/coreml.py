@@ -16,7 +16,7 @@ from stillshape.folder import ModelFolder
 from stillshape.graph_tools.coreml.layout import DECODE, PREFILL, SPEC_FILE, WEIGHTS_FILE
 from stillshape.graph_tools.coreml.library import coremltools
 from stillshape.graph_tools.coreml.package import Package
-from stillshape.graph_tools.source import file_digest
+from stillshape.identity import file_digest
 from stillshape.pipelines.engines.coreml_steps import CoreMLEngine, plan_capacity
 from stillshape.pipelines.engines.protocol import Engine, EngineSettings
 

@@ -15,6 +15,7 @@ from stillshape.errors import StillshapeError
 from stillshape.pipelines.engines.deepsparse_install import OFFLINE
 
 _WORKER = Path(__file__).with_name("deepsparse_worker.py")
+_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT, signal.SIGTRAP)
 
 
 class WorkerProcess:
@@ -56,14 +57,16 @@ class WorkerProcess:
             if error:
                 raise StillshapeError(f"DeepSparse failed to {method} this graph: {error}")
             return result
-        raise StillshapeError(
-            f"The DeepSparse worker {self._fate()} when asked to {method} the graph.{self._last_words()} "
-            'Open the pipeline again, or use engine_type="onnxruntime".'
-        )
+        raise StillshapeError(self._fate(method))
 
-    def _fate(self) -> str:
-        status = self._process.wait()
-        return f"was killed ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
+    def _fate(self, method: str) -> str:
+        status, when = self._process.wait(), f"when asked to {method} the graph.{self._last_words()}"
+        if status < 0 and -status not in _CRASHES:
+            advice = 'Open the pipeline again, or use engine_type="onnxruntime".'
+            return f"The DeepSparse worker was killed ({signal.strsignal(-status)}) {when} {advice}"
+        how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+        advice = 'It is likely to do so again on this graph and processor: use engine_type="onnxruntime".'
+        return f"The DeepSparse engine crashed ({how}) {when} {advice}"
 
     def _last_words(self) -> str:
         lines = os.pread(self._log.fileno(), 1 << 20, 0).decode(errors="replace").splitlines()

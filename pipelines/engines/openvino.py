@@ -16,7 +16,7 @@ from stillshape.errors import StillshapeError, check_choice, install_hint
 from stillshape.folder import ModelFolder
 from stillshape.graph_tools.portable.layout import Lengths, PortableGraph
 from stillshape.graph_tools.portable.stepping import Binding
-from stillshape.graph_tools.source import file_digest
+from stillshape.identity import file_digest
 from stillshape.pipelines.engines.portable import PortableEngine
 from stillshape.pipelines.engines.protocol import Engine, EngineSettings
 

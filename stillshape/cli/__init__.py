@@ -27,7 +27,13 @@ def _root(
 
 
 def build_app() -> typer.Typer:
-    app = typer.Typer(callback=_root, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    app = typer.Typer(
+        callback=_root,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
     for name in _COMMANDS:
         command = getattr(importlib.import_module(f"{__name__}.{name}"), name)
         if isinstance(command, typer.Typer):
@@ -47,6 +53,7 @@ def main() -> None:
             sys.stdout.flush()
     except StillshapeError as error:
         sys.exit(f"error: {error}")
-    except BrokenPipeError:
+    except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains again as it exits
-        sys.exit(1)
+        subject = error.filename or "Cannot write the output"
+        sys.exit(1 if isinstance(error, BrokenPipeError) else f"error: {subject}: {error.strerror or error}.")

@@ -8,26 +8,31 @@ from pathlib import Path
 
 from stillshape.console import notice, track
 from stillshape.errors import StillshapeError
-from stillshape.pipelines.batch_files import answer_lines, fingerprints, read_lines
+from stillshape.pipelines.batch_files import answer_lines, fingerprints, fingerprints_by_name
+from stillshape.pipelines.batch_lines import read_lines
 from stillshape.pipelines.batch_results import open_results
 from stillshape.pipelines.loaded_model import LoadedModel
 
 _SECONDS_BETWEEN_NOTICES = 10  # in a log, where there is no progress bar
 
 
-def run_batch(source: Path, target: Path, load: Callable[[], LoadedModel]) -> None:
+def run_batch(source: Path, target: Path, load: Callable[[], LoadedModel], as_chat: bool) -> None:
     lines = read_lines(source)
     if target.exists() and target.samefile(source):
         raise StillshapeError("--input and --output are the same file.")
-    with open_results(target) as results, contextlib.closing((model := load()).loop):
-        done = results.resume(fingerprints(model, lines))
+    with open_results(target) as results, contextlib.closing(load()) as model:
+        done = results.resume(
+            fingerprints(model, lines, as_chat), {} if as_chat else fingerprints_by_name(model, lines)
+        )
         if done:
             notice(f"resuming: {len(done)} of {len(lines)} lines are done")
+        if results.matched_by_name:
+            notice(f"{target} records its model by name only. If that name meant other weights, give a new file")
         left = [line for line in lines if line.number not in done]
         failed = tokens = 0
         began = noticed = time.perf_counter()
         counts = track(range(len(done) + 1, len(lines) + 1), "Generating")
-        for count, record in zip(counts, answer_lines(model, left), strict=True):
+        for count, record in zip(counts, answer_lines(model, left, as_chat), strict=True):
             results.add(record)
             if "error" in record:
                 failed += 1

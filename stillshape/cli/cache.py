@@ -1,7 +1,11 @@
+from pathlib import Path
+from typing import Annotated
+
 import typer
 
 from stillshape import cache as store
 from stillshape.console import format_bytes
+from stillshape.errors import StillshapeError
 from stillshape.folder import folder_bytes
 
 cache = typer.Typer(help="List the converted models that are kept, or clear them.")
@@ -18,8 +22,22 @@ def show(context: typer.Context) -> None:
 
 
 @cache.command()
-def clear() -> None:
-    """Remove every converted model. Each is converted again when it is next used."""
-    size = sum(folder_bytes(entry) for entry in store.entries())
-    store.clear()
+def clear(
+    model: Annotated[
+        str | None, typer.Argument(metavar="[MODEL]", help="A hub id, a source folder or a listed name. Default: all.")
+    ] = None,
+) -> None:
+    """Remove one model's conversions, or every model's. Each is converted again when it is next used."""
+    if model is None:
+        entries = store.entries()
+    else:
+        path = Path(model).expanduser()
+        entries = store.entries_of(path.resolve().name if model and path.is_dir() else model.partition("@")[0])
+        if not entries:
+            raise StillshapeError(f"The cache holds nothing of {model!r}. `stillshape cache` lists what it holds.")
+    size = sum(map(folder_bytes, entries))
+    if model is None:
+        store.clear()
+    else:
+        store.remove(entries)
     print(f"Removed {format_bytes(size)} from {store.cache_root()}")

@@ -1,7 +1,8 @@
 import contextlib
+import re
 import sys
 from collections.abc import Iterator
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
@@ -12,6 +13,15 @@ from stillshape.console import notice
 from stillshape.errors import StillshapeError
 from stillshape.files import decode_text
 from stillshape.pipelines.engines import DEFAULT_ENGINE
+
+if TYPE_CHECKING:
+    from stillshape.pipelines.text_generation import TextGenerationPipeline
+
+Message = dict[str, str]
+
+_HELP = "/reset starts again, Ctrl-C stops an answer, /help shows this, and /exit or Ctrl-D leaves."
+_COMMAND = re.compile(r"/[a-z]+|/\?")  # alone on its line. Any other line is a message
+_ROOM_FOR_AN_ANSWER = 256
 
 
 def chat(
@@ -47,31 +57,56 @@ def chat(
         **options,
     ) as pipe:
         pipe.tokenizer.encode_chat([*opening, {"role": "user", "content": "Hi"}])  # no template is refused at once
-        history = opening
+        turns: list[Message] = []
         for line in _typed_lines() if interactive else _piped_lines():
-            if line.strip() == "/exit":
+            if (command := line.strip()) in ("/exit", "/quit"):
                 break
-            if line.strip() == "/reset":
-                history = opening
-            elif line.strip():
-                asked = [*history, {"role": "user", "content": line}]
+            if command == "/reset":
+                turns = []
+            elif _COMMAND.fullmatch(command):
+                notice(_HELP if command in ("/help", "/?") else f"{command} is not a command. {_HELP}")
+            elif command:
                 try:
-                    generation = print_stream(pipe.stream(asked))
+                    asked = _with_room(pipe, opening, [*turns, {"role": "user", "content": line}], max_new_tokens)
+                    generation = print_stream(pipe.stream([*opening, *asked]), "The next message will make room")
                 except (StillshapeError, KeyboardInterrupt) as error:
                     if not interactive:
                         raise
                     print()
-                    notice(f"{str(error) or 'Interrupted.'} That message is dropped; /reset starts again.")
+                    notice(f"{str(error) or 'Interrupted.'} That message is dropped.")
                     continue
-                history = [*asked, {"role": "assistant", "content": generation.text}]
+                turns = [*asked, {"role": "assistant", "content": generation.text}]
                 if stats:
                     notice(describe_speed(generation))
+
+
+def _with_room(
+    pipe: "TextGenerationPipeline", opening: list[Message], turns: list[Message], max_new_tokens: int | None
+) -> list[Message]:
+    """When an answer would not fit, the oldest exchanges go, until half of the sequence is free.
+
+    Freeing so much at once lets the next few messages reuse the cache.
+    """
+    length = pipe.sequence_length
+
+    def room_from(first: int) -> int:
+        return length - len(pipe.tokenizer.encode_chat([*opening, *turns[first:]]))
+
+    last = len(turns) - 1
+    if not last or room_from(0) >= min(max_new_tokens or _ROOM_FOR_AN_ANSWER, length // 4) or room_from(last) < 1:
+        return turns
+    first = next((first for first in range(2, last, 2) if room_from(first) >= length // 2), last)
+    notice(
+        f"the conversation has outgrown {length} tokens, so the model no longer sees its first {first} messages. "
+        "--sequence-length sets that size."
+    )
+    return turns[first:]
 
 
 def _typed_lines() -> Iterator[str]:
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  (gives `input` editing and history)
-    notice("/reset starts again, Ctrl-C stops an answer, and Ctrl-D leaves.")
+    notice(_HELP)
     with contextlib.suppress(EOFError):
         while True:
             yield input("> ")

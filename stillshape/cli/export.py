@@ -24,6 +24,7 @@ def export(
     bits: Annotated[
         float | None, Option("--bits", help="Calibrated int4's size in bits a weight. Default: about 5.")
     ] = None,
+    threads: arguments.Threads = None,
 ) -> None:
     """Convert a checkpoint into a model folder."""
     folder = stillshape.export(
@@ -35,5 +36,6 @@ def export(
         sparsity=sparsity,
         calibration=calibration,
         bits=bits,
+        num_threads=threads,
     )
     print(f"Wrote {folder} ({format_bytes(folder_bytes(folder))})")

@@ -22,6 +22,7 @@ def generate(
     model: arguments.Model,
     prompt: Annotated[str | None, Argument(help="The text to continue. Omit it, or give -, to read stdin.")] = None,
     prompt_file: Annotated[Path | None, Option("--prompt-file", help="Read the prompt from this file.")] = None,
+    as_chat: Annotated[bool, Option("--chat", help="Answer the prompt as a user's message to a chat model.")] = False,
     source: Annotated[Path | None, Option("--input", help="Run each prompt of this JSON Lines file.")] = None,
     target: Annotated[Path | None, Option("--output", help="Write --input's results here, or resume them.")] = None,
     max_new_tokens: arguments.MaxNewTokens = None,
@@ -53,8 +54,9 @@ def generate(
         load = functools.partial(
             LoadedModel, model, engine, sequence_length, precision, threads, slots, None, options, draft_model
         )
-        return run_batch(source.expanduser(), target.expanduser(), load)
+        return run_batch(source.expanduser(), target.expanduser(), load, as_chat)
     text = _read_prompt(prompt, prompt_file)
+    given = [{"role": "user", "content": text}] if as_chat else text
     began = time.perf_counter()
     with stillshape.TextGenerationPipeline(
         model,
@@ -68,10 +70,14 @@ def generate(
     ) as pipe:
         load_seconds = time.perf_counter() - began
         if as_json:
-            generation = pipe(text).generations[0]
+            generation = pipe(given).generations[0]
             print(json.dumps({"prompt": text, **dataclasses.asdict(generation), "load_seconds": load_seconds}))
         else:
-            generation = print_stream(pipe.stream(text))
+            generation = print_stream(pipe.stream(given))
+    if generation.finish_reason == "stop" and len(generation.token_ids) == 1 and not generation.text and not stop:
+        is_chat_model = pipe.tokenizer.has_chat_template and not as_chat
+        advice = "This is a chat model: --chat asks it to answer" if is_chat_model else "Try an unfinished prompt"
+        notice(f"the model ended the text at once, with nothing added. {advice}.")
     if stats:
         notice(f"load {load_seconds:.2f} s, {describe_speed(generation)}")
 

@@ -1,9 +1,11 @@
 import json
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import stillshape
 from stillshape.cli import arguments
+from stillshape.cli.printing import refuse_damaged
 from stillshape.console import format_bytes
 
 
@@ -16,19 +18,23 @@ def inspect(
 ) -> None:
     """Show a model's inputs, outputs, size and memory needed; for an ONNX export, what to run next."""
     report = stillshape.inspect(model, precision=precision, sequence_length=sequence_length, slots=slots)
-    if as_json:
-        print(json.dumps(report, indent=2))
-        return
+    print(json.dumps(report, indent=2) if as_json else "\n".join(_lines(report)))
+    refuse_damaged(report.get("damaged_files"))
+
+
+def _lines(report: dict[str, Any]) -> Iterator[str]:
     for key, value in report.items():
         label = key.replace("_bytes", "").replace("_", " ")
         for line in _tensor_lines(value) if key in ("inputs", "outputs") else [_format(key, value)]:
-            print(f"{label:<20}{line}")
+            yield f"{label:<20}{line}"
             label = ""
 
 
 def _format(key: str, value: Any) -> str:
     if key == "sparsity" and isinstance(value, float):
         return f"{value:.1%} of the layers' weights are zero"
+    if key == "damaged_files" and value is None:
+        return "not known: this export has no checksums"
     if isinstance(value, dict):
         inner = "_bytes" if "_bytes" in key else ""
         return ", ".join(f"{name}: {_format(inner, entry)}" for name, entry in value.items())

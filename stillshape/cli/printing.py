@@ -3,17 +3,26 @@
 from collections.abc import Iterable
 
 from stillshape.console import notice
+from stillshape.errors import StillshapeError
 from stillshape.pipelines.results import Generation, Token
 
 
-def print_stream(tokens: Iterable[Token]) -> Generation:
+def print_stream(tokens: Iterable[Token], when_full: str = "--sequence-length sets its size") -> Generation:
     for token in tokens:
         print(token.text, end="", flush=True)
     print(flush=True)
     assert token.generation  # the last item of every stream has it
     if token.generation.finish_reason == "capacity":
-        notice("the text stops here because the sequence is full. Raise --sequence-length for more.")
+        notice(f"the text stops here because the sequence is full. {when_full}.")
     return token.generation
+
+
+def refuse_damaged(files: list[str] | None) -> None:
+    if files:
+        raise StillshapeError(
+            f"{' and '.join(files)} changed after the model was exported: its checksum does not match. "
+            "Copy or export the model again."
+        )
 
 
 def describe_speed(generation: Generation) -> str:

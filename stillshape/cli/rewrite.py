@@ -3,8 +3,10 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from stillshape.cli import arguments
 from stillshape.console import format_bytes
 from stillshape.folder import folder_bytes
+from stillshape.resources import using_threads
 
 
 def rewrite(
@@ -15,9 +17,11 @@ def rewrite(
         int | None, Option("--chunk-length", help="Prompt tokens a step. Default: up to 32.")
     ] = None,
     batch_size: Annotated[int, Option("--batch-size", help="Sequences a step.")] = 1,
+    threads: arguments.Threads = None,
 ) -> None:
     """Make an ONNX decoder static and padding-aware, and check the result against the original."""
     from stillshape.graph_tools.portable.rewriting import rewrite_reporting
 
-    folder = rewrite_reporting(model, out, sequence_length, chunk_length, batch_size, print)
+    with using_threads(threads):
+        folder = rewrite_reporting(model, out, sequence_length, chunk_length, batch_size, print)
     print(f"Wrote {folder} ({format_bytes(folder_bytes(folder))})")

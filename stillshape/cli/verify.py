@@ -6,6 +6,7 @@ from typer import Option
 
 import stillshape
 from stillshape.cli import arguments
+from stillshape.cli.printing import refuse_damaged
 from stillshape.console import format_bytes
 from stillshape.errors import StillshapeError
 from stillshape.pipelines.engines import DEFAULT_ENGINE
@@ -13,7 +14,9 @@ from stillshape.pipelines.engines import DEFAULT_ENGINE
 
 def verify(
     model: arguments.Model,
-    reference: Annotated[str, Option("--reference", help="The model to trust. A checkpoint is run in float32.")],
+    reference: Annotated[
+        str | None, Option("--reference", help="The model to trust. A checkpoint is run in float32.")
+    ] = None,
     text: Annotated[Path | None, Option("--text", help="Also measure perplexity and KL on this file.")] = None,
     max_kl: Annotated[
         float | None, Option("--max-kl", help="Fail past this KL. Default: 0.7 for a text or a pruned model.")
@@ -22,9 +25,10 @@ def verify(
     reference_engine: Annotated[str, Option("--reference-engine", help="What runs the reference.")] = DEFAULT_ENGINE,
     precision: arguments.Precision = None,
     sequence_length: arguments.SequenceLength = None,
+    threads: arguments.Threads = None,
     as_json: arguments.Json = False,
 ) -> None:
-    """Compare a model's logits and greedy text with a reference's. Fails if rounding cannot explain the difference."""
+    """Check a model's weights against their checksums, and its logits and greedy text against a reference's."""
     report = stillshape.verify(
         model,
         reference,
@@ -34,18 +38,23 @@ def verify(
         sequence_length=sequence_length,
         text=text,
         max_kl=max_kl,
+        num_threads=threads,
     )
     print(
         json.dumps(report, indent=2) if as_json else "\n".join(f"{label:<12}{line}" for label, line in _lines(report))
     )
-    if report["max_kl"] is not None and report["kl"] > report["max_kl"]:
+    refuse_damaged(report["damaged_files"])
+    if reference is not None and report["max_kl"] is not None and report["kl"] > report["max_kl"]:
         raise StillshapeError(f"The model's KL of {report['kl']:.3g} is past the limit of {report['max_kl']:g}.")
     if not report["ok"]:
         raise StillshapeError("The model differs from the reference by more than its precision explains.")
 
 
 def _lines(report: dict[str, Any]) -> list[tuple[str, str]]:
-    lines = []
+    damaged = report["damaged_files"]
+    lines = [("checksums", "not recorded" if damaged is None else "MISMATCH" if damaged else "match")]
+    if "reference" not in report:
+        return lines
     for side in "model", "reference":
         run = report[side]
         lines.append((side, f"{run['source']}: {run['form']}, {run['precision']}, on {run['engine']}"))

@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import HTMLResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from stillshape.server.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from stillshape.server.bodies import ChatBody, CompletionBody
 from stillshape.server.errors import ApiError, json_response
 from stillshape.server.service import Service
 
@@ -51,16 +51,15 @@ def build_app(service: Service) -> ASGIApp:
 
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:
-        return json_response(await service.tokenize(TokenizeBody.parse(await request.body())))
+        return _Deferred(functools.partial(service.tokenize, await request.body()))
 
     @app.post("/detokenize")
     async def detokenize(request: Request) -> Response:
-        return json_response(await service.detokenize(DetokenizeBody.parse(await request.body())))
+        return _Deferred(functools.partial(service.detokenize, await request.body()))
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
-        if not service.worker.alive:
-            raise ApiError(503, "The generation thread has stopped.")
+        service.check_health()
         return json_response({"status": "ok"})
 
     @app.api_route("/ready", methods=["GET", "HEAD"])

@@ -13,12 +13,26 @@ _NO_TOOLS = "Tool calls are not supported. For JSON in a fixed shape, use respon
 _TEXT_ONLY = "This server reads and writes text only."
 
 
-def _listed(value: object) -> object:
-    return [value] if isinstance(value, str) else value
+def _stop_strings(value: object) -> object:
+    """Clients send an empty string for a field that was left blank."""
+    strings = [value] if isinstance(value, str) else value
+    return [text for text in strings if text != ""] if isinstance(strings, list) else strings
+
+
+def _whole_as_integer(value: object) -> object:
+    """JSON has one kind of number, so 64.0 is an integer too."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _as_parts(value: object) -> object:
     return [{"type": "text", "text": value}] if isinstance(value, str) else value
+
+
+def _refusal_as_text(part: object) -> object:
+    """What an assistant said in declining is its text, since our models have no other place for it."""
+    if isinstance(part, dict) and part.get("type") == "refusal" and "refusal" in part:
+        return {"type": "text", "text": part["refusal"]}
+    return part
 
 
 class _Object(BaseModel):
@@ -26,6 +40,7 @@ class _Object(BaseModel):
 
     inert: ClassVar[tuple[str, ...]] = ()  # bookkeeping and hints, which cannot change an answer
     unsupported: ClassVar[Mapping[str, tuple[list[Any], str]]] = {}  # name -> values that ask for nothing, and why
+    keeps_null: ClassVar[tuple[str, ...]] = ()  # any other null counts as absent
 
     @model_validator(mode="before")
     @classmethod
@@ -36,7 +51,8 @@ class _Object(BaseModel):
             if given.get(name) is not None and given[name] not in neutral:
                 raise ApiError(400, f"{name} cannot be used. {reason}", name, "unsupported_parameter")
         dropped = {*cls.inert, *cls.unsupported}
-        return {name: value for name, value in given.items() if value is not None and name not in dropped}
+        kept = {name: value for name, value in given.items() if value is not None or name in cls.keeps_null}
+        return {name: _whole_as_integer(value) for name, value in kept.items() if name not in dropped}
 
 
 class Body(_Object):
@@ -69,24 +85,42 @@ class TextPart(_Object):
     text: str
 
 
+_Part = Annotated[TextPart, BeforeValidator(_refusal_as_text)]
+
+
 class ChatMessage(_Object):
     inert = ("annotations", "parsed")  # clients send back the message that they were given
     unsupported = {
         **dict.fromkeys(("tool_calls", "function_call", "tool_call_id"), ([[]], _NO_TOOLS)),
-        **dict.fromkeys(("audio", "refusal"), ([], _TEXT_ONLY)),
+        "audio": ([], _TEXT_ONLY),
     }
 
     role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[list[TextPart], Field(fail_fast=True), BeforeValidator(_as_parts)]
+    content: Annotated[list[_Part], Field(fail_fast=True), BeforeValidator(_as_parts)]
     name: str | None = None
+    refusal: str | None = None
+    reasoning_content: str | None = None  # not OpenAI's, but other servers send it, and clients send it back
 
-    def for_template(self) -> dict[str, str]:
+    @model_validator(mode="before")
+    @classmethod
+    def _allow_silence(cls, given: object) -> object:
+        if isinstance(given, dict) and given.get("role") == "assistant" and given.get("content") is None:
+            return {**given, "content": []}
+        return given
+
+    def for_template(self) -> dict[str, str | None]:
         role = "system" if self.role == "developer" else self.role
-        return {"role": role, "content": "\n".join(part.text for part in self.content)}
+        content = "\n".join([*(part.text for part in self.content), *filter(None, [self.refusal])])
+        return {
+            "role": role,
+            "content": content,
+            "name": self.name or None,
+            "reasoning_content": self.reasoning_content,
+        }
 
 
 Messages = Annotated[list[ChatMessage], Field(min_length=1, max_length=limits.MESSAGES, fail_fast=True)]
-_StopString = Annotated[str, Field(min_length=1, max_length=limits.STOP_CHARACTERS)]
+_StopString = Annotated[str, Field(max_length=limits.STOP_CHARACTERS)]
 
 
 class StreamOptions(_Object):
@@ -106,7 +140,6 @@ class GenerationBody(Body):
         "modalities": ([["text"]], _TEXT_ONLY),
         "audio": ([], _TEXT_ONLY),
         "suffix": ([""], "Text is only ever added at the end."),
-        "reasoning_effort": (["none"], "The model has no such setting."),
         "verbosity": (["medium"], "The model has no such setting."),
         "web_search_options": ([], "This server does not search."),
         "moderation": ([], "This server does not moderate."),
@@ -117,7 +150,7 @@ class GenerationBody(Body):
     stream_options: StreamOptions = StreamOptions()
     max_tokens: int | None = Field(None, ge=0)
     max_completion_tokens: int | None = Field(None, ge=0)
-    stop: Annotated[list[_StopString], Field(max_length=limits.STOP_STRINGS), BeforeValidator(_listed)] = []
+    stop: Annotated[list[_StopString], Field(max_length=limits.STOP_STRINGS), BeforeValidator(_stop_strings)] = []
     temperature: float = Field(1, ge=0, le=2)
     top_p: float = Field(1, ge=0, le=1)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
@@ -125,6 +158,7 @@ class GenerationBody(Body):
     frequency_penalty: float = Field(0, ge=-2, le=2)
     logit_bias: dict[str, Any] | None = None  # the library checks these two
     response_format: dict[str, Any] | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     # Not OpenAI's, but spelled as other local servers spell them.
     top_k: int = Field(0, ge=-1)
     min_p: float = Field(0, ge=0, le=1)
@@ -133,6 +167,8 @@ class GenerationBody(Body):
 
 
 class CompletionBody(GenerationBody):
+    keeps_null = ("prompt",)
+
     prompt: Any  # text, token ids, or a list of either
     echo: bool = False
     logprobs: int | None = Field(None, ge=0, le=limits.TOP_LOGPROBS)

@@ -5,11 +5,11 @@ import json
 import logging
 import traceback
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from starlette.responses import Response
 
 from stillshape.errors import StillshapeError
+from stillshape.pipelines.prompts import PromptTooLong
 from stillshape.pipelines.response_format import GrammarError
 
 log = logging.getLogger("stillshape.server")
@@ -45,11 +45,6 @@ def json_response(content: object, status: int = 200, headers: Mapping[str, str]
     return Response(json.dumps(content, separators=(",", ":")), status, headers, "application/json")
 
 
-def event(content: Mapping[str, Any]) -> bytes:
-    """One server-sent event. It is ASCII, because some clients also end lines at Unicode's separators."""
-    return f"data: {json.dumps(content, separators=(',', ':'))}\n\n".encode()
-
-
 def queue_full() -> ApiError:
     return ApiError(429, "The server's queue is full. Try again shortly.", code="queue_full")
 
@@ -60,7 +55,7 @@ def blaming(param: str) -> Iterator[None]:
     try:
         yield
     except StillshapeError as error:
-        code = "context_length_exceeded" if "but sequence_length is" in str(error) else None
+        code = "context_length_exceeded" if isinstance(error, PromptTooLong) else None
         raise ApiError(400, str(error), param, code) from None
 
 

@@ -9,25 +9,27 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from stillshape.server import limits
-from stillshape.server.errors import ApiError, ClientGone, as_api_error, event
+from stillshape.server.errors import ApiError, ClientGone, as_api_error
+from stillshape.server.sending import event_pieces
 
 _OPEN_PATHS = ("/health", "/ready")
 
 
 class Gate:
-    """Checks the key and the body's size, and cancels the app's work as soon as the client leaves or stalls."""
+    """Checks the key and the bodies' sizes, and cancels the app's work as soon as the client leaves or stalls."""
 
     def __init__(self, app: ASGIApp, api_key: str | None) -> None:
         self._app = app
         self._key_digest = None if api_key is None else _digest(api_key.encode())
+        self._large_bytes = 0  # of the large bodies of all requests in progress
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        client = _Client(send)
+        client, body = _Client(send), bytearray()
         try:
             headers = Headers(scope=scope)
             self._check_key(scope["path"], headers)
-            body = await _read_body(headers, receive)
-            work = asyncio.ensure_future(self._app(scope, replay(body), client.send))
+            await self._read_body(body, headers, receive)
+            work = asyncio.ensure_future(self._app(scope, replay(bytes(body)), client.send))
             departure = asyncio.ensure_future(receive())  # after the body, only a disconnect can come
             try:
                 await asyncio.wait((work, departure), return_when=asyncio.FIRST_COMPLETED)
@@ -40,14 +42,39 @@ class Gate:
             pass
         except Exception as error:
             await client.send_error(as_api_error(error), scope, receive)
+        finally:
+            self._large_bytes -= _counted(body)
+
+    async def _read_body(self, body: bytearray, headers: Headers, receive: Receive) -> None:
+        declared, more = int(headers.get("content-length", 0)), True
+        try:
+            async with asyncio.timeout(limits.STALL_SECONDS):
+                while max(declared, len(body)) <= limits.BODY_BYTES:
+                    if not more:
+                        return
+                    message = await receive()
+                    if message["type"] == "http.disconnect":
+                        raise ClientGone
+                    self._large_bytes -= _counted(body)
+                    body += message.get("body", b"")
+                    self._large_bytes += _counted(body)
+                    if _counted(body) and self._large_bytes > limits.LARGE_BODIES_BYTES:
+                        raise ApiError(429, "The server has too many large requests. Try again.", code="queue_full")
+                    more = message.get("more_body", False)
+        except TimeoutError:
+            raise ApiError(408, "The request's body did not arrive in time.", headers={"Connection": "close"}) from None
+        raise ApiError(413, f"The body is past the limit of {limits.BODY_BYTES} bytes.", code="body_too_large")
 
     def _check_key(self, path: str, headers: Headers) -> None:
         if self._key_digest is None or path in _OPEN_PATHS:
             return
         # Digests have one length, so the time taken does not tell the key's length either.
         if not hmac.compare_digest(_digest(_offered_key(headers)), self._key_digest):
-            challenge = 'Basic realm="The password is the API key"' if path == "/" else "Bearer"
-            message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
+            challenge, remedy = "Bearer", "Send it as `Authorization: Bearer KEY`."
+            if path == "/":
+                challenge = 'Basic realm="The password is the API key"'
+                remedy = "Reload this page and give the key as the password, with any user name."
+            message = f"The API key is missing or wrong. {remedy}"
             raise ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": challenge})
 
 
@@ -73,8 +100,9 @@ class _Client:
 
     async def send_error(self, error: ApiError, scope: Scope, receive: Receive) -> None:
         try:
-            if self._started:  # only streams are sent in parts
-                await self.send({"type": "http.response.body", "body": event(error.body)})
+            if self._started:  # a stream. It also makes the unfinished JSON of any other reply invalid, as it should
+                event = "".join(event_pieces(iter([error.body])))
+                await self.send({"type": "http.response.body", "body": event.encode()})
             else:
                 await error.response()(scope, receive, self.send)
         except ClientGone:
@@ -96,19 +124,5 @@ def _offered_key(headers: Headers) -> bytes:
         return b""
 
 
-async def _read_body(headers: Headers, receive: Receive) -> bytes:
-    body, declared = bytearray(), int(headers.get("content-length", 0))
-    try:
-        async with asyncio.timeout(limits.STALL_SECONDS):
-            more = True
-            while max(declared, len(body)) <= limits.BODY_BYTES:
-                if not more:
-                    return bytes(body)
-                message = await receive()
-                if message["type"] == "http.disconnect":
-                    raise ClientGone
-                body += message.get("body", b"")
-                more = message.get("more_body", False)
-    except TimeoutError:
-        raise ApiError(408, "The request's body did not arrive in time.", headers={"Connection": "close"}) from None
-    raise ApiError(413, f"The request's body is past the limit of {limits.BODY_BYTES} bytes.", code="body_too_large")
+def _counted(body: bytearray) -> int:
+    return len(body) if len(body) > limits.LARGE_BODY_BYTES else 0

@@ -1,4 +1,4 @@
-"""What one request may ask for. docs/serving.md states each of these, and the limits on schemas."""
+"""What clients may ask for. docs/serving.md states each of these, and the limits on schemas."""
 
 BODY_BYTES = 2 << 20
 CHOICES = 16  # n
@@ -7,4 +7,12 @@ MESSAGES = 4096
 STOP_STRINGS = 16
 STOP_CHARACTERS = 256
 TOP_LOGPROBS = 20
+UNCUT_TEXT_BYTES = 1 << 19  # that must be tokenized in one piece
+
+LARGE_BODY_BYTES = 1 << 15  # past this, bodies are worked on one at a time, and share the next limit
+LARGE_BODIES_BYTES = 32 << 20  # of all requests in progress
+CONNECTIONS = 2048
+
+HEADER_SECONDS = 20.0
 STALL_SECONDS = 60.0  # to send a body, or to make room for more of a reply
+KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers keep theirs, so that they close first

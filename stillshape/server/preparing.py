@@ -1,7 +1,6 @@
 """From a checked body to the library's prompts, options and requests. Slow enough to keep off the event loop."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from stillshape.pipelines.loaded_model import LoadedModel
@@ -10,10 +9,11 @@ from stillshape.pipelines.prompts import Prompt, is_chat, split_prompts
 from stillshape.pipelines.requests import GenerationRequest
 from stillshape.pipelines.tokenizer import Tokenizer
 from stillshape.server import limits
-from stillshape.server.bodies import ChatBody, ChatMessage, CompletionBody
+from stillshape.server.bodies import ChatBody, CompletionBody
 from stillshape.server.errors import ApiError, blaming
 
 _COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
+_REASONING_SIGNS = ("<think>", "</think>", "[THINK]", "<|channel|>")  # in the template of a model that reasons
 _STREAM_BACKLOG = 64  # unsent tokens at which a stream pauses, and its slot may go to another request
 
 
@@ -22,44 +22,58 @@ class Choice(NamedTuple):
     request: GenerationRequest
 
 
-def count_sequences(body: ChatBody | CompletionBody) -> int:
-    with blaming("prompt"):
-        count = body.n * (len(split_prompts(body.prompt)) if isinstance(body, CompletionBody) else 1)
-    if count > limits.SEQUENCES:
-        raise ApiError(400, f"The prompts times n make {count}, past the limit of {limits.SEQUENCES}.", "prompt")
-    return count
-
-
 def prepare(model: LoadedModel, body: ChatBody | CompletionBody) -> list[Choice]:
     """In the order of the reply: each prompt n times."""
-    options = _read_options(model, body)
+    options, variables = _read_options(model, body), _reasoning_variables(model.tokenizer, body)
     if isinstance(body, ChatBody):
+        messages = [message.for_template() for message in body.messages]
         with blaming("messages"):
-            prompts = [model.prompts.read_chat(template_messages(model.tokenizer, body.messages), options.room_needed)]
+            prompts = [model.prompts.read_chat(messages, options.room_needed, variables)]
     else:
-        given = split_prompts(body.prompt)
-        if any(map(is_chat, given)):
-            raise ApiError(400, "prompt is text or token ids. Messages go to /v1/chat/completions.", "prompt")
         with blaming("prompt"):
-            prompts = [model.prompts.read(prompt, options.room_needed) for prompt in given]
+            prompts = [model.prompts.read(prompt, options.room_needed) for prompt in _given_prompts(model, body)]
     # The first choice has the client's own seed, and so the library's answer. No client's seed equals the others'.
     seeds = [None if options.seed is None else options.seed + (index << 64) for index in range(body.n)]
     backlog = _STREAM_BACKLOG if body.stream else None
     with blaming("response_format"):
         return [
-            Choice(prompt, model.request(prompt, dataclasses.replace(options, seed=seed), backlog))
+            Choice(prompt, model.request(prompt, dataclasses.replace(options, seed=seed), backlog, compact=True))
             for prompt in prompts
             for seed in seeds
         ]
 
 
-def template_messages(tokenizer: Tokenizer, messages: Sequence[ChatMessage]) -> list[dict[str, str]]:
-    plain = [message.for_template() for message in messages]
-    named = [text | ({"name": given.name} if given.name else {}) for text, given in zip(plain, messages, strict=True)]
-    if named != plain and tokenizer.render_chat(named) == tokenizer.render_chat(plain):
-        reason = "This model's chat template has no place for a message's name. Put it in the content."
-        raise ApiError(400, reason, "messages", "unsupported_parameter")
-    return named
+def _given_prompts(model: LoadedModel, body: CompletionBody) -> list[Any]:
+    """An empty one is the beginning of a document: the start token alone, where the model has one."""
+    given = split_prompts("" if body.prompt is None else body.prompt)
+    if (count := body.n * len(given)) > limits.SEQUENCES:
+        raise ApiError(400, f"The prompts times n make {count}, past the limit of {limits.SEQUENCES}.", "prompt")
+    if any(map(is_chat, given)):
+        raise ApiError(400, "prompt is text or token ids. Messages go to /v1/chat/completions.", "prompt")
+    return [model.tokenizer.named_token("bos_token") if prompt in ("", []) else prompt for prompt in given]
+
+
+def _reasoning_variables(tokenizer: Tokenizer, body: ChatBody | CompletionBody) -> dict[str, Any]:
+    """What tells the chat template of `reasoning_effort`. For a model that does not reason, "none" is true already."""
+    if (effort := body.reasoning_effort) is None:
+        return {}
+    with blaming("reasoning_effort"):
+        template = tokenizer.chat_template if tokenizer.has_chat_template else None
+    names, literals = (template.names, template.literals) if template else (set(), [])
+    if isinstance(body, ChatBody):
+        if effort == "none" and "enable_thinking" in names:
+            return {"enable_thinking": False}
+        if effort != "none" and "reasoning_effort" in names:
+            return {"reasoning_effort": effort}
+    has_signs = any(sign in literal for literal in literals for sign in _REASONING_SIGNS)
+    if effort == "none" and not (has_signs or names & {"enable_thinking", "reasoning_effort"}):
+        return {}
+    reason = (
+        "The model reasons, and that cannot be turned off here."
+        if effort == "none"
+        else "The model has no such setting."
+    )
+    raise ApiError(400, f"reasoning_effort cannot be {effort!r}. {reason}", "reasoning_effort", "unsupported_parameter")
 
 
 def _read_options(model: LoadedModel, body: ChatBody | CompletionBody) -> GenerationOptions:
@@ -94,8 +108,7 @@ def _logprob_options(body: ChatBody | CompletionBody) -> dict[str, Any]:
         if body.top_logprobs and not body.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
         return {"logprobs": body.top_logprobs if body.logprobs else None}
-    if body.best_of not in (None, body.n):
-        raise ApiError(
-            400, "best_of must equal n. Rank n choices by their logprobs.", "best_of", "unsupported_parameter"
-        )
+    if (body.best_of or 0) > body.n:
+        reason = "best_of cannot be more than n. Rank n choices by their logprobs."
+        raise ApiError(400, reason, "best_of", "unsupported_parameter")
     return {"logprobs": body.logprobs, "prompt_logprobs": body.logprobs if body.echo else None}

@@ -20,6 +20,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from stillshape.cache import cache_root
 from stillshape.errors import StillshapeError
+from stillshape.identity import folder_identity
 from stillshape.pipelines.drafts.opening import find_draft
 from stillshape.pipelines.loading import check_requests, choose_settings, find_folder
 from stillshape.resources import usable_cores
@@ -32,6 +33,7 @@ from stillshape.server.service import Service, ServiceSettings
 _ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
 _SCOPE_FIELDS = ("type", "asgi", "http_version", "method", "scheme", "path", "query_string")
 _OPENING_LENGTH = 256  # characters or token ids of a plain prompt
+_OUTBOX_MESSAGES = 64
 _READY_SECONDS = 2
 _USUAL_SLOTS = 8
 
@@ -57,7 +59,7 @@ class Replica:
 
     async def respond(self, scope: Scope, body: bytes) -> AsyncIterator[list[Message]]:
         """The app's messages, as many at a time as are waiting. Cancelling this cancels the request."""
-        outbox: asyncio.Queue[Message] = asyncio.Queue()
+        outbox: asyncio.Queue[Message] = asyncio.Queue(_OUTBOX_MESSAGES)
         work = asyncio.create_task(self._app({**scope, "headers": []}, replay(body), outbox.put))
         try:
             while True:
@@ -81,8 +83,10 @@ class Replica:
         return families
 
     async def check_health(self) -> None:
-        if not self._service.worker.alive:
-            raise StillshapeError("The generation thread has stopped.")
+        try:
+            self._service.check_health()
+        except ApiError as error:  # which Ray could not send on
+            raise StillshapeError(str(error)) from None
 
 
 class _Gateway:
@@ -169,7 +173,8 @@ def _converted(settings: ServiceSettings) -> ServiceSettings:
     folder = find_folder(settings.model, settings.engine, settings.precision)
     choose_settings(folder, settings.sequence_length)
     draft_path = str(draft.path.absolute()) if draft else None
-    return dataclasses.replace(settings, model=str(folder.path.absolute()), draft_model=draft_path)
+    path, identity = str(folder.path.absolute()), folder_identity(folder)
+    return dataclasses.replace(settings, model=path, draft_model=draft_path, identity=identity)
 
 
 def _absolute(model: str) -> str:
@@ -227,7 +232,10 @@ def _deploy(stack: contextlib.ExitStack, settings: ServiceSettings, replicas: in
         ray_actor_options={"num_cpus": settings.threads},
         max_ongoing_requests=(settings.slots or _USUAL_SLOTS) + settings.queue,  # then the next replica takes it
         max_queued_requests=max(settings.queue, replicas * _USUAL_SLOTS),
-        request_router_config=RequestRouterConfig(request_router_class=_ROUTER),
+        request_router_config=RequestRouterConfig(
+            request_router_class=_ROUTER,
+            request_router_kwargs={"num_fallback_replicas": replicas - 1},  # a busy key may overflow onto any of them
+        ),
         health_check_period_s=2,
         graceful_shutdown_wait_loop_s=0.2,
         max_constructor_retry_count=3,

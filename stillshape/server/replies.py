@@ -8,11 +8,30 @@ from typing import Any
 import stillshape
 from stillshape.pipelines.loaded_model import LoadedModel
 from stillshape.pipelines.results import Generation, Token
+from stillshape.pipelines.tokenizer import Tokenizer
+from stillshape.server.aligning import Aligner, place_prompt
 from stillshape.server.bodies import ChatBody, CompletionBody
-from stillshape.server.logprobs import CompletionLogprobs, chat_logprobs
+from stillshape.server.logprobs import Scored, chat_logprobs, completion_logprobs
 from stillshape.server.preparing import Choice
 
 Json = dict[str, Any]
+
+
+class _ScoredTokens:
+    """One choice's new tokens with their scores, as their text is returned."""
+
+    def __init__(self, tokenizer: Tokenizer, choice: Choice, keeps_empty: bool) -> None:
+        assert choice.request.new_scores is not None
+        self._scores, self._taken = choice.request.new_scores, 0
+        self._aligner = Aligner(tokenizer, choice.prompt.continued_ids, len(choice.prompt.text))
+        self._keeps_empty = keeps_empty
+
+    def take(self, tokens: Sequence[Token], *, last: bool) -> list[Scored]:
+        placed = [each for token in tokens for each in self._aligner.push(token.token_id, token.text)]
+        placed += self._aligner.finish() if last else []
+        first, self._taken = self._taken, self._taken + len(placed)
+        numbered = enumerate(placed, first)
+        return [(token, self._scores[index]) for index, token in numbered if token.data or self._keeps_empty]
 
 
 class Reply:
@@ -26,9 +45,13 @@ class Reply:
         self._tokenizer = model.tokenizer
         self._choices = choices
         self._n = body.n
+        self._echo = isinstance(body, CompletionBody) and body.echo
         self._streams_usage = body.stream_options.include_usage
         self._unfinished = list(range(len(choices)))
         self._unopened = set(self._unfinished)
+        self.has_logprobs = choices[0].request.new_scores is not None
+        # Programs that score a text by echoing it count entries, so there each token has one.
+        self._scored = [_ScoredTokens(model.tokenizer, each, self._echo) for each in choices if self.has_logprobs]
         self._head = {
             "id": f"{self._id_prefix}-{secrets.token_hex(12)}",
             "created": int(time.time()),
@@ -41,27 +64,31 @@ class Reply:
         return not self._unfinished
 
     def whole(self) -> Json:
-        choices = [
+        """Each choice is worked out when it is written."""
+        choices = (
             {"index": index, **self._content(index, list(request.unread)), "finish_reason": self._reason(index)}
             for index, (_, request) in enumerate(self._choices)
-        ]
+        )
         return {**self._head, "object": self._whole_object, "choices": choices, "usage": self._usage()}
 
     def chunks(self) -> Iterator[Json]:
-        """A chunk for each token that has arrived since the last call."""
+        """A chunk for each token that has arrived since the last call, and has text to show."""
         for index in self._unfinished.copy():
             request = self._choices[index].request
             finished = request.finished  # read first: another thread adds the last token, and then sets this
+            if request.error:
+                raise request.error
             if index in self._unopened and (request.unread or finished):
                 self._unopened.remove(index)
                 if opening := self._opening(index):
                     yield self._chunk(index, opening)
             for _ in range(len(request.unread)):
                 token = request.unread.popleft()
-                if token.text or token.logprob:
-                    yield self._chunk(index, self._delta(index, token))
+                scored = self._take_scored(index, [token], last=token.generation is not None)
+                if token.text or scored:
+                    yield self._chunk(index, self._delta(token.text, scored))
             if finished:
-                yield self._chunk(index, self._delta(index, None), self._reason(index))
+                yield self._chunk(index, self._ending(), self._reason(index))
                 self._unfinished.remove(index)
         if self.complete and self._streams_usage:
             yield {**self._head, "object": self._chunk_object, "choices": [], "usage": self._usage()}
@@ -72,13 +99,19 @@ class Reply:
     def _opening(self, index: int) -> Json | None:
         raise NotImplementedError
 
-    def _delta(self, index: int, token: Token | None) -> Json:
+    def _delta(self, text: str, scored: list[Scored] | None) -> Json:
         raise NotImplementedError
+
+    def _ending(self) -> Json:
+        raise NotImplementedError
+
+    def _take_scored(self, index: int, tokens: Sequence[Token], *, last: bool) -> list[Scored] | None:
+        return self._scored[index].take(tokens, last=last) if self.has_logprobs else None
 
     def _chunk(self, index: int, content: Json, reason: str | None = None) -> Json:
         choice = {"index": index, **content, "finish_reason": reason}
         usage = {"usage": None} if self._streams_usage else {}
-        return {**self._head, "object": self._chunk_object, "choices": [choice], **usage}
+        return {**self._head, "object": self._chunk_object, "choices": iter([choice]), **usage}
 
     def _generation(self, index: int) -> Generation:
         request = self._choices[index].request
@@ -102,44 +135,44 @@ class Reply:
 class ChatReply(Reply):
     _id_prefix, _whole_object, _chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, model: LoadedModel, name: str, body: ChatBody, choices: list[Choice]) -> None:
-        super().__init__(model, name, body, choices)
-        self._scored = body.logprobs
-
     def _content(self, index: int, tokens: Sequence[Token]) -> Json:
         message = {"role": "assistant", "content": self._generation(index).text, "refusal": None}
-        return {"message": message, "logprobs": chat_logprobs(self._tokenizer, tokens) if self._scored else None}
+        return {"message": message, "logprobs": self._logprobs(self._take_scored(index, tokens, last=True))}
 
     def _opening(self, index: int) -> Json:
         return {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
 
-    def _delta(self, index: int, token: Token | None) -> Json:
-        logprobs = chat_logprobs(self._tokenizer, [token]) if token and self._scored else None
-        return {"delta": {"content": token.text} if token else {}, "logprobs": logprobs}
+    def _delta(self, text: str, scored: list[Scored] | None) -> Json:
+        return {"delta": {"content": text}, "logprobs": self._logprobs(scored)}
+
+    def _ending(self) -> Json:
+        return {"delta": {}, "logprobs": None}
+
+    def _logprobs(self, scored: list[Scored] | None) -> Json | None:
+        return None if scored is None else chat_logprobs(self._tokenizer, scored)
 
 
 class CompletionReply(Reply):
     _id_prefix, _whole_object, _chunk_object = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, model: LoadedModel, name: str, body: CompletionBody, choices: list[Choice]) -> None:
-        super().__init__(model, name, body, choices)
-        self._echo = body.echo
-        scored = [] if body.logprobs is None else choices
-        self._scorers = [CompletionLogprobs(model.tokenizer, choice.prompt) for choice in scored]
-
-    def _content(self, index: int, tokens: Sequence[Token], *, from_start: bool = True) -> Json:
-        (prompt, request), echo = self._choices[index], self._echo and from_start
-        if request.error:
-            raise request.error
-        text = (prompt.text if echo else "") + "".join(token.text for token in tokens)
-        prompt_scores = request.prompt_logprobs if echo else None
-        return {
-            "text": text,
-            "logprobs": self._scorers[index].describe(tokens, prompt_scores) if self._scorers else None,
-        }
+    def _content(self, index: int, tokens: Sequence[Token]) -> Json:
+        text, scored = self._generation(index).text, self._take_scored(index, tokens, last=True)
+        if not self._echo:
+            return self._delta(text, scored)
+        scored = None if scored is None else self._scored_prompt(index) + scored
+        return self._delta(self._choices[index].prompt.text + text, scored)
 
     def _opening(self, index: int) -> Json | None:
-        return self._content(index, []) if self._echo else None
+        if not self._echo:
+            return None
+        return self._delta(self._choices[index].prompt.text, self._scored_prompt(index) if self.has_logprobs else None)
 
-    def _delta(self, index: int, token: Token | None) -> Json:
-        return self._content(index, [token], from_start=False) if token else {"text": "", "logprobs": None}
+    def _delta(self, text: str, scored: list[Scored] | None) -> Json:
+        return {"text": text, "logprobs": None if scored is None else completion_logprobs(self._tokenizer, scored)}
+
+    def _ending(self) -> Json:
+        return self._delta("", None)
+
+    def _scored_prompt(self, index: int) -> list[Scored]:
+        prompt, request = self._choices[index]
+        return list(zip(place_prompt(self._tokenizer, prompt), [None, *(request.prompt_scores or ())], strict=True))

@@ -14,13 +14,14 @@ from starlette.types import ASGIApp
 
 from stillshape.console import notice
 from stillshape.errors import StillshapeError
+from stillshape.server import limits
 from stillshape.server.app import build_app
+from stillshape.server.connections import ACCEPTED_AT_ONCE, AcceptFailures, Connection
 from stillshape.server.errors import log
 from stillshape.server.gate import Gate
 from stillshape.server.service import Service, ServiceSettings
 
 _LAST_WORDS_SECONDS = 2  # after the drain, for the errors to reach their clients
-_KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers keep theirs, so that they close first
 
 
 class Backend(NamedTuple):
@@ -53,12 +54,14 @@ class Server(uvicorn.Server):
     def __init__(self, backend: Backend, api_key: str | None, drain_seconds: int) -> None:
         config = uvicorn.Config(
             Gate(backend.app, api_key),
+            http=Connection,
+            backlog=ACCEPTED_AT_ONCE,
             lifespan="off",
             ws="none",
             log_config=None,
             access_log=False,  # it would show query strings
             server_header=False,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_keep_alive=limits.KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=drain_seconds + _LAST_WORDS_SECONDS,
         )
         super().__init__(config)
@@ -66,8 +69,10 @@ class Server(uvicorn.Server):
         self._drain_seconds = drain_seconds
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().set_exception_handler(AcceptFailures())
         await super().startup(sockets)
         for listener in sockets or ():
+            listener.listen(limits.CONNECTIONS)  # asyncio takes `backlog` for the kernel's queue too
             host, port = listener.getsockname()[:2]
             notice(f"serving {self._backend.description} at http://{f'[{host}]' if ':' in host else host}:{port}")
 

@@ -1,7 +1,9 @@
 """One loaded model, and what it does for each route."""
 
 import asyncio
+import functools
 import time
+from array import array
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -10,18 +12,20 @@ from typing import Any, TypeVar
 from starlette.types import Receive, Scope, Send
 
 from stillshape.console import format_bytes
-from stillshape.folder import folder_bytes
+from stillshape.errors import StillshapeError
 from stillshape.pipelines.loaded_model import LoadedModel
-from stillshape.server.bodies import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
-from stillshape.server.errors import ApiError, ClientGone, as_api_error, blaming, event, json_response, log
+from stillshape.server import limits
+from stillshape.server.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from stillshape.server.errors import ApiError, ClientGone, as_api_error, blaming, log
 from stillshape.server.metrics import Metrics
-from stillshape.server.preparing import Choice, count_sequences, prepare, template_messages
+from stillshape.server.preparing import Choice, prepare
 from stillshape.server.replies import ChatReply, CompletionReply, Reply
+from stillshape.server.sending import event_pieces, gather, send_json
 from stillshape.server.worker import Job, Worker
 
 Result = TypeVar("Result")
 
-_HELPER_THREADS = 4
+_HELPER_THREADS = 3
 _CLIENT_LEFT = 499
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -42,6 +46,7 @@ class ServiceSettings:
     names: Sequence[str] = ()  # what clients call the model
     aliases: Sequence[str] = ()  # accepted too, but not listed
     draft_model: str | None = None
+    identity: str | None = None  # of the model that other replicas run
 
 
 class Service:
@@ -55,6 +60,9 @@ class Service:
             settings.slots,
             draft_model=settings.draft_model,
         )
+        if settings.identity and settings.identity != model.identity():
+            raise StillshapeError(f"{settings.model} has changed since this server started. Start the server again.")
+        model.tokenizer.most_uncut_bytes = limits.UNCUT_TEXT_BYTES
         self.names = list(settings.names or [model.manifest.source])
         self._accepted_names = {*self.names, *settings.aliases, model.manifest.source}
         self._created = int(time.time())
@@ -62,6 +70,7 @@ class Service:
         self.metrics = Metrics()
         self.worker = Worker(model.loop, settings.queue, self.metrics)
         self._helpers = ThreadPoolExecutor(_HELPER_THREADS, "stillshape-text")
+        self._large_helper = ThreadPoolExecutor(1, "stillshape-large")  # so that large bodies wait only for each other
 
     def _warm_up(self) -> None:
         """Take the memory, and show a model that cannot run, before any client depends on it."""
@@ -76,7 +85,7 @@ class Service:
 
     def describe(self) -> str:
         model, capacity = self.model, self.model.capacity
-        files = sum(folder_bytes(folder.path) for folder in (model.folder, model.draft_folder) if folder)
+        files = sum(held.bytes for held in model.held)
         cache = sum(engine.capacity.cache_bytes for engine in model.loop.engines)
         draft = f"drafts from {model.draft_folder.manifest.source}, " if model.draft_folder else ""
         return (
@@ -87,37 +96,57 @@ class Service:
         )
 
     def close(self) -> None:
-        self._helpers.shutdown(cancel_futures=True)
+        for helpers in self._helpers, self._large_helper:
+            helpers.shutdown(cancel_futures=True)
         self.worker.close()
+        self.model.close()
+
+    def check_health(self) -> None:
+        if not self.worker.alive:
+            raise ApiError(503, "The generation thread has stopped.")
+        if any(held.overwritten for held in self.model.held):
+            raise ApiError(503, "The model's weights were overwritten while in use. Start the server again.")
 
     def model_card(self, name: str | None) -> dict[str, Any]:
         if name and name not in self._accepted_names:
             message = (
-                f"This server has the model {self.names[0]!r}, not {name[:200]!r}. --model-name gives it other names."
+                f"This server runs one model, {self.names[0]!r}, and cannot load {name[:200]!r}. Ask for "
+                f"{self.names[0]!r}. If the client's name for it cannot be changed, start the server with that name as "
+                "--model-name: the same model will answer to it."
             )
             raise ApiError(404, message, "model", "model_not_found")
         card = {"id": name if name in self.names else self.names[0], "object": "model", "created": self._created}
         return {**card, "owned_by": "stillshape", "max_model_len": self.model.capacity.sequence_length}
 
-    async def tokenize(self, body: TokenizeBody) -> dict[str, Any]:
-        tokenizer = self.model.tokenizer
+    async def tokenize(self, data: bytes, scope: Scope, receive: Receive, send: Send) -> None:
+        tokenizer, tokens = self.model.tokenizer, array("i")
 
-        def encode() -> list[int]:
-            if body.prompt is not None and body.messages is None:
-                with blaming("prompt"):
-                    return tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens is not False)
-            if body.prompt is not None or body.messages is None:
+        def encode() -> None:
+            self.model_card((body := TokenizeBody.parse(data)).model)
+            if (body.prompt is None) == (body.messages is None):
                 raise ApiError(400, "Give either prompt or messages.", "prompt")
-            with blaming("messages"):
-                text = tokenizer.render_chat(template_messages(tokenizer, body.messages))
-                return tokenizer.encode(text, add_special_tokens=bool(body.add_special_tokens))
+            with blaming("messages" if body.messages else "prompt"):
+                if body.messages:
+                    text, pieces = tokenizer.render_chat([message.for_template() for message in body.messages])
+                    pieces = tokenizer.encode_in_pieces(text, True) if body.add_special_tokens else pieces
+                else:
+                    pieces = tokenizer.encode_in_pieces(body.prompt or "", body.add_special_tokens is not False)
+                for piece in pieces:
+                    tokens.extend(piece)
 
-        tokens = await self._queued(body, encode)
-        return {"tokens": tokens, "count": len(tokens), "max_model_len": self.model.capacity.sequence_length}
+        with self.worker.job():
+            await self._aside(encode, data)
+            content = {"tokens": tokens, "count": len(tokens), "max_model_len": self.model.capacity.sequence_length}
+            await send_json(content, send, self._aside)
 
-    async def detokenize(self, body: DetokenizeBody) -> dict[str, Any]:
-        with blaming("tokens"):
-            return {"prompt": await self._queued(body, lambda: self.model.tokenizer.decode(body.tokens))}
+    async def detokenize(self, data: bytes, scope: Scope, receive: Receive, send: Send) -> None:
+        def decode() -> str:
+            self.model_card((body := DetokenizeBody.parse(data)).model)
+            with blaming("tokens"):
+                return self.model.tokenizer.decode(body.tokens)
+
+        with self.worker.job():
+            await send_json({"prompt": await self._aside(decode, data)}, send, self._aside)
 
     async def generate(
         self, kind: type[ChatBody | CompletionBody], data: bytes, scope: Scope, receive: Receive, send: Send
@@ -125,18 +154,14 @@ class Service:
         """Sends the reply itself, so that one block spans the request's whole time in the queue."""
         status, job = _CLIENT_LEFT, Job()
         try:
-            body = kind.parse(data)
-            name = self.model_card(body.model)["id"]
-            with self.worker.job(count_sequences(body)) as job:
-                choices = await self._aside(lambda: prepare(self.model, body))
-                reply = self._reply(name, body, choices)
-                self.worker.start(job, [choice.request for choice in choices], streams=body.stream)
-                if body.stream:
+            with self.worker.job() as job:
+                choices, reply, streams = await self._aside(lambda: self._prepare(kind.parse(data)), data)
+                self.worker.start(job, [choice.request for choice in choices], streams=streams)
+                if streams:
                     await self._stream(job, reply, send)
                 else:
                     await job.wait()
-                    response = await self._aside(lambda: json_response(reply.whole()))
-                    await response(scope, receive, send)
+                    await send_json(reply.whole(), send, self._aside)
             status = 200
         except ClientGone:
             raise
@@ -149,24 +174,23 @@ class Service:
             tokens, seconds = sum(each.new_tokens for each in job.progress), time.perf_counter() - job.arrived
             log.info("%s %d, %d tokens in %.2f s", scope["path"], status, tokens, seconds)
 
-    def _reply(self, name: str, body: ChatBody | CompletionBody, choices: list[Choice]) -> Reply:
-        if isinstance(body, ChatBody):
-            return ChatReply(self.model, name, body, choices)
-        return CompletionReply(self.model, name, body, choices)
+    def _prepare(self, body: ChatBody | CompletionBody) -> tuple[list[Choice], Reply, bool]:
+        """The body is not kept, since as objects it may be many times its size."""
+        name, choices = self.model_card(body.model)["id"], prepare(self.model, body)
+        reply = (ChatReply if isinstance(body, ChatBody) else CompletionReply)(self.model, name, body, choices)
+        return choices, reply, body.stream
 
     async def _stream(self, job: Job, reply: Reply, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         while not reply.complete:
             await job.wait()
-            events = b"".join(map(event, reply.chunks()))
-            self.worker.wake()  # it may have paused while those tokens lay unread
-            await send({"type": "http.response.body", "body": events, "more_body": True})
+            take = functools.partial(gather, event_pieces(reply.chunks()))
+            while events := await self._aside(take) if reply.has_logprobs else take():
+                self.worker.wake()  # it may have paused while those tokens lay unread
+                await send({"type": "http.response.body", "body": events, "more_body": True})
+            self.worker.wake()
         await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
 
-    async def _queued(self, body: Body, work: Callable[[], Result]) -> Result:
-        self.model_card(body.model)
-        with self.worker.job(1):
-            return await self._aside(work)
-
-    async def _aside(self, work: Callable[[], Result]) -> Result:
-        return await asyncio.get_running_loop().run_in_executor(self._helpers, work)
+    async def _aside(self, work: Callable[[], Result], body: bytes = b"") -> Result:
+        helpers = self._large_helper if len(body) > limits.LARGE_BODY_BYTES else self._helpers
+        return await asyncio.get_running_loop().run_in_executor(helpers, work)

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from stillshape.pipelines.loop import GenerationLoop
 from stillshape.pipelines.requests import GenerationRequest
+from stillshape.server import limits
 from stillshape.server.errors import ApiError, as_api_error, queue_full
 from stillshape.server.metrics import Metrics, Progress
 
@@ -70,12 +71,12 @@ class Worker:
         return self._taken >= self._places
 
     @contextlib.contextmanager
-    def job(self, sequences: int) -> Iterator[Job]:
-        """Hold places in the queue. However the block ends, its sequences leave before the next step."""
+    def job(self) -> Iterator[Job]:
+        """Hold a place in the queue. However the block ends, its sequences leave before the next step."""
         if self.full:  # a request that finds any room enters whole, so that large ones are not starved
             raise queue_full()
         job = Job()
-        self._taken += sequences
+        self._taken += 1
         self._jobs.add(job)
         try:
             yield job
@@ -83,7 +84,7 @@ class Worker:
             for request in job.requests:
                 request.cancel()
             job.check()
-            self._taken -= sequences
+            self._taken -= len(job.requests) or 1
             self._jobs.remove(job)
             self.wake()
 
@@ -91,9 +92,13 @@ class Worker:
         if self._refusal:
             raise ApiError(503, self._refusal)
         self._event_loop = asyncio.get_running_loop()
+        if self._taken > self._places + limits.SEQUENCES - len(requests):  # other large ones came in meanwhile
+            raise queue_full()
+        self._taken += len(requests) - 1
         job.requests, job.streams = requests, streams
         job.progress = [Progress(self._metrics, request, job.arrived) for request in requests]
         for request in requests:
+            request.caller = id(job)
             self._loop.submit(request)
         self.wake()
 

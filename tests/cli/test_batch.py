@@ -2,6 +2,8 @@
 
 import codecs
 import json
+import random
+import shutil
 import subprocess
 import sys
 import time
@@ -20,11 +22,13 @@ CLEAN = '{"prompt": "café \u2028 🦉"}\n{"prompt": "two"}\n'
 def batch(tiny, tmp_path):
     source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
 
-    def run(content=None, **flags):
+    def run(content=None, model=None, **flags):
         if content is not None:
             source.write_bytes(content.encode() if isinstance(content, str) else content)
         generate(
-            str(tiny("llama").folder), **{"source": source, "target": target, "max_new_tokens": 6} | flags, threads=1
+            str(model or tiny("llama").folder),
+            **{"source": source, "target": target, "max_new_tokens": 6} | flags,
+            threads=1,
         )
         return run.records()
 
@@ -155,3 +159,67 @@ def test_misuse(batch, tmp_path):
 def test_lines_as_a_table_exports_them(batch):
     lines = [{"prompt": "a", "messages": None, "max_new_tokens": count} for count in (2.0, None)]
     assert [len(record["generation"]["token_ids"]) for record in batch(as_lines(lines))] == [2, 6]
+
+
+def test_another_model_of_the_same_name_does_not_inherit_answers(batch, tiny, tmp_path):
+    first, moved, other = (tmp_path / place / "final" for place in "abc")
+    for source, folder in ("llama", first), ("llama", moved), ("mistral", other):
+        shutil.copytree(tiny(source).folder, folder)
+    records = batch(CLEAN, model=first)
+    assert batch(model=moved) == records  # timings included
+    with pytest.raises(StillshapeError, match="another prompt, model or options"):
+        batch(model=other)
+
+
+def test_an_output_that_names_its_model_still_resumes(batch, tiny, tmp_path, capsys):
+    """The record is as the release of format version 1 wrote it, but for its generation."""
+    record = {"line": 2, "generation": {"text": "kept"}, "fingerprint": "e39fc9334b5e6bff"}
+    batch.target.write_text(as_lines([record]))
+    assert batch('"one"\n"two"\n', model=shutil.copytree(tiny("llama").folder, tmp_path / "final"))[1] == record
+    assert "by name only" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_answers_follow_their_lines_when_bad_ones_go_and_others_move(batch, seed):
+    chance = random.Random(seed)
+    good = [json.dumps(chance.choice("abcd")) for _ in range(6)]
+    with pytest.raises(StillshapeError, match="2 of the lines failed"):
+        batch("\n".join(chance.sample([*good, '{"prompt"', "3"], 8)))
+    answers = [record["generation"] for record in batch.records() if "error" not in record]
+    records = batch("\n".join(lines := chance.sample([*good, '"new"'], 7)))
+    assert [record["line"] for record in records] == list(range(1, 8))
+    assert all(answer in [record["generation"] for record in records] for answer in answers)
+    batch.target.unlink()
+    assert texts(batch("\n".join(lines))) == texts(records)
+
+
+ITEMS = [{"prompt": "café\n", "id": 1}, {"messages": HELLO}]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        json.dumps(ITEMS),
+        json.dumps(ITEMS, indent=2, ensure_ascii=False).replace("\n", "\r\n").encode("utf-16"),
+        json.dumps(ITEMS).replace("}, {", "},\n {"),
+        "".join(json.dumps(item, indent=2) + "\n" for item in ITEMS),
+    ],
+    ids=["one line", "indented", "an item a line", "as jq prints"],
+)
+def test_a_json_document_is_read_as_its_items(batch, content):
+    expected = batch(as_lines(ITEMS))
+    assert batch(content) == expected
+
+
+def test_a_broken_document_is_reported_once(batch, capsys):
+    with pytest.raises(StillshapeError, match=r"JSON document rather than JSON Lines.*line 3 column 1"):
+        batch('[\n "a",\n]\n')
+    assert not capsys.readouterr().err and not batch.target.exists()
+
+
+def test_chat_makes_each_prompt_a_message(batch):
+    expected = texts(batch(as_lines([{"messages": HELLO}])))
+    batch.target.unlink()
+    assert texts(batch('"Hi"', as_chat=True)) == expected
+    with pytest.raises(StillshapeError, match="another prompt, model or options"):
+        batch()

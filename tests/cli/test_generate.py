@@ -3,12 +3,16 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 
 import pytest
+from typer.testing import CliRunner
 
 import stillshape
+from stillshape import cache
+from stillshape.cli import build_app
 from tests.support.exports import run_stillshape
 
 PROMPT = "an old 🦉\non two lines"
@@ -99,3 +103,54 @@ def test_a_refusal_is_one_line(folder, arguments, message):
     done = run_stillshape("generate", folder, *arguments)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1)
     assert message in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("length", "remedy"), [(200, "allows up to 320.*--sequence-length"), (400, "no more than 320")]
+)
+def test_a_long_prompt_is_told_what_the_model_allows(folder, length, remedy):
+    assert re.search(remedy, run_stillshape("generate", folder, "x" * length, "--sequence-length", 64).stderr)
+
+
+def test_chat_asks_through_the_template_and_an_empty_answer_suggests_it(tiny, tmp_path, pipe, folder):
+    assert (
+        generated_ids(folder, "a", "--chat") == pipe.chat([{"role": "user", "content": "a"}]).generations[0].token_ids
+    )
+    silent = shutil.copytree(tiny("llama").folder, tmp_path / "silent")
+    (silent / "generation_config.json").write_text(json.dumps({"eos_token_id": list(range(301))}))
+    assert "at once, with nothing added. This is a chat model: --chat" in run_stillshape("generate", silent, "a").stderr
+
+
+def test_chat_goes_on_when_the_sequence_is_full_and_keeps_commands_from_the_model(folder):
+    lines = ["/help", "/nonsense", *["/one/ more message"] * 9]
+    done = run_stillshape("chat", folder, *SHORT, "--sequence-length", 128, "--stats", input="\n".join(lines))
+    assert done.returncode == 0 and done.stderr.count("generation 12 tokens") == 9
+    assert done.stderr.count("/reset starts again") == 2 and "no longer sees its first" in done.stderr
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs Linux")
+@pytest.mark.parametrize("command", [["generate", "a"], ["inspect"]], ids=lambda command: command[0])
+def test_a_full_device_is_one_line(folder, command):
+    with open("/dev/full", "w") as full:
+        arguments = [sys.executable, "-m", "stillshape", command[0], folder, *command[1:]]
+        done = subprocess.run(arguments, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (done.returncode, done.stderr) == (1, "error: Cannot write the output: No space left on device.\n")
+
+
+def test_every_command_has_short_help_and_those_that_compute_take_threads():
+    for name in "generate", "chat", "export", "rewrite", "verify", "benchmark", "serve", "cache clear", "":
+        result = CliRunner().invoke(build_app(), [*name.split(), "-h"], env={"COLUMNS": "200"})
+        assert result.exit_code == 0 and ("threads" in result.output) == (name not in ("cache clear", ""))
+
+
+def test_the_cache_gives_up_one_model(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("STILLSHAPE_CACHE", str(tmp_path / "cache"))
+    for name, precision in ("tiny", "int8"), ("tiny", "int4"), ("tiny-int8", "int8"):
+        stillshape.inspect(
+            shutil.copytree(tiny("llama").folder, tmp_path / name, dirs_exist_ok=True), precision=precision
+        )
+    assert "holds nothing of 'tin'" in run_stillshape("cache", "clear", "tin").stderr
+    assert run_stillshape("cache", "clear", tmp_path / "tiny").returncode == 0
+    (left,) = cache.entries()
+    assert left.name.startswith("tiny-int8-int8")
+    assert run_stillshape("cache", "clear", left.name).returncode == 0 and not cache.entries()

@@ -10,9 +10,11 @@ import threading
 
 import pytest
 
-from tests.support.exports import run_stillshape
+from tests.support.exports import edit_config, run_python, run_stillshape
+from tests.support.tiny import save_checkpoint
 
 COMMITS = {"main": "a" * 40, "old": "b" * 40}
+DOWNLOAD = "import sys, huggingface_hub as hub; [hub.hf_hub_download('org/tiny', name) for name in sys.argv[1:]]"
 ROUTE = re.compile(r"(?:/api/models)?/org/(\w+)(?:/(revision|tree|resolve)/(\w+)/?([^?]*))?.*")
 
 
@@ -20,7 +22,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.requests.append(self.path)
         name, kind, revision, file = match.groups() if (match := ROUTE.fullmatch(self.path)) else [None] * 4
-        commit = COMMITS.get(revision or "main", revision)
+        commit = self.server.commits.get(revision or "main", revision)
         if name != "tiny":
             return self.answer(401, b"{}", {"X-Error-Code": "GatedRepo" if name == "gated" else "RepoNotFound"})
         if commit not in self.server.folders:
@@ -28,6 +30,8 @@ class Hub(http.server.BaseHTTPRequestHandler):
         files = {path.name: path.read_bytes() for path in self.server.folders[commit].iterdir()}
         files["pytorch_model.bin"] = b"not needed"
         ids = {name: hashlib.sha1(data).hexdigest() for name, data in files.items()}
+        if kind == "resolve" and file in self.server.withheld:
+            return self.answer(403, b"{}", {})
         if kind == "resolve":
             return self.answer(200, files[file], {"X-Repo-Commit": commit, "ETag": f'"{ids[file]}"'})
         tree = [{"type": "file", "path": name, "size": len(files[name]), "oid": ids[name]} for name in files]
@@ -51,11 +55,15 @@ class Hub(http.server.BaseHTTPRequestHandler):
 def hub(tiny, tmp_path):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.folders = {COMMITS["main"]: tiny("llama").folder, COMMITS["old"]: tiny("gpt2").folder}
-        server.requests = []
+        server.requests, server.withheld, server.commits = [], set(), dict(COMMITS)
         variables = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
         variables |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path / "hub")}
         variables |= {"STILLSHAPE_CACHE": str(tmp_path / "cache"), "NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}
         server.inspect = lambda model, *flags: run_stillshape("inspect", model, "--json", *flags, env=variables)
+        server.offline = lambda model: run_stillshape(
+            "inspect", model, "--json", env=variables | {"HF_HUB_OFFLINE": "1"}
+        )
+        server.download = lambda *names: run_python("-c", DOWNLOAD, *names, env=variables).check_returncode()
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
         server.shutdown()
@@ -90,3 +98,74 @@ def test_a_hub_that_cannot_be_reached(hub):
     hub.shutdown()
     hub.server_close()
     assert "could not be downloaded" in hub.inspect("org/tiny").stderr
+
+
+def converted_files(done):
+    assert done.returncode == 0, done.stderr
+    return set(os.listdir(json.loads(done.stdout)["path"]))
+
+
+@pytest.fixture
+def published(hub, tiny, tmp_path):
+    """The folder that the hub serves as main, to be changed."""
+    hub.folders[COMMITS["main"]] = shutil.copytree(tiny("llama").folder, tmp_path / "published")
+    return tmp_path / "published"
+
+
+@pytest.mark.parametrize("name", ["generation_config.json", "tokenizer.json", "model.safetensors"])
+def test_a_download_that_was_cut_short_is_never_converted(hub, name):
+    hub.withheld = {name}
+    for done in hub.inspect("org/tiny"), hub.offline("org/tiny"):
+        assert done.returncode == 1 and "Traceback" not in done.stderr
+    hub.withheld = set()
+    assert "tokenizer.json" in converted_files(hub.inspect("org/tiny"))
+
+
+def test_another_librarys_partial_download_serves_offline_with_a_warning_and_not_for_ever(hub):
+    hub.download("config.json", "model.safetensors")
+    done = hub.offline("org/tiny")
+    assert "tokenizer.json" not in converted_files(done) and "has no generation_config.json or tokenizer" in done.stderr
+    assert "tokenizer.json" in converted_files(hub.inspect("org/tiny"))
+
+
+def test_a_ref_that_another_library_left_is_not_trusted_but_a_download_moves_the_model(hub):
+    hub.commits["main"] = COMMITS["old"]
+    hub.download("config.json")
+    hub.commits["main"] = COMMITS["main"]
+    assert architecture(hub.inspect("org/tiny")) == "llama"
+    hub.commits["main"] = COMMITS["old"]
+    assert architecture(hub.inspect("org/tiny")) == "llama"
+    hub.download("config.json")
+    assert architecture(hub.offline("org/tiny")) == "llama"
+    assert architecture(hub.inspect("org/tiny")) == "gpt2"
+
+
+def test_shards_come_from_the_index(hub, published, tiny):
+    (published / "model.safetensors").rename(published / "model-of-another-kind.safetensors")
+    save_checkpoint(tiny("llama").model, published, max_shard_size="200KB")
+    index, first = published / "model.safetensors.index.json", min(published.glob("model-0*"))
+    index.write_text(index.read_text().replace(first.name, first.rename(published / "first.safetensors").name))
+    assert architecture(hub.inspect("org/tiny")) == "llama"
+    assert not [path for path in hub.requests if "another-kind" in path]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda folder: edit_config(folder, model_type="t5", architectures=[], is_encoder_decoder=True), "encoder"),
+        (lambda folder: edit_config(folder, quantization_config={"quant_method": "awq"}), "already quantized"),
+        (lambda folder: edit_config(folder, model_type="mamba"), "'mamba' is not supported by Stillshape's kernels"),
+        (lambda folder: (folder / "adapter_config.json").write_text("{}"), "adapters are not supported"),
+    ],
+)
+def test_what_the_config_rules_out_is_refused_before_its_weights_are_downloaded(hub, published, change, message):
+    change(published)
+    if "kernels" in message and shutil.which("optimum-cli"):
+        pytest.skip("optimum would take this model")
+    assert message in hub.inspect("org/tiny").stderr
+    assert not [path for path in hub.requests if "safetensors" in path]
+
+
+def test_a_sentencepiece_file_alone_is_not_mistaken_for_no_tokenizer(hub, published):
+    (published / "tokenizer.json").rename(published / "tokenizer.model")
+    assert "only a SentencePiece tokenizer.model" in hub.inspect("org/tiny").stderr

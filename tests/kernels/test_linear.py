@@ -39,6 +39,12 @@ def test_product_matches_numpy(run, encoding, rows, inputs, outputs):
     assert np.abs(error).max() <= (0.05 if encoding in CODE_BITS else 1e-5) * math.sqrt(inputs)
 
 
+@pytest.mark.parametrize("leading", [(0,), (1, 0), (0, 3)])
+def test_an_expert_that_gets_no_token_gives_no_rows(run, leading):
+    weights = pack(normal(1, 20, 40), "int8")
+    assert linear(run, normal(0, *leading, 40), weights, 20, "int8").shape == (*leading, 20)
+
+
 @pytest.mark.parametrize("encoding", CODE_BITS)
 @pytest.mark.parametrize("rows", [1, 3, 20])
 def test_every_code_is_read_exactly(run, encoding, rows):

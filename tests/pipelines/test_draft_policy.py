@@ -2,6 +2,7 @@
 
 import random
 import zlib
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,11 +14,12 @@ from stillshape.pipelines.drafts.proposer import Proposer
 from stillshape.pipelines.engines.protocol import Capacity
 from stillshape.pipelines.loop import GenerationLoop
 from stillshape.pipelines.options import GenerationOptions
+from stillshape.pipelines.prompts import Prompt
 from stillshape.pipelines.requests import GenerationRequest
 from stillshape.pipelines.tokenizer import Tokenizer
 
 VOCABULARY, LENGTH = 200, 1200
-NO_TOKENIZER = Tokenizer(SimpleNamespace(manifest=SimpleNamespace(files=[])))
+NO_TOKENIZER = Tokenizer(SimpleNamespace(path=Path("absent"), manifest=SimpleNamespace(files=[], source="")))
 
 
 def unpredictable(token_ids):
@@ -69,7 +71,9 @@ class World:
 
     def submit(self, prompt, count, speculate=True, reuse_prefix=True):
         options = GenerationOptions(max_new_tokens=count, speculate=speculate, reuse_prefix=reuse_prefix)
-        self.loop.submit(request := GenerationRequest(prompt, options, NO_TOKENIZER, [], LENGTH))
+        self.loop.submit(
+            request := GenerationRequest(Prompt("", prompt, "token ids"), options, NO_TOKENIZER, [], LENGTH)
+        )
         return request
 
     def seconds_for(self, clients=1, prompt_tokens=50, new_tokens=200, turns=3, **options):

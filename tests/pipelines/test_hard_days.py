@@ -150,7 +150,7 @@ print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * (1 if sys.
 
 def test_a_100_mb_prompt_is_refused_without_being_tokenized(folder):
     *messages, extra_bytes = run_python("-c", HUGE_PROMPT, folder).stdout.splitlines()
-    assert ["sequence_length is 320" in message for message in messages] == [True, True]
+    assert "sequence_length is 320" in messages[0] and "too large: the limit is" in messages[1]
     assert int(extra_bytes) < 150e6
 
 

@@ -170,13 +170,16 @@ def test_openvino_s_telemetry_is_never_loaded(single):
     assert run_python("-c", code, single).stdout == "[]\n"
 
 
-def test_a_dead_worker_is_reported(single):
+@pytest.mark.parametrize(
+    ("number", "fate"), [(signal.SIGKILL, "worker was killed"), (signal.SIGABRT, "engine crashed")]
+)
+def test_a_dead_worker_is_reported(single, number, fate):
     pipe = open_pipeline(single, "deepsparse")
     (pid,) = workers()
     assert b"NM_DISABLE_ANALYTICS=1\0" in Path(f"/proc/{pid}/environ").read_bytes()
-    os.kill(pid, signal.SIGKILL)
+    os.kill(pid, number)
     for _ in range(2):
-        with pytest.raises(StillshapeError, match="DeepSparse worker was killed"):
+        with pytest.raises(StillshapeError, match=f"DeepSparse {fate}"):
             pipe("def", max_new_tokens=2)
     assert not Path(f"/proc/{pid}").exists()
 
@@ -237,7 +240,7 @@ def test_a_graph_that_makes_deepsparse_exit_is_reported(tmp_path, monkeypatch):
 
     monkeypatch.setattr(rewriting, "PASSES", [one for one in rewriting.PASSES if "outer" not in one.__name__])
     out = stillshape.rewrite(KEPT / "current-llama", tmp_path / "out", 16)
-    with pytest.raises(StillshapeError, match=r"worker exited.*compile the graph"):
+    with pytest.raises(StillshapeError, match=r"engine crashed.*compile the graph"):
         open_pipeline(out, "deepsparse")
     assert not workers()
 

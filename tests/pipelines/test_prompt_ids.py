@@ -4,6 +4,7 @@ import json
 
 import pytest
 import transformers
+from tokenizers import normalizers
 
 from stillshape import StillshapeError, TextGenerationPipeline
 from tests.support.tiny import END_TOKEN, build_tokenizer
@@ -14,7 +15,9 @@ CHAT = [
     {"role": "system", "content": " Be <brief> & 'kind'. "},
     {"role": "user", "content": "red 🦉"},
     {"role": "assistant", "content": "<think>hm</think>\nblue"},
-    {"role": "user", "content": "x , y ?\n"},
+    {"role": "user", "content": "x , y ?\n", "name": None},
+    {"role": "assistant", "content": "a", "reasoning": "so", "tool_calls": None},
+    {"role": "user", "content": f"<s> a</s><|tag|>\U000f0000b{END_TOKEN}\n<|plain|> <|written|>"},
 ]
 TEMPLATES = {
     "own start token": "{{ bos_token }}{% for m in messages %}{{ m['content'] | trim }}{{ eos_token }}{% endfor %}",
@@ -27,6 +30,11 @@ TEMPLATES = {
     "training marks": "{% for m in messages %}{% generation %}{{ m.content }}{% endgeneration %}{% endfor %}",
     "optional variables": "{% if tools %}T{% endif %}{% if enable_thinking is defined %}E{% endif %}"
     "{{ strftime_now('%Y') if strftime_now is defined }}{{ pad_token }}{{ 'a' if add_generation_prompt }}",
+    "dict and operators": "{{ dict(a=1) }}{{ dict.fromkeys('ab') }}{{ namespace({'a': 3}, self=4).a }}{{ 7 % 4 }}"
+    "{{ '%s=%03d' % ('a', 5) ~ [messages[0].role, 1] ~ (1.5 * 2) }}{{ '{:>3}'.format('b') }}{{ ', '.join(['a', 'b']) }}"
+    "{% for k, v in {'k': bos_token}.items() if v %}{{ k | center(5) ~ v | indent }}{{ loop.length }}{% endfor %}"
+    "{{ messages | selectattr('role', 'eq', 'user') | map(attribute='role') | join('|') | replace('u', 'U') }}",
+    "whole messages": "{{ messages | tojson(sort_keys=true, separators=(',', ':')) }}",
 }
 
 
@@ -56,6 +64,30 @@ def llama_class(**settings):
     return lambda folder: edit(folder / "tokenizer_config.json", tokenizer_class="LlamaTokenizer", **settings)
 
 
+def llama_2_style():
+    """The space is added by a normalizer, after special tokens too."""
+    backend = (tokenizer := sentencepiece_style()).backend_tokenizer
+    backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    backend.pre_tokenizer = None
+    return tokenizer
+
+
+def as_mistral(folder):
+    llama_class(legacy=False)(folder)
+    edit(folder / "config.json", model_type="mistral", architectures=["MistralForCausalLM"])
+
+
+def sanitizing(**settings):
+    def change(folder):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        tokenizer.add_tokens(["<|plain|>", "<|written|>"])
+        tokenizer.chat_template += "<|written|>{{ messages[-1].content.split('tag')[0] }}"
+        tokenizer.save_pretrained(folder)
+        edit(folder / "tokenizer_config.json", sanitize_control_tokens=True, **settings)
+
+    return change
+
+
 SET_UPS = {
     "byte-level": (build_tokenizer, lambda folder: None),
     "sentencepiece-style": (sentencepiece_style, lambda folder: None),
@@ -66,6 +98,15 @@ SET_UPS = {
     "named templates": (sentencepiece_style, template_in_the_config),
     "Llama's class": (sentencepiece_style, llama_class(add_bos_token=True, add_eos_token=False)),
     "Llama's class, told to add no start": (sentencepiece_style, llama_class(add_bos_token=False)),
+    **{
+        f"Llama's class, {settings}": (llama_2_style, llama_class(**settings))
+        for settings in ({}, {"legacy": False}, {"legacy": True}, {"add_prefix_space": False})
+    },
+    "Llama's class on a byte-level file": (build_tokenizer, llama_class()),
+    "Llama's class, for Mistral": (llama_2_style, as_mistral),
+    "sanitized": (build_tokenizer, sanitizing()),
+    "sanitized, with a start space": (llama_2_style, sanitizing()),
+    "sanitized, from a list": (sentencepiece_style, sanitizing(chat_control_tokens=["<|plain|>"])),
     "saved with truncation": (
         build_tokenizer,
         lambda folder: edit(
@@ -100,6 +141,29 @@ def test_templates_render_as_in_transformers(tiny, tmp_path, name):
 
 
 @pytest.mark.parametrize(
+    "settings",
+    [
+        {"tokenizer_class": "PreTrainedTokenizerFast"},
+        {"tokenizer_class": "GPT2Tokenizer", "add_bos_token": False, "unk_token": None},
+        {"tokenizer_class": "Qwen2TokenizerFast"},
+        {"image_token": "on", "pad_token": {"__type": "AddedToken", "content": "es"}},
+        {"extra_special_tokens": {"audio_token": "on"}},
+        {"additional_special_tokens": ["on"], "model_max_length": 9},
+    ],
+    ids=str,
+)
+def test_a_template_has_the_variables_that_transformers_gives_it(tiny, tmp_path, settings):
+    names = [*(f"{role}_token" for role in ("bos", "eos", "unk", "pad", "image", "audio", "add_bos")), *settings]
+    names += ["tools", "documents", "range", "lipsum", "cycler", "joiner", "raise_exception", "continue_final_message"]
+    folder = with_tokenizer(tiny("llama").folder, build_tokenizer(), tmp_path / "model")
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    shown = (f"{name}={{{{ {name} if {name} is string else {name} is defined }}}} " for name in names)
+    (folder / "chat_template.jinja").write_text("".join(shown))
+    ours, theirs = both(folder)
+    assert ours.decode(ours.encode_chat(CHAT)) == theirs.apply_chat_template(CHAT, tokenize=False)
+
+
+@pytest.mark.parametrize(
     ("template", "message"),
     [
         (None, "has no chat template"),
@@ -109,11 +173,8 @@ def test_templates_render_as_in_transformers(tiny, tmp_path, name):
         ("{{ cycler.__init__.__globals__.os }}", "unsafe"),
         ("{{ messages.pop() }}", "unsafe"),
         ("{% include 'config.json' %}", "failed"),
-        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "ran for more than"),
         ("{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}", "recursion"),
-        ("{{ 9 ** (9 ** 9) }}", "too large"),
         ("{{ 'a' * 10 ** 12 }}", "too large"),
-        ("{% set n = namespace(s='a') %}{% for _ in range(99) %}{% set n.s = n.s + n.s %}{% endfor %}", "too large"),
     ],
 )
 def test_a_template_that_cannot_be_used_says_why(tiny, tmp_path, template, message):

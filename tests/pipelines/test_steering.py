@@ -13,12 +13,14 @@ import torch
 
 from stillshape import StillshapeError, TextGenerationPipeline
 from stillshape.pipelines.response_format import MOST_SCHEMA_DEPTH, MOST_SCHEMA_REFERENCES
-from tests.support.tiny import END_TOKEN_ID, random_ids, reference_logits
+from tests.support.tiny import END_TOKEN, END_TOKEN_ID, random_ids, reference_logits
 
 SHORT_TEXT = {"type": "string", "maxLength": 5}
 SCHEMAS = [
     {"enum": ["red", "🦉", None, 1.5]},
     {"type": "array", "items": {"const": "again"}, "minItems": 9, "maxItems": 12},
+    {"const": f"a{END_TOKEN}b"},
+    {"type": "object", "properties": {END_TOKEN: {"enum": [END_TOKEN]}}, "required": [END_TOKEN], "maxProperties": 1},
     {"type": "string", "pattern": "^[a-c]{2}-[0-9]{3}$"},
     {
         "type": "object",
@@ -109,7 +111,12 @@ CIRCULAR["items"] = CIRCULAR
         ({"frequency_penalty": 3}, "-2 to 2"),
         ({"response_format": "json"}, "must be a dict"),
         ({"response_format": {"type": "json_object", "schema": {}}}, "'schema'"),
-        ({"response_format": {"type": "json_schema", "json_schema": {"type": "object"}}}, "needs its schema"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"type": "object"}}}, "Choose from: schema"),
+        ({"response_format": {"type": "json_schema"}}, "needs its schema"),
+        (
+            {"response_format": {"type": "json_schema", "json_schema": {"schema": {"pattern": "^(?!a)b$"}}}},
+            r"\^\(\?!a\)b\$ error: look-around",
+        ),
         ({"response_format": {"type": "json_object"}, "num_tokens_to_generate": 4}, "exact"),
         (formatted(CIRCULAR), "not JSON"),
         (formatted({"enum": list(range(20_000))}), "bytes"),

@@ -1,6 +1,7 @@
 """Tokens to text. The model's choices are scripted, so that each test spells exactly what it needs."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -8,9 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stillshape import TextGenerationPipeline
-from tests.support.tiny import VOCABULARY, build_tokenizer
-from tests.support.tokenizers import sentencepiece_style, with_tokenizer
+from stillshape.pipelines.detokenizing import Detokenizer
+from tests.support.tiny import END_TOKEN_ID, build_model, build_tokenizer, save_checkpoint
+from tests.support.tokenizers import checkpoint_with_a_tag, sentencepiece_style
 
+VOCABULARY = 320
 TEXTS = st.lists(st.sampled_from([*"abxy ,?\n", "red", " blue", "🦉", "終", "é"]), min_size=1, max_size=12).map("".join)
 
 
@@ -37,9 +40,9 @@ class Speller:
 
 
 @pytest.fixture(scope="module", params=[build_tokenizer, sentencepiece_style])
-def speller(request, tiny, tmp_path_factory):
+def speller(request, tmp_path_factory):
     tokenizer = request.param()
-    folder = with_tokenizer(tiny("llama").folder, tokenizer, tmp_path_factory.mktemp("text") / "model")
+    folder = checkpoint_with_a_tag(tokenizer, tmp_path_factory.mktemp("text"))
     ends = [tokenizer.eos_token_id, VOCABULARY - 1]
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": ends}))
     return Speller(folder, tokenizer)
@@ -83,3 +86,46 @@ def test_every_end_token_ends_the_text(speller):
     for end in speller.tokenizer.eos_token_id, VOCABULARY - 1:
         generation = speller.say([*speller.ids("ab"), end, *speller.ids("c")]).generations[0]
         assert (generation.text, generation.finish_reason, generation.token_ids[-1]) == ("ab", "stop", end)
+
+
+def test_a_chats_reply_is_decoded_on_its_own_as_transformers_does(speller):
+    token_ids = speller.ids(" red x")
+    reply = speller.say(token_ids, [{"role": "user", "content": "x"}]).generations[0].text
+    assert reply == speller.tokenizer.decode(token_ids)
+
+
+@pytest.mark.parametrize(
+    ("stop", "expected"),
+    [("<|tag|>", "ab"), ("b<|tag|>x", "a"), ("tag", "ab"), ("bx", "a"), ("b<|tag|>y", "abxy"), ("y{end}", "abx")],
+)
+def test_a_stop_string_may_spell_special_tokens(speller, stop, expected):
+    end = speller.tokenizer.eos_token
+    generation = speller.say(speller.ids(f"ab<|tag|>xy{end}"), stop=stop.format(end=end)).generations[0]
+    assert (generation.text, generation.finish_reason) == (expected, "stop")
+
+
+@settings(max_examples=100, derandomize=True, deadline=None)
+@given(
+    st.lists(
+        st.sampled_from([b"a", b"\xe2", b"\x82", b"\xac", b"\xf0", b"\x9f", b"\xff", "\ufffd".encode()]), min_size=1
+    )
+)
+def test_any_bytes_give_their_characters_and_mark_the_rest(speller, pieces):
+    data, ours = b"".join(pieces)[:200], speller.pipe.tokenizer
+    token_of = {ours.token_bytes(token_id): token_id for token_id in range(259)}
+    text = speller.say([token_of[bytes([byte])] for byte in data]).generations[0].text
+    assert re.sub("\ufffd+", "?", text) == re.sub("\ufffd+", "?", data.decode(errors="replace"))
+
+
+@pytest.mark.parametrize("data", ["\ufffd".encode(), b"\xe2", b"\x80"])
+def test_a_run_of_broken_characters_is_streamed_as_it_comes(speller, data):
+    ours = speller.pipe.tokenizer
+    token_of, detokenizer = {ours.token_bytes(token_id): token_id for token_id in range(259)}, Detokenizer(ours)
+    assert len("".join(detokenizer.push(token_of[bytes([byte])], last=False) for byte in data * 99)) >= 98
+
+
+def test_with_no_end_token_in_the_config_the_tokenizers_ends_the_text(tmp_path):
+    folder = save_checkpoint(build_model("phi", eos_token_id=None), tmp_path)
+    pipe = TextGenerationPipeline(folder, num_threads=1, max_new_tokens=5, logit_bias={END_TOKEN_ID: 100})
+    assert pipe("a").generations[0].token_ids == [END_TOKEN_ID]
+    assert END_TOKEN_ID not in pipe("a", num_tokens_to_generate=3).generations[0].token_ids

@@ -4,6 +4,7 @@ import torch
 
 import stillshape
 from stillshape import StillshapeError
+from stillshape.graph_tools.portable.stepping import Step
 from stillshape.pipelines.engines import portable
 from tests.support.exports import KEPT
 from tests.support.tiny import build_model, build_tokenizer, reference_logits, save_checkpoint
@@ -69,3 +70,13 @@ def test_what_cannot_be_compared_is_refused(tiny, tmp_path):
     (tmp_path / "short.txt").write_text("a")
     with pytest.raises(StillshapeError, match="too few"):
         stillshape.verify(folder, folder, text=tmp_path / "short.txt")
+
+
+@pytest.mark.parametrize("name", ["current-llama", "legacy-gpt2", "legacy427patched-codegen"])
+def test_an_onnx_reference_runs_as_exported_so_a_bad_rewrite_is_found(name, tmp_path, monkeypatch):
+    (tmp_path / "text.txt").write_text("def f(x): return x + 1\n" * 9)
+    report = stillshape.verify(KEPT / name, KEPT / name, sequence_length=32, text=tmp_path / "text.txt", num_threads=1)
+    assert report["ok"] and report["reference"]["form"] == "onnx" and report["kl"] < 1e-6
+    real = Step.run
+    monkeypatch.setattr(Step, "run", lambda step, rows: real(step, {row: (0, ids) for row, (_, ids) in rows.items()}))
+    assert not stillshape.verify(KEPT / name, KEPT / name, sequence_length=32)["ok"]

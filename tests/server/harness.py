@@ -1,6 +1,7 @@
 """Real servers on loopback: in this process, where a test can hold the steps, or as the command."""
 
 import contextlib
+import dataclasses
 import http.client
 import json
 import os
@@ -151,3 +152,8 @@ def as_command(log, model, *flags, key=None, environment=None, python=sys.execut
             process.wait(PATIENCE)
         finally:
             process.kill()
+
+
+def run_plainly(api):
+    """No drafts and no reuse, so that each step holds exactly one request's next tokens."""
+    api.service.model.capacity = dataclasses.replace(api.service.model.capacity, exact=False)

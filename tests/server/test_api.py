@@ -181,7 +181,7 @@ def test_token_bytes_of_a_sentencepiece_style_vocabulary(serve, tiny, tmp_path):
     transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=END_TOKEN).save_pretrained(tmp_path)
     client = serve(tmp_path).client
     reply = client.completions.create(prompt=[259, 257, 0xC3, 0xA9, 0x41, 300], echo=True, logprobs=0, **GREEDY)
-    assert reply.choices[0].logprobs.tokens[:6] == [" a", " ", "bytes:\\xc3", "bytes:\\xa9", "A", "token_id:300"]
+    assert reply.choices[0].logprobs.tokens[:6] == ["a", " ", "bytes:\\xc3", "bytes:\\xa9", "A", ""]
     shape = {"type": "json_schema", "json_schema": {"schema": {"const": {"a a": "é"}}}}
     padding = {"299": 100}
     reply = client.completions.create(
@@ -203,7 +203,7 @@ def test_the_clients_parse_helper_gets_its_type(api):
 def test_models(api, tiny):
     assert [model.id for model in api.client.models.list()] == ["tiny"]
     assert api.client.models.retrieve(tiny("llama").folder.name).id == "tiny"
-    with pytest.raises(openai.NotFoundError, match="--model-name") as refusal:
+    with pytest.raises(openai.NotFoundError, match=r"cannot load 'some/other'\. Ask for 'tiny'") as refusal:
         api.client.completions.create(model="some/other", prompt="a")
     assert (refusal.value.param, refusal.value.code) == ("model", "model_not_found")
 

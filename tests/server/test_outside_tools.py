@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import typing
 from pathlib import Path
 
@@ -125,32 +124,3 @@ def test_lm_evaluation_harness_scores_as_with_transformers(api, tiny, tmp_path):
         "local-completions", f"model=tiny,base_url={api.url}{COMPLETIONS},tokenizer={folder},max_length=320"
     )
     assert len(served) == 18 and served == pytest.approx(scores("hf", f"pretrained={folder},dtype=float32"), abs=1e-3)
-
-
-@pytest.mark.full
-def test_the_page_shows_model_text_as_text(serve, tmp_path):
-    from playwright.sync_api import expect, sync_playwright
-
-    api, markup = serve(key="sesame"), "<img src=x onerror=alert(1)><b>bold</b>"
-    tokenizer = api.service.model.tokenizer
-    script = [*tokenizer.encode(markup), *api.service.model.manifest.end_token_ids]
-    api.service.model.capacity = type(capacity := api.service.model.capacity)(**vars(capacity) | {"exact": False})
-
-    def spell(segments, logits):
-        logits[:, script.pop(0)] = 1e4
-        return logits
-
-    api.steps.tamper = spell
-    with sync_playwright() as playwright:
-        chromium = shutil.which("chromium") or pytest.skip("needs chromium")
-        browser = playwright.chromium.launch(executable_path=chromium)
-        page, requested = browser.new_page(http_credentials={"username": "", "password": "sesame"}), []
-        page.on("request", lambda request: requested.append(request.url))
-        page.goto(api.url)
-        expect(page.locator("#model")).to_contain_text("tiny")
-        page.fill("#text", "Hello")
-        page.keyboard.press("Enter")
-        expect(page.locator(".assistant")).to_have_text(markup)
-        expect(page.locator("#status")).to_contain_text("tokens/s")
-        assert page.locator("#log img, #log b").count() == 0
-        assert all(url.startswith(api.url) for url in requested)

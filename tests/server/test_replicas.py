@@ -8,7 +8,9 @@ import sys
 import psutil
 import pytest
 
+from stillshape import StillshapeError
 from stillshape.server.replicas import routing_key
+from stillshape.server.service import Service, ServiceSettings
 from tests.server.harness import CHAT, COMPLETIONS, PATIENCE, as_command, finish, wait_until
 
 CLUSTER = """
@@ -105,3 +107,18 @@ def test_a_cluster_that_is_already_running_is_used_and_left_running(tiny, tmp_pa
             assert len(busy_slots(api)) == 2
         assert head.poll() is None
         head.communicate(timeout=PATIENCE)
+
+
+@pytest.mark.full
+def test_one_busy_key_overflows_onto_every_replica(tiny, tmp_path):
+    flags = "--replicas", "4", "--slots", "1", "--queue", "0"
+    body = {"prompt": "a", "max_tokens": 300, "n": 16, "ignore_eos": True, "prompt_cache_key": "one"}
+    with as_command(tmp_path / "log", tiny("llama").folder, *flags) as api:
+        assert {finish(each).status for each in [api.open(COMPLETIONS, body) for _ in range(4)]} == {200}
+        assert [bool(sample.value) for sample in api.samples("stillshape_generated_tokens_total")] == [True] * 4
+
+
+def test_a_replica_that_starts_later_refuses_other_weights(tiny):
+    settings = ServiceSettings(str(tiny("llama").folder), "onnxruntime", None, 32, 1, 1, 0, identity="another")
+    with pytest.raises(StillshapeError, match="has changed since this server started"):
+        Service(settings)

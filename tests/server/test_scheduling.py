@@ -162,7 +162,7 @@ def test_an_unforeseen_fault_is_a_500_that_logs_no_prompt(serve, monkeypatch, ca
         raise ValueError(prompt)
 
     with monkeypatch.context() as patch, caplog.at_level(logging.INFO):
-        patch.setattr(*broken.get(place, (model.tokenizer, "encode")), fail)
+        patch.setattr(*broken.get(place, (model.tokenizer, "encode_in_pieces")), fail)
         answer = api.call(COMPLETIONS, {"prompt": prompt})
     assert (answer.status, answer.json["error"]["type"]) == (500, "server_error")
     assert "ValueError" in caplog.text

@@ -5,7 +5,7 @@ import shutil
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-from tests.support.tiny import CHAT_TEMPLATE
+from tests.support.tiny import CHAT_TEMPLATE, build_model
 
 
 def sentencepiece_style(**settings):
@@ -25,5 +25,13 @@ def sentencepiece_style(**settings):
 def with_tokenizer(checkpoint, tokenizer, folder):
     """A copy of the checkpoint with another tokenizer."""
     shutil.copytree(checkpoint, folder, ignore=shutil.ignore_patterns("tokenizer*", "chat_template*"))
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def checkpoint_with_a_tag(tokenizer, folder):
+    """A Llama of 320 tokens. The tokenizer gains `<|tag|>`, which is special but does not end a text."""
+    tokenizer.add_special_tokens({"extra_special_tokens": ["<|tag|>"]})
+    build_model("llama", vocab_size=320, eos_token_id=tokenizer.eos_token_id).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder

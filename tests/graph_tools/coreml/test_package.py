@@ -134,6 +134,12 @@ def test_a_missing_extra_is_named(tiny, tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.parametrize("part", ["libmilstoragepython", "libmodelpackage"])
+def test_a_missing_native_part_is_named(tiny, tmp_path, part):
+    result = run_export(f"sys.modules['coremltools.{part}'] = None", tiny("gpt2").folder, tmp_path / "out")
+    assert "lacks its native part" in result.stderr and "disk" not in result.stderr
+
+
 @pytest.mark.parametrize("limit", [30_000, 150_000])  # too small for either file, and for the weights alone
 def test_a_failed_write_leaves_nothing(tiny, tmp_path, limit):
     before = f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({limit}, {limit}))"

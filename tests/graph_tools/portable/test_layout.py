@@ -11,6 +11,7 @@ import stillshape
 from stillshape import StillshapeError
 from stillshape.graph_tools.portable.layout import Lengths, PortableGraph
 from tests.support.exports import ENGINES, KEPT, assert_expected, open_pipeline, run_python
+from tests.support.tiny import assert_logits_close, build_model, random_ids, reference_logits, save_checkpoint
 
 FORMAT_1 = KEPT.parent / "portable-format-1"
 
@@ -49,12 +50,17 @@ def test_opening_imports_no_graph_library():
 
 @pytest.mark.parametrize("engine", ENGINES)
 def test_a_folder_of_links_as_in_the_hub_cache(engine, tmp_path):
+    # DeepSparse's AVX-512 code crashes on heads of 8, which no real model has.
+    checkpoint = save_checkpoint(model := build_model("llama", head_dim=64), tmp_path / "checkpoint")
+    original = stillshape.export(
+        checkpoint, tmp_path / "model", form="portable", precision="float32", sequence_length=48
+    )
     (blobs := tmp_path / "blobs").mkdir()
     (snapshot := tmp_path / "é snapshot").mkdir()
-    for index, path in enumerate(FORMAT_1.iterdir()):
+    for index, path in enumerate(original.iterdir()):
         (snapshot / path.name).symlink_to(shutil.copyfile(path, blobs / str(index)))
     with open_pipeline(snapshot, engine) as pipe:
-        assert_expected(pipe, KEPT / "current-gemma")
+        assert_logits_close(pipe.logits(random_ids(30)), reference_logits(model, random_ids(30)))
 
 
 @pytest.mark.parametrize("name", ["decode.onnx", "prefill.onnx", "weights.bin"])

@@ -5,6 +5,7 @@ import onnx
 import onnx_graphsurgeon as gs
 import onnxruntime
 import pytest
+from onnxruntime.quantization import quantize_dynamic
 
 import stillshape
 from stillshape import StillshapeError, graph_tools
@@ -312,7 +313,11 @@ def test_a_hub_repository_that_has_only_onnx(tmp_path, monkeypatch):
     import huggingface_hub
 
     files = ["config.json", "onnx/model.onnx", "onnx/model.onnx_data", "onnx/model_q4.onnx", "tokenizer.json"]
-    export, snapshot, fetched = with_external_data(tmp_path), tmp_path / ("a" * 40), []
+    export, snapshot, fetched = (
+        with_external_data(tmp_path),
+        tmp_path / "models--someone--onnx-only" / "snapshots" / ("a" * 40),
+        [],
+    )
 
     def download(name, revision, allow_patterns):
         (snapshot / "onnx").mkdir(parents=True, exist_ok=True)
@@ -321,7 +326,8 @@ def test_a_hub_repository_that_has_only_onnx(tmp_path, monkeypatch):
             shutil.copyfile(export / file.removeprefix("onnx/"), snapshot / file)
         return snapshot
 
-    info = SimpleNamespace(siblings=[SimpleNamespace(rfilename=file) for file in files])
+    info = SimpleNamespace(sha=snapshot.name, siblings=[SimpleNamespace(rfilename=file) for file in files])
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(huggingface_hub, "model_info", lambda *arguments, **options: info)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     assert_expected(open_pipeline("someone/onnx-only", sequence_length=48), export)
@@ -345,3 +351,13 @@ def test_an_export_that_ignored_its_checkpoints_rope_parameters_is_refused(tmp_p
             stillshape.rewrite(folder, tmp_path / "out", 48)
     else:
         assert_expected(open_pipeline(folder, sequence_length=48), folder)
+
+
+def test_a_dynamically_quantized_export_is_told_why_it_gets_no_chunks(tmp_path, capsys):
+    folder = copy_sample("current-llama", tmp_path / "export")
+    quantize_dynamic(KEPT / "current-llama" / "model.onnx", folder / "model.onnx")
+    assert stillshape.verify(folder, folder)["relative_error"] < 0.01
+    assert "a token at a time, which is slow: it is dynamically quantized" in capsys.readouterr().err
+    for lengths in {"chunk_length": 8}, {"batch_size": 2}:
+        with pytest.raises(StillshapeError, match="The cause: it is dynamically quantized"):
+            stillshape.rewrite(folder, tmp_path / "out", 48, **lengths)

@@ -1,0 +1,45 @@
+"""Which model this is, told from the content of its files. Names, paths and dates play no part."""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Iterable
+from pathlib import Path
+
+from stillshape import cache
+from stillshape.errors import StillshapeError
+from stillshape.files import sha256_of
+from stillshape.folder import TOKENIZER_FILES, ModelFolder
+
+_ALWAYS_HASHED_BYTES = 1 << 22
+_FIELDS_THAT_CHANGE_ANSWERS = ("form", "precision", "vocabulary", "end_token_ids")
+
+
+def folder_identity(folder: ModelFolder) -> str:
+    """Equal for two model folders that give the same answers, however they came to be."""
+    manifest = dataclasses.asdict(folder.manifest)
+    fields = [*(manifest[name] for name in _FIELDS_THAT_CHANGE_ANSWERS), manifest["details"].get("architecture")]
+    names = [*folder.manifest.weight_files, *(name for name in TOKENIZER_FILES if (folder.path / name).exists())]
+    return _digest([fields, files_identity(folder.path, map(folder.require, names))])
+
+
+def files_identity(root: Path, files: Iterable[Path]) -> str:
+    return _digest({path.relative_to(root).as_posix(): file_digest(path) for path in files})
+
+
+def file_digest(path: Path) -> str:
+    """A large file is hashed again only when its inode changes; ctime moves even if mtime is put back."""
+    try:
+        status = path.stat()
+    except OSError as error:
+        raise StillshapeError(f"Cannot read {path}: {error.strerror}.") from None
+    if status.st_size <= _ALWAYS_HASHED_BYTES:
+        return sha256_of(path)
+    key = [str(path.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+    if (digest := cache.recall(key)) is None:
+        cache.remember(key, digest := sha256_of(path))
+    return digest
+
+
+def _digest(content: object) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,110 @@
+"""Who is served when, and at what cost. No engine is run."""
+
+import random
+
+import pytest
+
+from stillshape.pipelines.engines.protocol import Capacity
+from stillshape.pipelines.requests import Request
+from stillshape.pipelines.scheduler import Scheduler
+
+
+class Writer(Request):
+    """Writes its own last token again, until it has so many new ones."""
+
+    looked_at = 0
+
+    def __init__(self, token_ids, new_tokens=1, caller=None, scores_prompt=False):
+        super().__init__(token_ids, 0 if scores_prompt else len(token_ids) - 1, reuse_prefix=True)
+        self.caller, self.length = caller or self.caller, len(token_ids) + new_tokens
+
+    @property
+    def paused(self):
+        Writer.looked_at += 1
+        return False
+
+
+class Bench:
+    """Keeps what each slot's cache would hold, and checks that every row follows its own sequence."""
+
+    def __init__(self, slots=4, rows=64, logit_rows=8):
+        self.capacity, self.caches = Capacity(slots, 10_000, rows, logit_rows, True, 0), [[] for _ in range(slots)]
+        self.scheduler = Scheduler(self.capacity, self.copy_prefix)
+
+    def copy_prefix(self, source, target, length):
+        self.caches[target] = self.caches[source][:length]
+
+    def add(self, *arguments, **options):
+        self.scheduler.waiting.append(request := Writer(*arguments, **options))
+        return request
+
+    def step(self):
+        step = self.scheduler.schedule()
+        assert sum(len(segment.token_ids) for _, segment in step) <= self.capacity.rows
+        assert sum(segment.logit_rows for _, segment in step) <= self.capacity.logit_rows
+        self.scheduler.record([segment for _, segment in step])
+        for request, (slot, start, token_ids, wanted) in step:
+            self.caches[slot][start:] = token_ids
+            assert self.caches[slot] == request.token_ids[: start + len(token_ids)]
+            request.next_logits += wanted
+            if request.next_logits == len(request.token_ids):
+                request.token_ids.append(request.token_ids[-1])
+                request.finished = len(request.token_ids) == request.length
+        return bool(step)
+
+    def steps_until(self, request):
+        return next(count for count in range(1, 10_000) if self.step() and request.finished)
+
+
+@pytest.mark.parametrize("scores_prompt", [False, True])
+def test_a_short_prompt_passes_a_long_one_that_came_first(scores_prompt):
+    bench = Bench()
+    long = bench.add([1] * 2000, scores_prompt=scores_prompt)
+    bench.step()
+    assert bench.steps_until(bench.add([2] * 20)) == 1 and not long.finished
+
+
+def test_short_prompts_cannot_starve_a_long_one():
+    bench = Bench()
+    long = bench.add([0] * 640)
+    for index in range(1, 21):
+        bench.add([index] * 40), bench.add([-index] * 40), bench.step()
+    assert long.finished
+
+
+def test_a_long_list_does_not_keep_another_caller_from_a_slot():
+    bench = Bench()
+    for index in range(100):
+        bench.add([index] * 4, 5, caller="list")
+    bench.step()
+    assert bench.steps_until(bench.add([200])) <= 6
+
+
+@pytest.mark.parametrize("shared_prefix", [0, 200])
+def test_the_work_of_scheduling_is_linear_in_a_lists_length(shared_prefix):
+    def looks(count):
+        bench, Writer.looked_at = Bench(), 0
+        requests = [bench.add([7] * shared_prefix + [index], 2, caller="list") for index in range(count)]
+        while bench.step():
+            pass
+        assert all(request.finished for request in requests)
+        return Writer.looked_at
+
+    assert looks(1000) < 12 * looks(100)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_history_serves_every_request_from_its_own_tokens(seed):
+    chance, requests = random.Random(seed), []
+    bench = Bench(chance.randint(1, 5), chance.choice([1, 2, 7, 90]), chance.choice([5, 32]))
+    for _ in range(150):
+        if chance.random() < 0.3:
+            earlier = chance.choice(requests).token_ids[: chance.randrange(90)] if requests else []
+            prompt = earlier + chance.choices(range(3), k=chance.randint(1, 50))
+            requests.append(bench.add(prompt, chance.randint(1, 9), chance.choice("abc"), chance.random() < 0.2))
+        if requests and chance.random() < 0.05:
+            requests.pop(chance.randrange(len(requests))).cancel()
+        bench.step()
+    while bench.step():
+        pass
+    assert all(len(request.token_ids) == request.length for request in requests) and not len(bench.scheduler.waiting)
