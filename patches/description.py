@@ -1,20 +1,9 @@
 """What a patch says about a model, in terms that every graph writer shares.
 
-Every model is this plain decoder, with the departures that `Architecture` lists:
-
-    x = embedding[token]  (-> project_in)  (+ positions[position])
-    for each layer, by `block`:
-        sequential    x += attention(attention_norm(x));  x += mlp(mlp_norm(x))
-        parallel      x += attention(attention_norm(x)) + mlp(mlp_norm(x))
-        shared_norm   x += attention(attention_norm(x)) + mlp(attention_norm(x))
-        post_norm     x = attention_norm(x + attention(x));  x = mlp_norm(x + mlp(x))
-    logits = head((project_out <-) (final_norm <-) x)
-
-    attention(x) = out(softmax(scale * q k^T) v), where q, k, v = qkv(x), then (q_norm, k_norm), then (rotary)
-    mlp(x) = down(activation(up(x))), or down(activation(gate(x)) * up(x)) when gated
+`Architecture` lists its departures from a plain decoder, and steps.py turns that into steps.
 
 Tensors are named `MODULE.weight` and `MODULE.bias`, with `layers.N.` before a layer's modules. Any bias may be absent.
-Matrices are [outputs, inputs]. The rows of qkv are all query heads, then all key heads, then all value heads.
+Matrices are [outputs, inputs].
 With `tied_head` there is no `head.weight`: the head multiplies by `embedding.weight`.
 """
 
@@ -59,12 +48,6 @@ class Architecture:
     projected_embedding: int | None = None  # the embedding's width, where project_in and project_out exist
     attention_scales: tuple[float, ...] = ()  # one a layer; none means 1 / sqrt(head_size)
     windows: tuple[int, ...] = ()  # one a layer: positions that a token sees, its own included; 0 means all
-
-    def attention_scale(self, layer: int) -> float:
-        return self.attention_scales[layer] if self.attention_scales else float(self.head_size**-0.5)
-
-    def window(self, layer: int) -> int:
-        return self.windows[layer] if self.windows else 0
 
     @property
     def qkv_widths(self) -> tuple[int, int, int]:

@@ -6,14 +6,16 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from stillshape.errors import check_choice
+from stillshape.errors import StillshapeError, check_choice
 from stillshape.files import read_json
 from stillshape.folder import MANIFEST_FILE, ModelFolder, is_model_folder
+from stillshape.graph_tools.compression.pack import VECTOR
 from stillshape.graph_tools.exporting import ONNX_EXPORT, source_kind
-from stillshape.graph_tools.fused.layout import OPERATOR_DOMAIN, VECTOR
+from stillshape.graph_tools.fused.layout import OPERATOR_DOMAIN, FusedLayout
 from stillshape.graph_tools.fused.opening import map_weights, read_graph
 from stillshape.graph_tools.portable.finding import find_graph, find_home
-from stillshape.graph_tools.portable.layout import Lengths, Ports
+from stillshape.graph_tools.portable.layout import Lengths
+from stillshape.graph_tools.ports import describe_ports
 from stillshape.graph_tools.source import LocalSource, ModelPath, find_source, has_checkpoint
 from stillshape.pipelines.engines import DEFAULT_ENGINE, ENGINE_TYPES, engines_for, native, portable
 from stillshape.pipelines.engines.protocol import EngineSettings
@@ -51,6 +53,18 @@ def inspect(
     }
 
 
+def write_graph(model: ModelPath, precision: str | None, out: Path) -> None:
+    """A fused model with a named node for each step, for viewers and graph tools."""
+    from stillshape.graph_tools.fused.graph import build_graph_of_steps
+
+    folder = None if precision is None and _find_onnx(model) else find_folder(model, DEFAULT_ENGINE, precision)
+    if folder is None or folder.manifest.form != "fused":
+        raise StillshapeError("--graph is for fused models. This one's own files have a node for each operator.")
+    if out.resolve().is_relative_to(folder.path.resolve()):
+        raise StillshapeError(f"{out} is inside the model's folder. Give a file elsewhere.")
+    out.write_bytes(build_graph_of_steps(FusedLayout.of(folder)))
+
+
 def _find_onnx(model: ModelPath) -> Path | None:
     if str(model).endswith(".onnx") and (path := Path(model).expanduser().absolute()).is_file():
         return path
@@ -61,22 +75,19 @@ def _find_onnx(model: ModelPath) -> Path | None:
 
 
 def _inspect_portable(folder: ModelFolder, settings: EngineSettings) -> dict[str, Any]:
-    plan = portable.Plan(folder, settings)
-    graph, decode = plan.graph, Lengths(plan.length, 1, plan.batch)
+    sizes = portable.PortableSizes(folder, settings)
+    graph, decode = sizes.graph, Lengths(sizes.length, 1, sizes.batch)
     on_kernels = OPERATOR_DOMAIN in graph.opsets
 
-    def describe(ports: Ports) -> list[dict[str, Any]]:
-        return [{"name": name, "dtype": port.dtype, "shape": list(port.shape)} for name, port in ports.items()]
-
     return {
-        "chunk_length": plan.chunk,
-        "batch_size": plan.batch,
-        "weights_bytes": plan.weights_bytes,
-        "slots": plan.capacity.slots,
-        "cache_bytes": plan.capacity.cache_bytes,
+        "chunk_length": sizes.chunk,
+        "batch_size": sizes.batch,
+        "weights_bytes": sizes.weights_bytes,
+        "slots": sizes.capacity.slots,
+        "cache_bytes": sizes.capacity.cache_bytes,
         "engines": [name for name in engines_for("portable") if not on_kernels or ENGINE_TYPES[name].has_kernels],
-        "inputs": describe(graph.inputs(decode)),
-        "outputs": describe(graph.outputs(decode)),
+        "inputs": describe_ports(graph.inputs(decode)),
+        "outputs": describe_ports(graph.outputs(decode)),
         "dynamic_dimensions": [],
         "has_cache": True,
         "next": f"stillshape generate {shlex.quote(str(folder.path))} PROMPT",
@@ -90,24 +101,12 @@ def _inspect_coreml(folder: ModelFolder, settings: EngineSettings) -> dict[str, 
 
 
 def _inspect_fused(folder: ModelFolder, settings: EngineSettings) -> dict[str, Any]:
-    import onnx
+    from stillshape.pipelines.engines.onnxruntime_fused import FusedSizes
 
-    from stillshape.pipelines.engines.onnxruntime_fused import Plan
-
-    plan = Plan(folder, settings)
-    layout = plan.layout
+    sizes = FusedSizes(folder, settings)
+    layout = sizes.layout
     map_weights(folder, layout).close()  # refuses a truncated file
-    graph = onnx.load_model_from_string(read_graph(folder, layout)).graph
-
-    def describe(value: onnx.ValueInfoProto) -> dict[str, Any]:
-        tensor = value.type.tensor_type
-        shape = [axis.dim_value or plan.dimensions[axis.dim_param] for axis in tensor.shape.dim]
-        return {
-            "name": value.name,
-            "dtype": onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name,
-            "shape": shape,
-        }
-
+    read_graph(folder, layout)  # and a damaged one
     parameters = sum(math.prod(tensor.shape) for name, tensor in layout.tensors.items() if ".column_" not in name)
     return {
         "architecture": layout.architecture.name,
@@ -116,14 +115,14 @@ def _inspect_fused(folder: ModelFolder, settings: EngineSettings) -> dict[str, A
         "bits_per_weight": round(8 * layout.weights_bytes / parameters, 2),
         "weights_bytes": layout.weights_bytes,
         "weights_bytes_per_token": layout.bytes_per_token,
-        "slots": plan.capacity.slots,
-        "cache_precision": plan.cache_precision,
-        "cache_bytes": plan.capacity.cache_bytes,
-        "memory_bytes": layout.weights_bytes + plan.capacity.cache_bytes,
+        "slots": sizes.capacity.slots,
+        "cache_precision": sizes.cache_precision,
+        "cache_bytes": sizes.capacity.cache_bytes,
+        "memory_bytes": layout.weights_bytes + sizes.capacity.cache_bytes,
         "kernel": native.kernel_name(),
         "threads": settings.threads,
-        "inputs": [describe(value) for value in graph.input],
-        "outputs": [describe(value) for value in graph.output],
+        "inputs": describe_ports(sizes.inputs),
+        "outputs": describe_ports(sizes.outputs),
     }
 
 

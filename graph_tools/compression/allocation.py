@@ -9,15 +9,14 @@ from stillshape.arrays import Array, Floats
 from stillshape.console import track
 from stillshape.errors import StillshapeError
 from stillshape.graph_tools.checkpoint.reader import Checkpoint
-from stillshape.graph_tools.compression.forward import Forward, Group, head_module, layer_groups
-from stillshape.graph_tools.compression.pack import PANEL
-from stillshape.graph_tools.compression.quantize import BLOCK
+from stillshape.graph_tools.compression.forward import Forward, Group, layer_groups
+from stillshape.graph_tools.compression.pack import ALIGNMENT, dense_bytes
+from stillshape.patches.steps import head_of
 
 _MORE_BITS = {4: 5, 5: 6, 6: 8}
 _HEAD_BITS = 6
 _SURVEY_WINDOWS, _SURVEY_TOKENS = 3, 160
 _PRUNED = 0.3  # a matrix with more zeros stays at 4 bits, where it can be stored sparse
-_TENSOR_SLACK = 64  # bytes of alignment
 
 
 def allocate_bits(checkpoint: Checkpoint, windows: Array, bits_per_weight: float | None) -> dict[Group, int]:
@@ -25,8 +24,8 @@ def allocate_bits(checkpoint: Checkpoint, windows: Array, bits_per_weight: float
 
     By default it is that of 4-bit layers and an 8-bit head, as in llama.cpp's Q4_0.
     """
-    head = (head_module(checkpoint),)
-    groups = [group for index in range(checkpoint.architecture.layers) for group in layer_groups(checkpoint, index)]
+    head = head_of(checkpoint.architecture).group
+    groups = [group for layer in layer_groups(checkpoint) for group in layer]
     bits = {**dict.fromkeys(groups, 4), head: _HEAD_BITS}
     parameters = sum(math.prod(checkpoint.shape(name)) for name in checkpoint.names)
     least = _file_bytes(checkpoint, bits)
@@ -57,7 +56,7 @@ def allocate_bits(checkpoint: Checkpoint, windows: Array, bits_per_weight: float
 
 def _matrix_bytes(checkpoint: Checkpoint, group: Group, bits: int) -> int:
     shapes = [checkpoint.shape(f"{module}.weight") for module in group]
-    return sum(-(-rows // PANEL) * PANEL * -(-width // BLOCK) * (BLOCK * bits // 8 + 2) for rows, width in shapes)
+    return sum(dense_bytes(rows, width, bits) for rows, width in shapes)
 
 
 def _file_bytes(checkpoint: Checkpoint, bits: dict[Group, int], *, column_scales: bool = True) -> int:
@@ -70,9 +69,9 @@ def _file_bytes(checkpoint: Checkpoint, bits: dict[Group, int], *, column_scales
         else:
             total += _matrix_bytes(checkpoint, (module,), chosen.get(module, 8))
     if column_scales:  # and perhaps the head's offsets
-        vectors = [*(group[0] for group in bits), head_module(checkpoint)]
-        total += sum(4 * checkpoint.shape(f"{module}.weight")[1] + _TENSOR_SLACK for module in vectors)
-        total += _TENSOR_SLACK * len(checkpoint.names)
+        vectors = [*(group[0] for group in bits), head_of(checkpoint.architecture).matrix]
+        total += sum(4 * checkpoint.shape(f"{module}.weight")[1] + ALIGNMENT for module in vectors)
+        total += ALIGNMENT * len(checkpoint.names)
     return total
 
 
@@ -80,12 +79,12 @@ def _survey(checkpoint: Checkpoint, windows: Array) -> dict[Group, float]:
     """How far rounding each group alone to 4 bits moves its layer's output, as a share of that output."""
     probe, harm = _Probe(checkpoint), {}
     x = probe.embed(windows)
-    for index in track(range(checkpoint.architecture.layers), "Finding the sensitive matrices"):
+    for index, groups in enumerate(track(layer_groups(checkpoint), "Finding the sensitive matrices")):
         probe.matrices.clear()
         probe.rounded = None
         exact = probe.layer(index, x)
         sizes = np.square(exact).sum(-1) + 1e-20
-        for group in layer_groups(checkpoint, index):
+        for group in groups:
             if np.mean(probe.matrices[group] == 0) < _PRUNED:
                 probe.rounded = group
                 harm[group] = float(np.mean(np.square(probe.layer(index, x) - exact).sum(-1) / sizes))

@@ -11,11 +11,12 @@ from stillshape.graph_tools.checkpoint.reader import Checkpoint
 from stillshape.graph_tools.compression.allocation import allocate_bits
 from stillshape.graph_tools.compression.columns import Columns, common_row
 from stillshape.graph_tools.compression.curvature import DAMPING, Curvature, mean_product, token_weights
-from stillshape.graph_tools.compression.forward import Forward, Group, head_module, layer_groups
+from stillshape.graph_tools.compression.forward import Forward, Group, layer_groups
 from stillshape.graph_tools.compression.options import CompressionOptions
 from stillshape.graph_tools.compression.prune import Sparsity, prune
 from stillshape.graph_tools.compression.quantize import CODE_BITS, Quantized
 from stillshape.graph_tools.compression.rounding import balance_columns, round_columns
+from stillshape.patches.steps import head_of
 
 _HEAD_BAND_ROWS = 8192
 _TIED_DAMPING = 0.3  # rows that are also looked up must stay close to their own values
@@ -31,7 +32,7 @@ class Compressor:
     def __init__(self, checkpoint: Checkpoint, windows: Array, options: CompressionOptions) -> None:
         """`windows` is [windows, tokens] of token ids."""
         self._checkpoint = checkpoint
-        groups = [group for index in range(checkpoint.architecture.layers) for group in layer_groups(checkpoint, index)]
+        groups = [group for layer in layer_groups(checkpoint) for group in layer]
         run = options.sparsity.run if options.sparsity else 1
         for module, *_ in groups:
             if (width := checkpoint.shape(f"{module}.weight")[1]) % run:
@@ -68,7 +69,7 @@ class Compressor:
             self._layers_done += 1
 
     def _compress_head(self) -> Compressed:
-        checkpoint, module = self._checkpoint, head_module(self._checkpoint)
+        checkpoint, module = self._checkpoint, head_of(self._checkpoint.architecture).matrix
         name, bits, x = f"{module}.weight", self._bits[module,], _flat(self._forward.head_input(self._x))
         damping = _TIED_DAMPING if checkpoint.architecture.tied_head else DAMPING
         curvature = Curvature(_checked(mean_product(x, x, token_weights(x)), module), len(x), damping=damping)
@@ -89,9 +90,7 @@ class _Recording(Forward):
         super().__init__(checkpoint)
         self.seen: dict[Group, Floats] = {}
 
-    def project(
-        self, group: Group, x: Floats, residual: Floats | None = None, then: Callable[[Floats], Floats] | None = None
-    ) -> Floats:
+    def project(self, group: Group, x: Floats, residual: Floats | None, then: Callable[[Floats], Floats]) -> Floats:
         y = super().project(group, x, residual, then)
         self.seen[group] = x if residual is None else y
         return y
@@ -110,6 +109,8 @@ class _Compressing(Forward):
 
     def matrix(self, group: Group, x: Floats, residual: Floats | None) -> Floats:
         matrix, x = super().matrix(group, x, residual), _flat(x)
+        if group not in self._bits:
+            return matrix
         weights = token_weights(x)
         together = self._sparsity.run if self._sparsity else 1
         curvature = Curvature(_checked(mean_product(x, x, weights), group[0]), len(x), together=together)

@@ -1,6 +1,8 @@
-"""Laying a matrix out in panels of 16 rows, as the kernels read it. See docs/model-format.md."""
+"""The bytes of a fused model's weights file: matrices in panels of 16 rows, as the kernels read them. See docs/model-format.md."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import BinaryIO
 
 import numpy as np
 
@@ -8,10 +10,48 @@ from stillshape.arrays import Array, Floats
 from stillshape.graph_tools.compression.quantize import BLOCK, CODE_BITS, Quantized, quantize, to_float16
 
 PANEL = 16
+ALIGNMENT = 64
+VECTOR = "vector"  # the encoding of a plain list of float32
 _SCALE_BYTES = 2 * PANEL
 _ZERO_BYTES = {8: 0x80, 4: 0x88}  # by bits: the byte of zero codes, for the encodings that may be sparse
 _SPARSE_SLACK = 704  # as in kernels/kernels.h
 _SPARSE_PAYS_BELOW = 0.75  # of the dense size; above that, spreading the bytes costs more than reading fewer saves
+
+
+@dataclass(frozen=True)
+class StoredWeights:
+    encoding: str
+    shape: list[int]
+    block_size: int | None
+    offset: int
+    length: int
+
+
+class PackedWeightsFile:
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self.tensors: dict[str, StoredWeights] = {}
+
+    def add(self, name: str, encoding: str, shape: tuple[int, ...], pieces: Iterable[Array]) -> None:
+        self._file.write(bytes(-self._file.tell() % ALIGNMENT))
+        offset = self._file.tell()
+        for piece in pieces:
+            self._file.write(piece.data)
+        block_size = BLOCK if encoding.removeprefix("sparse_") in CODE_BITS else None
+        self.tensors[name] = StoredWeights(encoding, list(shape), block_size, offset, self._file.tell() - offset)
+
+    def add_quantized(self, name: str, shape: tuple[int, ...], bands: Iterable[Quantized], bits: int) -> None:
+        # Rows of a table are looked up one at a time, which a sparse layout cannot do.
+        encoding, pieces = pack_matrix(bands, bits, sparse=False if name == "embedding.weight" else None)
+        self.add(name, encoding, shape, pieces)
+
+    def add_vector(self, name: str, values: Floats | None) -> None:
+        if values is not None:
+            self.add(name, VECTOR, values.shape, [np.ascontiguousarray(values, np.float32)])
+
+
+def dense_bytes(rows: int, width: int, bits: int) -> int:
+    return -(-rows // PANEL) * -(-width // BLOCK) * (_SCALE_BYTES + PANEL * BLOCK * bits // 8)
 
 
 def pack(matrix: Floats, encoding: str) -> Array:

@@ -1,4 +1,4 @@
-"""The plain decoder of patches/description.py as MIL operators.
+"""The decoder's steps as MIL operators.
 
 T is the tokens of a call and S the cache's length. Every shape and every slice is fixed.
 """
@@ -10,6 +10,7 @@ import numpy as np
 from stillshape.graph_tools.checkpoint.reader import Checkpoint
 from stillshape.graph_tools.coreml.layout import INPUT_IDS, LOGIT_ROW, POSITIONS
 from stillshape.graph_tools.coreml.ranges import RESTORED, Ranges
+from stillshape.patches import steps
 
 Value = Any  # a MIL variable, or an array
 
@@ -36,31 +37,27 @@ class Decoder:
     def __init__(self, checkpoint: Checkpoint, length: int, ranges: Ranges, *, all_float32: bool = False) -> None:
         self._checkpoint, self._model, self._length = checkpoint, checkpoint.architecture, length
         self._ranges, self._all_float32 = ranges, all_float32
+        self._stages, self._attentions = steps.stages(self._model), list(steps.steps_of(self._model, steps.Attend))
+        # The softmax input that each Linear step helps to compute.
+        self._feeds = {step.x: f"{_scope(step)}.scores" for step in self._attentions}
+        self._feeds |= {step.name: "head" for step in self._stages[-1]}
 
     def states(self) -> dict[str, tuple[int, int, int]]:
         shape = self._model.kv_heads, self._length, self._model.head_size
-        layers = range(self._model.layers)
-        return {name: shape for layer in layers for kind in ("key", "value") for name in self._parts(layer, kind)}
+        kinds = "key", "value"
+        return {name: shape for step in self._attentions for kind in kinds for name in self._parts(step, kind)}
 
     def emit(self, graph: Graph, inputs: dict[str, Value]) -> Value:
         """The logits of the rows in `logit_row`, which a single token does without."""
-        model, self._graph, self._apply = self._model, graph, graph.apply
-        (self._tokens,) = inputs[INPUT_IDS].shape
+        self._graph, self._apply, self._inputs = graph, graph.apply, inputs
+        self._norms: dict[str, Value] = {}  # two steps may share one
+        (self._tokens,), x = inputs[INPUT_IDS].shape, None
         self._locate(inputs[POSITIONS])
-        x = graph.look_up("embedding", inputs[INPUT_IDS], model.vocabulary)
-        if model.projected_embedding:
-            x = graph.linear("project_in", x)
-        if model.learned_positions:
-            x = self._sum("embedded", x, graph.look_up("positions", inputs[POSITIONS], self._length))
-        for layer in range(model.layers):
-            x = self._block(layer, x)
+        for stage in self._stages[:-1]:
+            x = steps.run(stage, self, x)
         if self._tokens > 1:
             x = self._apply("gather", "chosen_row", x=x, indices=inputs[LOGIT_ROW], axis=0)
-        if model.final_norm:
-            x = self._norm("final_norm", x)
-        if model.projected_embedding:
-            x = graph.linear("project_out", x, feeds="head")
-        return graph.linear("head", x, feeds="head")
+        return steps.run(self._stages[-1], self, x)
 
     def _locate(self, positions: Value) -> None:
         """All that the layers need to know about positions."""
@@ -76,7 +73,7 @@ class Decoder:
         column = apply("reshape", "position_column", x=positions, shape=[1, self._tokens, 1])
         ages = apply("sub", "ages", x=column, y=slots.reshape(1, 1, -1))  # [1, T, S]
         self._visible = {0: apply("greater_equal", "causal", x=ages, y=0)}
-        for window in sorted(set(model.windows) - {0}):
+        for window in sorted({step.window for step in self._attentions} - {0}):
             recent = apply("less", f"recent_{window}", x=ages, y=min(window, self._length))
             self._visible[window] = apply("logical_and", f"window_{window}", x=self._visible[0], y=recent)
 
@@ -89,20 +86,34 @@ class Decoder:
                 for wave in (np.cos, np.sin)
             )
 
-    def _block(self, layer: int, x: Value) -> Value:
-        at, block = f"layers.{layer}", self._model.block
-        if block == "post_norm":
-            x = self._norm(f"{at}.attention_norm", self._sum(f"{at}.attention_sum", x, self._attention(layer, x)))
-            return self._norm(f"{at}.mlp_norm", self._sum(f"{at}.mlp_sum", x, self._mlp(at, x)))
-        normed = self._norm(f"{at}.attention_norm", x)
-        attended = self._sum(f"{at}.attention_sum", x, self._attention(layer, normed))
-        if block != "shared_norm":
-            normed = self._norm(f"{at}.mlp_norm", x if block == "parallel" else attended)
-        return self._sum(f"{at}.mlp_sum", attended, self._mlp(at, normed))
+    def lookup(self, step: steps.Lookup, residual: Value = None) -> Value:
+        indices, rows = (INPUT_IDS, self._model.vocabulary) if step.by == "token" else (POSITIONS, self._length)
+        return self._added(step.name, residual, self._graph.look_up(step.name, self._inputs[indices], rows))
 
-    def _sum(self, name: str, x: Value, y: Value) -> Value:
+    def norm(self, step: steps.Norm, x: Value) -> Value:
+        return self._normed(step.name, x)
+
+    def linear(self, step: steps.Linear, x: Value, residual: Value = None) -> Value:
+        apply, at, x = self._apply, _scope(step), self._normed(step.norm, x)
+        y = self._graph.linear(step.gate or step.name, x, feeds=self._feeds.get(step.name, ""))
+        if step.activation in _GELU_MODES:
+            y = apply("gelu", f"{at}.activation", x=y, mode=_GELU_MODES[step.activation])
+        elif step.activation == "relu2":
+            y = apply("mul", f"{at}.activation", x=(positive := apply("relu", f"{at}.relu", x=y)), y=positive)
+        elif step.activation:
+            y = apply(step.activation, f"{at}.activation", x=y)
+        if step.gate:
+            y = apply("mul", f"{at}.gated", x=y, y=self._graph.linear(step.name, x))
+        return self._added(step.name, residual, y)
+
+    def _added(self, name: str, residual: Value, y: Value) -> Value:
         # Only norms and other sums read the residual stream, so float32 costs no extra cast.
-        return self._apply("add", name, x=x, y=y, float32=True)
+        return y if residual is None else self._apply("add", f"{name}.sum", x=residual, y=y, float32=True)
+
+    def _normed(self, module: str | None, x: Value) -> Value:
+        if module and module not in self._norms:
+            self._norms[module] = self._norm(module, x)
+        return self._norms[module] if module else x
 
     def _norm(self, module: str, x: Value) -> Value:
         apply, epsilon = self._apply, self._model.norm_epsilon
@@ -117,50 +128,32 @@ class Decoder:
             "mul", module, x=apply("mul", f"{module}.unit", x=x, y=inverse, float32=True), y=gain, float32=True
         )
 
-    def _mlp(self, at: str, x: Value) -> Value:
-        apply, activation, name = self._apply, self._model.activation, f"{at}.activation"
-        inner = self._graph.linear(f"{at}.gate" if self._model.gated else f"{at}.up", x)
-        if activation in _GELU_MODES:
-            inner = apply("gelu", name, x=inner, mode=_GELU_MODES[activation])
-        elif activation == "relu2":
-            inner = apply("relu", f"{at}.relu", x=inner)
-            inner = apply("mul", name, x=inner, y=inner)
-        else:
-            inner = apply(activation, name, x=inner)
-        if self._model.gated:
-            inner = apply("mul", f"{at}.gated", x=inner, y=self._graph.linear(f"{at}.up", x))
-        return self._graph.linear(f"{at}.down", inner)
-
-    def _attention(self, layer: int, x: Value) -> Value:
-        apply, model, tokens, at = self._apply, self._model, self._tokens, f"layers.{layer}"
+    def attend(self, step: steps.Attend, x: Value) -> Value:
+        apply, model, tokens, at = self._apply, self._model, self._tokens, _scope(step)
         feeds, size = f"{at}.scores", model.head_size
-        qkv = apply(
-            "reshape", f"{at}.heads", x=self._graph.linear(f"{at}.qkv", x, feeds=feeds), shape=[tokens, -1, size]
-        )
-        query = self._take_heads(at, "query", qkv, 0, model.heads)
-        key = self._take_heads(at, "key", qkv, model.heads, model.kv_heads)
-        value = self._take_heads(at, "value", qkv, model.heads + model.kv_heads, model.kv_heads)
-        keys, values = self._remember(layer, "key", key), self._remember(layer, "value", value)  # [kv heads, S, size]
+        qkv = apply("reshape", f"{at}.heads", x=x, shape=[tokens, -1, size])
+        query = self._take_heads(step, "query", qkv, 0, model.heads)
+        key = self._take_heads(step, "key", qkv, model.heads, model.kv_heads)
+        value = self._take_heads(step, "value", qkv, model.heads + model.kv_heads, model.kv_heads)
+        keys, values = self._remember(step, "key", key), self._remember(step, "value", value)  # [kv heads, S, size]
 
         # The query heads that share a key head become rows of one matrix, so the cache is never repeated.
-        query = apply("mul", f"{at}.query.scaled", x=query, y=model.attention_scale(layer), feeds=feeds)
+        query = apply("mul", f"{at}.query.scaled", x=query, y=step.scale, feeds=feeds)
         query = apply("reshape", f"{at}.query.grouped", x=query, shape=[model.kv_heads, -1, size])
         scores = apply("matmul", feeds, x=query, y=keys, transpose_y=True, feeds=feeds)
-        weights = self._softmax(at, scores, self._visible[model.window(layer)])
+        weights = self._softmax(at, scores, self._visible[step.window])
         mixed = apply("matmul", f"{at}.mixed", x=weights, y=values)
         mixed = apply("reshape", f"{at}.mixed.heads", x=mixed, shape=[model.heads, tokens, size])
         mixed = apply("transpose", f"{at}.mixed.tokens", x=mixed, perm=[1, 0, 2])
-        return self._graph.linear(f"{at}.out", apply("reshape", f"{at}.mixed.rows", x=mixed, shape=[tokens, -1]))
+        return apply("reshape", f"{at}.mixed.rows", x=mixed, shape=[tokens, -1])
 
-    def _take_heads(self, at: str, kind: str, qkv: Value, first: int, count: int) -> Value:
+    def _take_heads(self, step: steps.Attend, kind: str, qkv: Value, first: int, count: int) -> Value:
         """[count, T, head size], normed and rotated unless they are values."""
-        name, model = f"{at}.{kind}", self._model
-        size = [self._tokens, count, model.head_size]
+        name, size = f"{_scope(step)}.{kind}", [self._tokens, count, self._model.head_size]
         x = self._apply("slice_by_size", f"{name}.heads", x=qkv, begin=[0, first, 0], size=size)
-        if kind != "value" and model.qk_norm:
-            x = self._norm(f"{at}.{kind[0]}_norm", x)
-        if kind != "value" and model.rotary:
-            x = self._rotate(name, x, len(model.rotary.frequencies), feeds=f"{at}.scores")
+        x = self._normed({"query": step.q_norm, "key": step.k_norm}.get(kind), x)
+        if kind != "value" and step.rotary:
+            x = self._rotate(name, x, len(step.rotary.frequencies), feeds=f"{_scope(step)}.scores")
         return self._apply("transpose", name, x=x, perm=[1, 0, 2])
 
     def _rotate(self, name: str, x: Value, pairs: int, *, feeds: str) -> Value:
@@ -190,16 +183,16 @@ class Decoder:
         weights = apply("softmax", f"{at}.softmax", x=scores, axis=-1, float32=True)
         return apply("reshape", f"{at}.softmax.grouped", x=weights, shape=grouped)
 
-    def _parts(self, layer: int, kind: str) -> list[str]:
+    def _parts(self, step: steps.Attend, kind: str) -> list[str]:
         """State must be float16. Where that is too coarse, a second state holds what rounding lost."""
-        name = f"{kind}_cache_{layer}"
-        needs_digits = kind == "key" and self._ranges.too_coarse_for_softmax(f"layers.{layer}.scores")
+        name = f"{kind}_cache_{step.cache}"
+        needs_digits = kind == "key" and self._ranges.too_coarse_for_softmax(f"{_scope(step)}.scores")
         return [name, f"{name}_rest"] if self._all_float32 or needs_digits else [name]
 
-    def _remember(self, layer: int, kind: str, x: Value) -> Value:
+    def _remember(self, step: steps.Attend, kind: str, x: Value) -> Value:
         """Write this call's keys or values, and return those of all S positions."""
-        apply, name = self._apply, f"layers.{layer}.{kind}"
-        (state, *rest), scale = self._parts(layer, kind), self._ranges.storage_scale(name)
+        apply, name = self._apply, f"{_scope(step)}.{kind}"
+        (state, *rest), scale = self._parts(step, kind), self._ranges.storage_scale(name)
         if scale != 1:
             x = apply("mul", f"{name}.fitted", x=x, y=scale, float32=True)
         rounded = apply("cast", f"{name}.rounded", x=x, dtype="fp16")
@@ -214,3 +207,7 @@ class Decoder:
         if self._tokens > 1:  # a single row is broadcast
             x = self._apply("gather", f"{state}.spread", x=x, indices=self._slot_rows, axis=1)
         return self._graph.update_cache(state, self._keep, x)
+
+
+def _scope(step: steps.Step) -> str:
+    return step.name.rpartition(".")[0]

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -13,23 +13,10 @@ from stillshape.files import read_bytes
 from stillshape.folder import ModelFolder
 from stillshape.graph_tools.coreml.layout import DECODE, INPUT_IDS, LOGITS, PACKAGE, PREFILL, SPEC_FILE, WEIGHTS_FILE
 from stillshape.graph_tools.coreml.library import coremltools
+from stillshape.graph_tools.ports import Port
 
 _BLOB_READERS = {"float16": "fp16", "float32": "float", "int32": "int32", "int8": "int8", "int4": "int4"}
-_BITS = {"float16": 16, "float32": 32, "int32": 32, "int8": 8, "int4": 4}
 _BLOB_HEADER_BYTES = 64
-
-
-class TensorType(NamedTuple):
-    dtype: str
-    shape: tuple[int, ...]
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def bytes(self) -> int:
-        return -(-self.size * _BITS[self.dtype] // 8)
 
 
 class Package:
@@ -66,10 +53,10 @@ class Package:
         except Exception as error:  # protobuf, numpy and the native reader each have their own kinds
             raise StillshapeError(f"{self.path} is damaged ({error!r}). Export the model again.") from error
 
-    def inputs(self, function: str) -> dict[str, TensorType]:
+    def inputs(self, function: str) -> dict[str, Port]:
         return self._signature(function, "tensorType")
 
-    def outputs(self, function: str) -> dict[str, TensorType]:
+    def outputs(self, function: str) -> dict[str, Port]:
         block = self._block(function)
         results = (result for operation in block.operations for result in operation.outputs)
         return {result.name: self.tensor_type(result.type) for result in results if result.name in block.outputs}
@@ -77,9 +64,9 @@ class Package:
     def operations(self, function: str) -> list[Any]:
         return list(self._block(function).operations)
 
-    def tensor_type(self, stated: Any) -> TensorType:
+    def tensor_type(self, stated: Any) -> Port:
         tensor = (stated.stateType.wrappedType if stated.HasField("stateType") else stated).tensorType
-        return TensorType(self._type_names[tensor.dataType], tuple(size.constant.size for size in tensor.dimensions))
+        return Port(self._type_names[tensor.dataType], tuple(size.constant.size for size in tensor.dimensions))
 
     def read(self, value: Any) -> Array | str:
         """A constant. Floats of either width come back as float32."""
@@ -106,11 +93,11 @@ class Package:
         function = self._function(name)
         return function.block_specializations[function.opset]
 
-    def _signature(self, function: str, kind: str) -> dict[str, TensorType]:
+    def _signature(self, function: str, kind: str) -> dict[str, Port]:
         inputs = self._function(function).inputs
         return {item.name: self.tensor_type(item.type) for item in inputs if item.type.HasField(kind)}
 
-    def _list_blobs(self) -> Iterator[tuple[int, TensorType]]:
+    def _list_blobs(self) -> Iterator[tuple[int, Port]]:
         for operation in self.operations(PREFILL) + self.operations(DECODE):
             bound = (binding.value for argument in operation.inputs.values() for binding in argument.arguments)
             for value in *operation.attributes.values(), *bound:

@@ -8,7 +8,7 @@ import numpy as np
 
 from stillshape.arrays import Array
 from stillshape.graph_tools.coreml.decoder import Decoder, Value
-from stillshape.graph_tools.coreml.layout import DECODE, INPUT_IDS, LOGIT_ROW, LOGITS, POSITIONS, PREFILL
+from stillshape.graph_tools.coreml.layout import DECODE, LOGITS, input_ports
 from stillshape.graph_tools.coreml.library import coremltools
 from stillshape.graph_tools.coreml.operators import MOVES
 from stillshape.graph_tools.coreml.ranges import Ranges
@@ -23,9 +23,8 @@ def build_program(weights: Weights, ranges: Ranges, length: int, chunk: int) -> 
     mil = coremltools("converters.mil.mil")
     decoder = Decoder(weights.checkpoint, length, ranges, all_float32=weights.precision == "float32")
     program = mil.Program()
-    signatures = {PREFILL: {INPUT_IDS: chunk, POSITIONS: chunk, LOGIT_ROW: 1}, DECODE: {INPUT_IDS: 1, POSITIONS: 1}}
-    for name, sizes in signatures.items():
-        inputs = {key: mil.Builder.placeholder((size,), mil.types.int32) for key, size in sizes.items()}
+    for name, ports in input_ports(chunk).items():
+        inputs = {key: mil.Builder.placeholder(port.shape, mil.types.int32) for key, port in ports.items()}
         for state, shape in decoder.states().items():
             inputs[state] = mil.Builder.state_tensor_placeholder(shape, mil.types.fp16)
         with _BUILDER, mil.Function(inputs, opset_version=coremltools().target.iOS18) as function:

@@ -11,7 +11,8 @@ import numpy as np
 from stillshape.arrays import Array
 from stillshape.graph_tools.coreml.layout import DECODE, PREFILL
 from stillshape.graph_tools.coreml.operators import MOVES, OPERATORS
-from stillshape.graph_tools.coreml.package import Package, TensorType
+from stillshape.graph_tools.coreml.package import Package
+from stillshape.graph_tools.ports import Port
 
 State = dict[str, Array]  # float16 values, held as float32 because numpy computes slowly in float16
 
@@ -20,7 +21,7 @@ class _Step(NamedTuple):
     kind: str
     arguments: dict[str, list[str]]  # parameter -> names of values
     result: str
-    result_type: TensorType
+    result_type: Port
     last_uses: list[str]
 
 
@@ -73,7 +74,7 @@ class Replay:
     def _read_step(self, operation: Any) -> _Step:
         arguments = {key: [binding.name for binding in bound.arguments] for key, bound in operation.inputs.items()}
         if operation.type == "write_state":
-            return _Step(operation.type, arguments, "", TensorType("", ()), [])
+            return _Step(operation.type, arguments, "", Port("", ()), [])
         (result,) = operation.outputs
         return _Step(operation.type, arguments, result.name, self._package.tensor_type(result.type), [])
 

@@ -1,11 +1,13 @@
 """What `inspect` reports about a Core ML folder, read from the saved program."""
 
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 from stillshape.folder import ModelFolder
 from stillshape.graph_tools.coreml.layout import DECODE, PREFILL
-from stillshape.graph_tools.coreml.package import Package, TensorType
+from stillshape.graph_tools.coreml.package import Package
+from stillshape.graph_tools.ports import Ports, describe_ports
 
 
 def summarize(folder: ModelFolder) -> dict[str, Any]:
@@ -22,17 +24,15 @@ def summarize(folder: ModelFolder) -> dict[str, Any]:
             "weights_bytes": package.weights_bytes,
             "stored_values": dict(stored.most_common()),
             "cache_bytes": package.cache_bytes,
-            "inputs": _describe({name: package.inputs(name) for name in (PREFILL, DECODE)}),
-            "outputs": _describe({name: package.outputs(name) for name in (PREFILL, DECODE)}),
+            "inputs": _describe(package.inputs),
+            "outputs": _describe(package.outputs),
             "operators": dict(operators.most_common()),
             "float32_operators": list(details["float32_operators"]),
             "metadata": package.metadata,
         }
 
 
-def _describe(functions: dict[str, dict[str, TensorType]]) -> list[dict[str, Any]]:
-    return [
-        {"name": f"{function}.{name}", "dtype": tensor.dtype, "shape": list(tensor.shape)}
-        for function, tensors in functions.items()
-        for name, tensor in tensors.items()
-    ]
+def _describe(ports_of: Callable[[str], Ports]) -> list[dict[str, Any]]:
+    return describe_ports(
+        {f"{call}.{name}": port for call in (PREFILL, DECODE) for name, port in ports_of(call).items()}
+    )

@@ -18,6 +18,7 @@ INPUT_PORTS = {
 
 class Member(NamedTuple):
     operator: str
+    name: str
     attributes: dict[str, Any]
     inputs: list[gs.Tensor | None]  # in the order of its ports
     output: gs.Variable
@@ -46,7 +47,7 @@ def _share_buffers(members: list[Member], updated_cache: gs.Variable) -> tuple[l
         tensor.name: index for index, member in enumerate(members) for tensor in member.inputs if tensor is not None
     }
     outputs, busy_until, wires = [updated_cache], [len(members)], {}
-    for index, (_, _, _, result) in enumerate(members):
+    for index, (*_, result) in enumerate(members):
         free = (wire for wire, held in enumerate(outputs) if held.shape == result.shape and busy_until[wire] < index)
         wire = next(free, len(outputs)) if result.name in last_use else len(outputs)
         if wire == len(outputs):

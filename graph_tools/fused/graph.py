@@ -1,6 +1,6 @@
 """The fused graph of a layout. Each row is one token with a slot and a position, so one graph runs every kind of step.
 
-Its named dimensions (rows, logit_rows, slots, capacity, position_bytes) are fixed when a session is made.
+Its named dimensions are fixed when a session is made.
 """
 
 from typing import Any, NamedTuple
@@ -10,8 +10,13 @@ import onnx
 import onnx_graphsurgeon as gs
 from onnx_graphsurgeon.ir.tensor import LazyValues
 
+from stillshape.graph_tools.compression.pack import VECTOR
 from stillshape.graph_tools.fused.chain import Member, chain
-from stillshape.graph_tools.fused.layout import OPERATOR_DOMAIN, VECTOR, WEIGHTS_FILE, FusedLayout
+from stillshape.graph_tools.fused.layout import OPERATOR_DOMAIN, WEIGHTS_FILE, FusedLayout
+from stillshape.patches import steps
+from stillshape.patches.description import Rotary
+
+_LONGEST_WINDOW = 1 << 24  # the operator's limit, far beyond any cache
 
 
 class _Rows(NamedTuple):
@@ -22,7 +27,25 @@ class _Rows(NamedTuple):
 
 
 def build_graph(layout: FusedLayout) -> bytes:
-    graph = _Builder(layout).build()
+    """For running: all the steps in one node."""
+    form = _FusedForm(layout)
+    outputs = [form.logits, form.updated_cache]
+    return _serialize(layout, [chain(form.members, form.updated_cache)], list(form.inputs.values()), outputs)
+
+
+def build_graph_of_steps(layout: FusedLayout) -> bytes:
+    """For reading: a named node for each step. The weights are inputs, so that the file is small and opens anywhere."""
+    form = _FusedForm(layout)
+    weights = {name: gs.Variable(name, stored.dtype, stored.shape) for name, stored in form.constants.items()}
+    nodes = []
+    for operator, name, attributes, inputs, output in form.members:
+        operands = [gs.Variable.empty() if each is None else weights.get(each.name, each) for each in inputs]
+        nodes.append(gs.Node(operator, name, attributes, operands, [output], domain=OPERATOR_DOMAIN))
+    return _serialize(layout, nodes, [*form.inputs.values(), *weights.values()], [form.logits])
+
+
+def _serialize(layout: FusedLayout, nodes: list[gs.Node], inputs: list[gs.Tensor], outputs: list[gs.Tensor]) -> bytes:
+    graph = gs.Graph(nodes, inputs, outputs, name=layout.architecture.name, producer_name="stillshape")
     graph.ir_version = 10
     model = gs.export_onnx(graph)
     del model.opset_import[:]
@@ -30,150 +53,98 @@ def build_graph(layout: FusedLayout) -> bytes:
     return bytes(model.SerializeToString())
 
 
-class _Builder:
+class _FusedForm:
     def __init__(self, layout: FusedLayout) -> None:
-        self.model = layout.architecture
-        self.tensors = layout.tensors
+        self.model, self.tensors = layout.architecture, layout.tensors
         self.constants: dict[str, gs.Constant] = {}
         self.members: list[Member] = []
-        self.graph = gs.Graph(name=self.model.name, producer_name="stillshape")
-        self.ids, self.positions, self.slots = (
-            self.input(name, "rows") for name in ("input_ids", "positions", "slots")
-        )
-        self.chosen = self.input("logit_indices", "logit_rows")
-        self.live, self.live_chosen = self.input("live_rows", 1), self.input("live_logit_rows", 1)
-        shape = (self.model.layers, "slots", self.model.kv_heads, "capacity", "position_bytes")
-        self.cache = self.input("cache", *shape, dtype=np.uint8)
-        self.updated_cache = gs.Variable("updated_cache", np.uint8, shape)
-        self.rotation = self.rotate()
+        self.inputs = {
+            name: gs.Variable(name, np.dtype(dtype), shape) for name, (dtype, shape) in layout.inputs.items()
+        }
+        self.updated_cache = gs.Variable("updated_cache", np.uint8, layout.outputs["updated_cache"].shape)
+        self.live, self.positions = self.inputs["live_rows"], self.inputs["positions"]
+        self.attentions_left = list(steps.steps_of(self.model, steps.Attend))
+        rotaries = dict.fromkeys(step.rotary for step in self.attentions_left if step.rotary)
+        self.rotations = {rotary: self._rotation(f"rotary.{index}", rotary) for index, rotary in enumerate(rotaries)}
+        self.picked: dict[str, _Rows] = {}
+        x: Any = None
+        for stage in steps.stages(self.model):
+            x = steps.run(stage, self, x)
+        self.logits = x.values
+        self.logits.name = "logits"
 
-    def build(self) -> gs.Graph:
-        model = self.model
-        x = self.embed("embedding", self.ids)
-        if model.projected_embedding:
-            x = self.linear("project_in", x)
-        if model.learned_positions:
-            x = self.embed("positions", self.positions, residual=x)
-        for index in range(model.layers):
-            x = self.layer(index, x)
-        norm = "final_norm" if model.final_norm else None
-        if model.projected_embedding:
-            x, norm = self.linear("project_out", x, norm=norm), None
-        logits = self.linear("head", x, norm=norm, matrix="embedding" if model.tied_head else None).values
-        logits.name = "logits"
-        self.graph.outputs = [logits, self.updated_cache]
-        self.graph.nodes = [chain(self.members, self.updated_cache)]
-        return self.graph
-
-    def layer(self, index: int, x: _Rows) -> _Rows:
-        layer, block = f"layers.{index}", self.model.block
-        first_norm, second_norm = f"{layer}.attention_norm", f"{layer}.mlp_norm"
-        attended = self.attend(index, self.linear(f"{layer}.qkv", x, norm=None if block == "post_norm" else first_norm))
-        if index == self.model.layers - 1:  # the caches are written, so only rows that need logits go further
-            x, attended = self.pick(f"{layer}.pick_input", x), self.pick(f"{layer}.pick_attended", attended)
-        summed = self.linear(f"{layer}.out", attended, residual=x)
-        if block == "post_norm":
-            summed = self.norm(first_norm, summed)
-            return self.norm(second_norm, self.mlp(layer, summed, None, summed))
-        source = summed if block == "sequential" else x
-        return self.mlp(layer, source, first_norm if block == "shared_norm" else second_norm, summed)
-
-    def mlp(self, layer: str, x: _Rows, norm: str | None, residual: _Rows) -> _Rows:
-        gate = f"{layer}.gate" if self.model.gated else None
-        inner = self.linear(f"{layer}.up", x, norm=norm, gate=gate, activation=self.model.activation)
-        return self.linear(f"{layer}.down", inner, residual=residual)
-
-    def linear(
-        self,
-        module: str,
-        x: _Rows,
-        *,
-        norm: str | None = None,
-        gate: str | None = None,
-        activation: str = "none",
-        residual: _Rows | None = None,
-        matrix: str | None = None,
-    ) -> _Rows:
-        matrix = matrix or module
-        stored = self.tensors[f"{matrix}.weight"]
-        outputs, width = stored.shape
-        inputs = [
-            x.values,
-            self.weights(matrix, "weight"),
-            x.live,
-            self.weights(module, "bias"),
-            residual.values if residual else None,
-            *self.pair(norm),
-            *self.columns(matrix),
-            *self.pair(gate),
-        ]
-        sizes = {"inputs": width, "outputs": outputs, "encoding": stored.encoding}
-        attributes = {**sizes, "activation": activation, **(self.norm_attributes() if norm else {})}
-        if gate:
-            attributes["gate_encoding"] = self.tensors[f"{gate}.weight"].encoding
-        return self.node("Linear", module, inputs, x.live, outputs, attributes)
-
-    def embed(self, module: str, ids: gs.Variable, residual: _Rows | None = None) -> _Rows:
-        stored = self.tensors[f"{module}.weight"]
-        entries, width = stored.shape
-        added = residual.values if residual else None
-        inputs = [ids, self.weights(module, "weight"), self.live, added, *self.columns(module)]
+    def lookup(self, step: steps.Lookup, residual: _Rows | None = None) -> _Rows:
+        stored = self.tensors[f"{step.name}.weight"]
+        (entries, width), ids = stored.shape, self.inputs["input_ids"] if step.by == "token" else self.positions
+        table = self._weights(step.name, "weight")
+        inputs = [ids, table, self.live, residual and residual.values, *self._columns(step.name)]
         attributes = {"entries": entries, "width": width, "encoding": stored.encoding}
-        return self.node("Embedding", f"{module}.look_up", inputs, self.live, width, attributes)
+        return self._add("Embedding", step.name, inputs, self.live, width, attributes)
 
-    def norm(self, module: str, x: _Rows) -> _Rows:
-        inputs = [x.values, *self.pair(module), x.live]
-        return self.node("Norm", module, inputs, x.live, self.model.hidden, self.norm_attributes())
+    def norm(self, step: steps.Norm, x: _Rows) -> _Rows:
+        inputs = [x.values, *self._pair(step.name), x.live]
+        return self._add("Norm", step.name, inputs, x.live, self.model.hidden, self._norm_attributes())
 
-    def pick(self, name: str, x: _Rows) -> _Rows:
-        inputs = [x.values, self.chosen, self.live_chosen]
-        return self.node("Pick", name, inputs, self.live_chosen, x.values.shape[1], {})
+    def linear(self, step: steps.Linear, x: _Rows, residual: _Rows | None = None) -> _Rows:
+        x, stored = self._wanted(x), self.tensors[f"{step.matrix}.weight"]
+        outputs, width = stored.shape
+        inputs = [x.values, self._weights(step.matrix, "weight"), x.live, self._weights(step.name, "bias")]
+        inputs += [residual and self._wanted(residual).values, *self._pair(step.norm)]
+        inputs += [*self._columns(step.matrix), *self._pair(step.gate)]
+        attributes = {"inputs": width, "outputs": outputs, "encoding": stored.encoding}
+        attributes |= {"activation": step.activation or "none", **(self._norm_attributes() if step.norm else {})}
+        if step.gate:
+            attributes["gate_encoding"] = self.tensors[f"{step.gate}.weight"].encoding
+        return self._add("Linear", step.name, inputs, x.live, outputs, attributes)
 
-    def rotate(self) -> gs.Variable | None:
-        if (rotary := self.model.rotary) is None:
-            return None
-        frequencies = gs.Constant("rotary.frequencies", np.array(rotary.frequencies, np.float32))
-        inputs, width = [self.positions, frequencies, self.live], 2 * len(rotary.frequencies)
-        return self.node("Rotation", "rotary", inputs, self.live, width, {"scale": float(rotary.scale)}).values
-
-    def attend(self, index: int, qkv: _Rows) -> _Rows:
-        model, layer = self.model, f"layers.{index}"
-        norms = [*self.pair(f"{layer}.q_norm"), *self.pair(f"{layer}.k_norm")]
+    def attend(self, step: steps.Attend, x: _Rows) -> _Rows:
+        model = self.model
+        self.attentions_left.remove(step)
         attributes = {
-            "layer": index,
+            "layer": step.cache,
             "heads": model.heads,
             "kv_heads": model.kv_heads,
             "head_size": model.head_size,
-            "scale": float(model.attention_scale(index)),
-            "window": min(model.window(index), 1 << 24),  # the operator's limit, far beyond any cache
-            "rotary_pairs": len(model.rotary.frequencies) if model.rotary else 0,
-            **(self.norm_attributes() if model.qk_norm else {}),
+            "scale": step.scale,
+            "window": min(step.window, _LONGEST_WINDOW),
+            "rotary_pairs": len(step.rotary.frequencies) if step.rotary else 0,
+            **(self._norm_attributes() if step.q_norm else {}),
         }
-        inputs = [qkv.values, self.positions, self.slots, self.cache, self.live, self.rotation, *norms]
-        return self.node("Attention", f"{layer}.attention", inputs, self.live, model.qkv_widths[0], attributes)
+        inputs = [x.values, self.positions, self.inputs["slots"], self.inputs["cache"], self.live]
+        inputs += [step.rotary and self.rotations[step.rotary], *self._pair(step.q_norm), *self._pair(step.k_norm)]
+        return self._add("Attention", step.name, inputs, self.live, model.qkv_widths[0], attributes)
 
-    def node(
+    def _wanted(self, x: _Rows) -> _Rows:
+        """Once every cache is written, only the rows that need logits go further."""
+        if self.attentions_left or x.live is not self.live:
+            return x
+        if (name := x.values.name) not in self.picked:
+            inputs = [x.values, self.inputs["logit_indices"], live := self.inputs["live_logit_rows"]]
+            self.picked[name] = self._add("Pick", f"{name}.picked", inputs, live, x.values.shape[1], {})
+        return self.picked[name]
+
+    def _rotation(self, name: str, rotary: Rotary) -> gs.Variable:
+        frequencies = gs.Constant(f"{name}.frequencies", np.array(rotary.frequencies, np.float32))
+        inputs, width = [self.positions, frequencies, self.live], 2 * len(rotary.frequencies)
+        return self._add("Rotation", name, inputs, self.live, width, {"scale": float(rotary.scale)}).values
+
+    def _add(
         self, operator: str, name: str, inputs: list[Any], live: gs.Variable, width: int, attributes: dict[str, Any]
     ) -> _Rows:
         output = gs.Variable(f"{name}.output", np.float32, ("rows" if live is self.live else "logit_rows", width))
-        self.members.append(Member(operator, attributes, inputs, output))
+        self.members.append(Member(operator, name, attributes, inputs, output))
         return _Rows(output, live)
 
-    def input(self, name: str, *shape: int | str, dtype: Any = np.int32) -> gs.Variable:
-        variable = gs.Variable(name, dtype, shape)
-        self.graph.inputs.append(variable)
-        return variable
-
-    def norm_attributes(self) -> dict[str, Any]:
+    def _norm_attributes(self) -> dict[str, Any]:
         return {"norm": self.model.norm, "epsilon": float(self.model.norm_epsilon)}
 
-    def pair(self, module: str | None) -> list[gs.Constant | None]:
-        return [self.weights(module, "weight"), self.weights(module, "bias")]
+    def _pair(self, module: str | None) -> list[gs.Constant | None]:
+        return [self._weights(module, "weight"), self._weights(module, "bias")]
 
-    def columns(self, module: str) -> list[gs.Constant | None]:
-        return [self.weights(module, "column_scale"), self.weights(module, "column_offset")]
+    def _columns(self, module: str) -> list[gs.Constant | None]:
+        return [self._weights(module, "column_scale"), self._weights(module, "column_offset")]
 
-    def weights(self, module: str | None, part: str) -> gs.Constant | None:
+    def _weights(self, module: str | None, part: str) -> gs.Constant | None:
         """A reference into the weights file, or None where the model has no such tensor."""
         name = f"{module}.{part}"
         if name in self.tensors and name not in self.constants:

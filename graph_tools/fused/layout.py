@@ -7,23 +7,15 @@ from typing import Any
 
 from stillshape.errors import StillshapeError
 from stillshape.folder import FUSED_GRAPH_FILE, MANIFEST_FILE, ModelFolder
+from stillshape.graph_tools.compression.pack import StoredWeights
+from stillshape.graph_tools.ports import Port, Ports
 from stillshape.patches.description import Architecture
 
 # Raise the version, here and in kernels/operators/register.c, whenever an operator or the graph's inputs change.
 OPERATOR_DOMAIN = "ai.stillshape.v1"
 GRAPH_FILE = FUSED_GRAPH_FILE
 WEIGHTS_FILE = "weights.bin"
-VECTOR = "vector"  # the encoding of a plain list of float32
 CACHE_PAGE = 16  # positions
-
-
-@dataclass(frozen=True)
-class StoredWeights:
-    encoding: str
-    shape: list[int]
-    block_size: int | None
-    offset: int
-    length: int
 
 
 @dataclass(frozen=True)
@@ -61,6 +53,21 @@ class FusedLayout:
         architecture = self.architecture.to_json()
         tensors = {name: vars(tensor) for name, tensor in self.tensors.items()}
         return {"architecture": architecture, "tensors": tensors, "checksum": checksum([architecture, tensors])}
+
+    @property
+    def inputs(self) -> Ports:
+        model, rows = self.architecture, Port("int32", ("rows",))
+        return {
+            **dict.fromkeys(("input_ids", "positions", "slots"), rows),
+            "logit_indices": Port("int32", ("logit_rows",)),  # the rows that need logits
+            **dict.fromkeys(("live_rows", "live_logit_rows"), Port("int32", (1,))),  # how many of each are in use
+            "cache": Port("uint8", (model.layers, "slots", model.kv_heads, "capacity", "position_bytes")),
+        }
+
+    @property
+    def outputs(self) -> Ports:
+        logits = Port("float32", ("logit_rows", self.architecture.vocabulary))
+        return {"logits": logits, "updated_cache": self.inputs["cache"]}
 
     @property
     def weights_bytes(self) -> int:

@@ -1,62 +1,31 @@
 """Streaming a checkpoint into a fused model's weights file."""
 
 import math
-from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
-from stillshape.arrays import Array, Floats
+from stillshape.arrays import Floats
 from stillshape.console import track
 from stillshape.errors import StillshapeError
 from stillshape.graph_tools.checkpoint.reader import Checkpoint
 from stillshape.graph_tools.compression import recipe
 from stillshape.graph_tools.compression.columns import Columns
 from stillshape.graph_tools.compression.compressor import Compressed, Compressor
-from stillshape.graph_tools.compression.pack import pack, pack_matrix
-from stillshape.graph_tools.compression.quantize import BLOCK, CODE_BITS, Quantized, quantize
+from stillshape.graph_tools.compression.pack import PackedWeightsFile, pack
+from stillshape.graph_tools.compression.quantize import CODE_BITS, quantize
 from stillshape.graph_tools.fused.graph import build_graph
 from stillshape.graph_tools.fused.layout import (
     GRAPH_FILE,
     OPERATOR_DOMAIN,
-    VECTOR,
     WEIGHTS_FILE,
     FusedLayout,
-    StoredWeights,
     checksum,
 )
+from stillshape.patches import steps
 
 DEFAULT_PRECISION = "int8"
-_ALIGNMENT = 64
-
-
-class WeightsFile:
-    def __init__(self, file: BinaryIO) -> None:
-        self._file = file
-        self.tensors: dict[str, StoredWeights] = {}
-
-    def add(self, name: str, encoding: str, shape: tuple[int, ...], pieces: Iterable[Array]) -> None:
-        self._file.write(bytes(-self._file.tell() % _ALIGNMENT))
-        offset = self._file.tell()
-        for piece in pieces:
-            self._file.write(piece.data)
-        block_size = BLOCK if encoding.removeprefix("sparse_") in CODE_BITS else None
-        self.tensors[name] = StoredWeights(encoding, list(shape), block_size, offset, self._file.tell() - offset)
-
-    def add_quantized(self, name: str, shape: tuple[int, ...], bands: Iterable[Quantized], bits: int) -> None:
-        # Rows of a table are looked up one at a time, which a sparse layout cannot do.
-        encoding, pieces = pack_matrix(bands, bits, sparse=False if name == "embedding.weight" else None)
-        self.add(name, encoding, shape, pieces)
-
-    def add_vector(self, name: str, values: Floats | None) -> None:
-        if values is not None:
-            self.add(name, VECTOR, values.shape, [np.ascontiguousarray(values, np.float32)])
-
-    def add_columns(self, module: str, columns: Columns) -> None:
-        if not module.endswith(".gate"):  # it shares those of `up`
-            self.add_vector(f"{module}.column_scale", columns.scale)
-            self.add_vector(f"{module}.column_offset", columns.offset)
 
 
 def write(
@@ -69,8 +38,8 @@ def write(
     """Lengths are bound at load, so `sequence_length` changes nothing here."""
     zeros: dict[str, int] = {}
     with (folder / WEIGHTS_FILE).open("wb", buffering=1 << 22) as file:
-        weights = WeightsFile(file)
-        for name in track(_in_order_of_use(checkpoint.names), f"Writing {precision} weights"):
+        weights = PackedWeightsFile(file)
+        for name in track(_in_order_of_use(checkpoint), f"Writing {precision} weights"):
             if len(checkpoint.shape(name)) == 1:
                 weights.add_vector(name, checkpoint.read(name))
             elif compressor and (compressed := compressor.take(name.removesuffix(".weight"))):
@@ -92,27 +61,40 @@ def _share_of_layers(checkpoint: Checkpoint, counts: dict[str, int]) -> float:
     return sum(counts[name] for name in names) / sum(math.prod(checkpoint.shape(name)) for name in names)
 
 
-def _in_order_of_use(names: list[str]) -> list[str]:
-    modules = ["attention_norm", "qkv", "q_norm", "k_norm", "out", "mlp_norm", "gate", "up", "down"]
+def _in_order_of_use(checkpoint: Checkpoint) -> list[str]:
+    """The layers' tensors and then the rest. A norm that stands alone lies before the steps whose result it takes."""
+    modules: list[str | None] = []
+    for stage in steps.stages(checkpoint.architecture)[1:-1]:
+        start = len(modules)
+        for step in stage:
+            if isinstance(step, steps.Linear):
+                modules += [step.norm, *step.group]
+            elif isinstance(step, steps.Attend):
+                modules += [step.q_norm, step.k_norm]
+            else:
+                modules.insert(start, step.name)
+                start = len(modules)
+    places = {module: place for place, module in enumerate(dict.fromkeys(modules))}
+    return sorted(checkpoint.names, key=lambda name: places.get(name.rpartition(".")[0], len(places)))
 
-    def place(name: str) -> tuple[int, int, int]:
-        parts = name.split(".")
-        return (0, int(parts[1]), modules.index(parts[2])) if parts[0] == "layers" else (1, 0, 0)
 
-    return sorted(names, key=place)
+def _add_columns(weights: PackedWeightsFile, module: str, columns: Columns) -> None:
+    if not module.endswith(".gate"):  # it shares those of `up`
+        weights.add_vector(f"{module}.column_scale", columns.scale)
+        weights.add_vector(f"{module}.column_offset", columns.offset)
 
 
-def _add_compressed(weights: WeightsFile, name: str, shape: tuple[int, ...], matrix: Compressed) -> None:
-    weights.add_columns(name.removesuffix(".weight"), matrix.columns)
+def _add_compressed(weights: PackedWeightsFile, name: str, shape: tuple[int, ...], matrix: Compressed) -> None:
+    _add_columns(weights, name.removesuffix(".weight"), matrix.columns)
     weights.add_quantized(name, shape, [matrix.quantized], matrix.bits)
 
 
-def _add_matrix(weights: WeightsFile, checkpoint: Checkpoint, name: str, encoding: str) -> int:
+def _add_matrix(weights: PackedWeightsFile, checkpoint: Checkpoint, name: str, encoding: str) -> int:
     """Returns how many of its weights are zero."""
     module, zeros = name.removesuffix(".weight"), []
     bits = CODE_BITS.get(encoding)
     columns = recipe.columns_for(checkpoint, module, bits) if bits else Columns()
-    weights.add_columns(module, columns)
+    _add_columns(weights, module, columns)
 
     def counted(band: Floats) -> Floats:
         zeros.append(int(np.count_nonzero(band == 0)))

@@ -4,19 +4,15 @@ The two graphs differ only in the dimensions of their inputs and outputs. Inside
 so other lengths are bound by editing those dimensions alone.
 """
 
-import math
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
-
-import numpy as np
 
 from stillshape.errors import StillshapeError
 from stillshape.files import read_bytes, refuse_lfs_pointer
 from stillshape.graph_tools.portable import wire
 from stillshape.graph_tools.portable.wire import Message
+from stillshape.graph_tools.ports import Port, Ports
 
 DECODE_FILE = "decode.onnx"
 PREFILL_FILE = "prefill.onnx"
@@ -66,20 +62,6 @@ class Lengths:
             return self.batch, self.tokens, declared[-1]
         _, heads, _, head_size = declared
         return self.batch, heads, self.past if PAST.fullmatch(name) else self.tokens, head_size
-
-
-class Port(NamedTuple):
-    """An input or an output."""
-
-    dtype: str
-    shape: tuple[int, ...]
-
-    @property
-    def bytes(self) -> int:
-        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
-
-
-Ports = Mapping[str, Port]
 
 
 class PortableGraph:

@@ -2,6 +2,7 @@
 
 import math
 import shlex
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +16,14 @@ from stillshape.graph_tools.passes.position_sources import find_position_sources
 from stillshape.graph_tools.portable.finding import max_positions, sliding_window
 from stillshape.graph_tools.portable.reading import import_graph, read_model, stored_at, tensors_of
 from stillshape.graph_tools.portable.rewriting import PASSES, precision_of
+from stillshape.graph_tools.ports import Port, Ports, describe_ports
 
 _SUGGESTED_LENGTH = 128
 
 
 def summarize_export(path: Path, config: dict[str, Any]) -> dict[str, Any]:
     model = read_model(path)
-    inputs, outputs = map(describe_ports, (model.graph.input, model.graph.output))
+    inputs, outputs = (describe_ports(_read_ports(values)) for values in (model.graph.input, model.graph.output))
     dynamic = [size for port in inputs + outputs for size in port["shape"] if isinstance(size, str)]
     external = {stored_at(tensor) for tensor in tensors_of(model.graph) if tensor.external_data}
     report = {
@@ -54,13 +56,12 @@ def position_origin(graph: gs.Graph) -> str:
     return " and ".join(kinds) or "nowhere in the queries and keys (ALiBi?)"
 
 
-def describe_ports(values: Any) -> list[dict[str, Any]]:
+def _read_ports(values: Iterable[onnx.ValueInfoProto]) -> Ports:
     """A dynamic dimension is its name, or "?" if it has none."""
-
-    def describe(value: onnx.ValueInfoProto) -> dict[str, Any]:
+    ports = {}
+    for value in values:
         tensor = value.type.tensor_type
         shape = [axis.dim_value if axis.HasField("dim_value") else axis.dim_param or "?" for axis in tensor.shape.dim]
         dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name if tensor.elem_type else "?"
-        return {"name": value.name, "dtype": dtype, "shape": shape}
-
-    return [describe(value) for value in values]
+        ports[value.name] = Port(dtype, tuple(shape))
+    return ports

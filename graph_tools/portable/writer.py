@@ -1,4 +1,4 @@
-"""The plain decoder of `patches.description`, written in standard operators."""
+"""The decoder's steps, written in standard operators."""
 
 import math
 from pathlib import Path
@@ -27,6 +27,8 @@ from stillshape.graph_tools.portable.layout import (
 )
 from stillshape.graph_tools.portable.saving import WeightsFile, save
 from stillshape.graph_tools.portable.sparse_int8 import integer_product
+from stillshape.patches import steps
+from stillshape.patches.description import Activation, Rotary
 
 DEFAULT_PRECISION = "float32"
 PRECISIONS = ("float32", "int8")
@@ -45,7 +47,7 @@ def write(
     check_precision(precision)
     length = sequence_length or min(checkpoint.architecture.max_positions, DEFAULT_SEQUENCE_LENGTH)
     lengths, weights = Lengths(length, default_chunk_length(length)), WeightsFile(folder)
-    save(_Decoder(checkpoint, weights, precision, lengths, compressor).write(), weights, lengths)
+    save(_PortableForm(checkpoint, weights, precision, lengths, compressor).write(), weights, lengths)
     return {"sparsity": compressor.sparsity} if compressor else {}
 
 
@@ -56,7 +58,7 @@ def check_precision(precision: str) -> None:
         )
 
 
-class _Decoder:
+class _PortableForm:
     """Hidden states are [batch * tokens, width]. No length is written into a node: each is read from an input."""
 
     def __init__(
@@ -73,63 +75,60 @@ class _Decoder:
         self.op = Builder(self.graph, "inputs")
         self.matrices: dict[str, gs.Constant | Int8Matrix] = {}
         self.masks: dict[int, gs.Variable] = {}  # by window
+        self.angles: dict[Rotary, tuple[gs.Variable, gs.Variable]] = {}
+        self.norms: dict[str, gs.Variable] = {}  # two steps may share one
 
         self.ids, self.mask, self.positions = (
             self.input(name, "int64") for name in (INPUT_IDS, ATTENTION_MASK, POSITION_IDS)
         )
         self.batch_and_tokens = self.op("Shape", self.ids)
-        self.turn = self.rotary_angles()
 
     def write(self) -> gs.Graph:
-        model, op = self.model, self.op
-        x = self.lookup("embedding", self.ids)
-        if model.projected_embedding:
-            x = self.linear("project_in", x)
-        if model.learned_positions:
-            x = op("Add", x, op("Gather", self.vector("positions.weight"), op("Reshape", self.positions, [-1])))
-        for index in track(range(model.layers), "Writing layers"):
-            op.scope = f"layers.{index}"
-            x = self.layer(index, x)
-        op.scope = "head"
-        if model.final_norm:
-            x = self.norm("final_norm", x)
-        if model.projected_embedding:
-            x = self.linear("project_out", x)
-        logits = self.linear("head", x, "embedding" if model.tied_head else "head")
-        self.output(LOGITS, self.by_token(logits, model.vocabulary), (model.vocabulary,))
+        x = None
+        for stage in track(steps.stages(self.model), "Writing layers"):
+            self.op.scope = stage[0].name.rpartition(".")[0] or stage[0].name
+            x = steps.run(stage, self, x)
+        self.output(LOGITS, self.by_token(x, self.model.vocabulary), (self.model.vocabulary,))
         self.graph.outputs.insert(0, self.graph.outputs.pop())
         return self.graph
 
-    def layer(self, index: int, x: gs.Variable) -> gs.Variable:
-        op, name, block = self.op, f"layers.{index}", self.model.block
-        if block == "post_norm":
-            x = self.norm(f"{name}.attention_norm", op("Add", x, self.attention(index, x)))
-            return self.norm(f"{name}.mlp_norm", op("Add", x, self.mlp(name, x)))
-        normed = self.norm(f"{name}.attention_norm", x)
-        attended = op("Add", x, self.attention(index, normed))
-        if block != "shared_norm":
-            normed = self.norm(f"{name}.mlp_norm", attended if block == "sequential" else x)
-        return op("Add", attended, self.mlp(name, normed))
+    def lookup(self, step: steps.Lookup, residual: gs.Variable | None = None) -> gs.Variable:
+        op, by_token = self.op, step.by == "token"
+        table = self.matrix(step.name) if by_token else self.vector(f"{step.name}.weight")
+        indices = op("Reshape", self.ids if by_token else self.positions, [-1])
+        y = table.rows(op, indices) if isinstance(table, Int8Matrix) else op("Gather", table, indices)
+        return self.added(residual, y)
 
-    def attention(self, index: int, x: gs.Variable) -> gs.Variable:
-        model, op, name = self.model, self.op, f"layers.{index}"
-        qkv, edges = self.linear(f"{name}.qkv", x), np.cumsum([0, *model.qkv_widths]).tolist()
-        heads = {}
-        for letter, start, stop in zip("qkv", edges, edges[1:], strict=False):
-            part = self.by_token(op("Slice", qkv, [start], [stop], [1]), -1, model.head_size)
-            if model.qk_norm and letter != "v":
-                part = self.norm(f"{name}.{letter}_norm", part)
-            part = op("Transpose", part, perm=[0, 2, 1, 3])  # [batch, heads, tokens, head size]
-            heads[letter] = part if letter == "v" else self.rotate(part)
-        keys, values = self.cached(index, "key", heads["k"]), self.cached(index, "value", heads["v"])
+    def norm(self, step: steps.Norm, x: gs.Variable) -> gs.Variable:
+        return self.normed(step.name, x)
 
+    def linear(self, step: steps.Linear, x: gs.Variable, residual: gs.Variable | None = None) -> gs.Variable:
+        x = self.normed(step.norm, x)
+        y = self.product(step.name, x, step.matrix)
+        if step.gate:
+            y = self.op("Mul", self.activate(step.activation, self.product(step.gate, x, step.gate)), y)
+        return self.added(residual, y if step.gate else self.activate(step.activation, y))
+
+    def attend(self, step: steps.Attend, x: gs.Variable) -> gs.Variable:
+        model, op, edges = self.model, self.op, np.cumsum([0, *self.model.qkv_widths]).tolist()
+
+        def heads(part: int, norm: str | None, rotary: Rotary | None) -> gs.Variable:
+            """[batch, heads, tokens, head size]"""
+            rows = self.by_token(op("Slice", x, [edges[part]], [edges[part + 1]], [1]), -1, model.head_size)
+            return self.rotate(rotary, op("Transpose", self.normed(norm, rows), perm=[0, 2, 1, 3]))
+
+        queries = op("Mul", heads(0, step.q_norm, step.rotary), step.scale)
+        keys = self.cached(step.cache, "key", heads(1, step.k_norm, step.rotary))
+        values = self.cached(step.cache, "value", heads(2, None, None))
         # The query heads that share a key head are stacked as rows, so keys and values are never repeated.
-        queries = op("Mul", heads["q"], model.attention_scale(index))
         scores = op("MatMul", self.regroup(queries, model.kv_heads), op("Transpose", keys, perm=[0, 1, 3, 2]))
-        scores = op("Add", self.regroup(scores, model.heads), self.attention_bias(model.window(index)))
+        scores = op("Add", self.regroup(scores, model.heads), self.attention_bias(step.window))
         mixed = op("MatMul", self.regroup(op("Softmax", scores, axis=-1), model.kv_heads), values)
         mixed = op("Transpose", self.regroup(mixed, model.heads), perm=[0, 2, 1, 3])
-        return self.linear(f"{name}.out", op("Reshape", mixed, [-1, model.qkv_widths[0]]))
+        return op("Reshape", mixed, [-1, model.qkv_widths[0]])
+
+    def added(self, residual: gs.Variable | None, y: gs.Variable) -> gs.Variable:
+        return y if residual is None else self.op("Add", residual, y)
 
     def regroup(self, x: gs.Variable, heads: int) -> gs.Variable:
         grouped = self.model.heads != self.model.kv_heads
@@ -161,36 +160,32 @@ class _Decoder:
         self.masks[window] = op("Mul", hidden, _MASKED)
         return self.masks[window]
 
-    def rotary_angles(self) -> tuple[gs.Variable, gs.Variable] | None:
+    def rotary_angles(self, rotary: Rotary) -> tuple[gs.Variable, gs.Variable]:
         """Cosine and signed sine, [batch, 1, tokens, rotated features]."""
-        if (rotary := self.model.rotary) is None:
-            return None
         op, frequencies = self.op, np.array(rotary.frequencies * 2, np.float32)
         angles = op("Mul", op.cast(op("Unsqueeze", self.positions, [1, 3]), np.float32), frequencies)
         signs = np.repeat(np.array([-rotary.scale, rotary.scale], np.float32), len(rotary.frequencies))
         return op("Mul", op("Cos", angles), float(rotary.scale)), op("Mul", op("Sin", angles), signs)
 
-    def rotate(self, x: gs.Variable) -> gs.Variable:
-        if self.turn is None or self.model.rotary is None:
+    def rotate(self, rotary: Rotary | None, x: gs.Variable) -> gs.Variable:
+        if rotary is None:
             return x
-        op, half, size = self.op, len(self.model.rotary.frequencies), self.model.head_size
+        if rotary not in self.angles:
+            self.angles[rotary] = self.rotary_angles(rotary)
+        op, half, size, (cos, sin) = self.op, len(rotary.frequencies), self.model.head_size, self.angles[rotary]
 
         def features(start: int, stop: int) -> gs.Variable:
             return x if (start, stop) == (0, size) else op("Slice", x, [start], [stop], [3])
 
         swapped = op("Concat", features(half, 2 * half), features(0, half), axis=3)
-        turned = op("Add", op("Mul", features(0, 2 * half), self.turn[0]), op("Mul", swapped, self.turn[1]))
+        turned = op("Add", op("Mul", features(0, 2 * half), cos), op("Mul", swapped, sin))
         return turned if 2 * half == size else op("Concat", turned, features(2 * half, size), axis=3)
 
-    def mlp(self, name: str, x: gs.Variable) -> gs.Variable:
-        up = self.linear(f"{name}.up", x)
-        if self.model.gated:
-            return self.linear(f"{name}.down", self.op("Mul", self.activate(self.linear(f"{name}.gate", x)), up))
-        return self.linear(f"{name}.down", self.activate(up))
-
-    def activate(self, x: gs.Variable) -> gs.Variable:
+    def activate(self, activation: Activation | None, x: gs.Variable) -> gs.Variable:
         op = self.op
-        match self.model.activation:
+        match activation:
+            case None:
+                return x
             case "relu":
                 return op("Relu", x)
             case "relu2":
@@ -206,25 +201,25 @@ class _Decoder:
                 curve = op("Tanh", op("Mul", cubic, math.sqrt(2 / math.pi)))
         return op("Mul", op("Mul", x, 0.5), op("Add", curve, 1.0))
 
-    def norm(self, name: str, x: gs.Variable) -> gs.Variable:
+    def normed(self, name: str | None, x: gs.Variable) -> gs.Variable:
+        if name is None or name in self.norms:
+            return self.norms[name] if name else x
         op, gain, epsilon = self.op, self.vector(f"{name}.weight"), float(self.model.norm_epsilon)
         if self.model.norm == "layer":
-            return op("LayerNormalization", x, gain, *self.bias(name), axis=-1, epsilon=epsilon)
-        size = op("Sqrt", op("Add", op("ReduceMean", op("Pow", x, 2.0), axes=[-1]), epsilon))
-        return op("Mul", op("Div", x, size), gain)
+            self.norms[name] = op("LayerNormalization", x, gain, *self.bias(name), axis=-1, epsilon=epsilon)
+        else:
+            size = op("Sqrt", op("Add", op("ReduceMean", op("Pow", x, 2.0), axes=[-1]), epsilon))
+            self.norms[name] = op("Mul", op("Div", x, size), gain)
+        return self.norms[name]
 
-    def linear(self, name: str, x: gs.Variable, matrix_of: str | None = None) -> gs.Variable:
+    def product(self, name: str, x: gs.Variable, matrix_of: str) -> gs.Variable:
         if self.compressor and (compressed := self.compressor.take(name)):
             product = integer_product(self.op, self.weights, f"{name}.weight", compressed, x)
             return self.op("Add", product, *bias) if (bias := self.bias(name)) else product
-        matrix = self.matrix(matrix_of or name)
+        matrix = self.matrix(matrix_of)
         if isinstance(matrix, Int8Matrix):
             return self.op("Gemm", x, matrix.whole(self.op), *self.bias(name))
         return self.op("Gemm", x, matrix, *self.bias(name), transB=1)
-
-    def lookup(self, name: str, indices: gs.Variable) -> gs.Variable:
-        matrix, flat = self.matrix(name), self.op("Reshape", indices, [-1])
-        return matrix.rows(self.op, flat) if isinstance(matrix, Int8Matrix) else self.op("Gather", matrix, flat)
 
     def matrix(self, module: str) -> gs.Constant | Int8Matrix:
         name = f"{module}.weight"

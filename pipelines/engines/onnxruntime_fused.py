@@ -24,8 +24,8 @@ _LONGEST_CHUNK = 4096
 _LEAST_LOGIT_ROWS = 32
 
 
-class Plan:
-    """The sizes that a folder and the settings come to. Making one allocates nothing."""
+class FusedSizes:
+    """The sizes that a folder and the settings come to. Working them out allocates nothing."""
 
     def __init__(self, folder: ModelFolder, settings: EngineSettings) -> None:
         options = settings.options
@@ -43,7 +43,6 @@ class Plan:
         slot_shape = (model.kv_heads, positions, position_bytes(model.head_size, self.cache_precision))
         slot_bytes = model.layers * math.prod(slot_shape)
         slots = plan_slots(settings, slot_bytes, self.layout.weights_bytes)
-        self.cache_shape = (model.layers, slots, *slot_shape)
         chunk = check_integer("chunk_length", options.get("chunk_length", _DEFAULT_CHUNK))
         if chunk > _LONGEST_CHUNK:
             raise StillshapeError(f"chunk_length {chunk} is past the limit of {_LONGEST_CHUNK}.")
@@ -55,39 +54,35 @@ class Plan:
             exact=True,
             cache_bytes=slots * slot_bytes,
         )
-
-    @property
-    def dimensions(self) -> dict[str, int]:
-        _, slots, _, positions, width = self.cache_shape
-        rows = {"rows": self.capacity.rows, "logit_rows": self.capacity.logit_rows}
-        return {**rows, "slots": slots, "capacity": positions, "position_bytes": width}
+        self.dimensions = {"rows": chunk, "logit_rows": self.capacity.logit_rows, "slots": slots}
+        self.dimensions |= {"capacity": positions, "position_bytes": slot_shape[-1]}
+        self.inputs, self.outputs = (
+            {name: port.bound(self.dimensions) for name, port in ports.items()}
+            for ports in (self.layout.inputs, self.layout.outputs)
+        )
 
 
 class FusedEngine:
     def __init__(self, folder: ModelFolder, settings: EngineSettings) -> None:
-        plan = Plan(folder, settings)
-        self.capacity = capacity = plan.capacity
-        self._weights = np.frombuffer(map_weights(folder, plan.layout), np.uint8)  # must outlive the session
-        self._session = self._open_session(folder, plan, settings)
-        self._cache = _untouched_memory(plan.cache_shape)
-        self._ids, self._positions, self._slots = np.zeros((3, capacity.rows), np.int32)
-        self._chosen = np.zeros(capacity.logit_rows, np.int32)
-        self._live, self._live_chosen = np.zeros((2, 1), np.int32)
-        self._logits: Floats = np.zeros((capacity.logit_rows, plan.layout.architecture.vocabulary), np.float32)
+        sizes = FusedSizes(folder, settings)
+        self.capacity = capacity = sizes.capacity
+        self._weights = np.frombuffer(map_weights(folder, sizes.layout), np.uint8)  # must outlive the session
+        self._session = self._open_session(folder, sizes, settings)
         self._counting = np.arange(max(capacity.sequence_length, capacity.rows), dtype=np.int32)
-
-        inputs = {"input_ids": self._ids, "positions": self._positions, "slots": self._slots}
-        inputs |= {"logit_indices": self._chosen, "live_rows": self._live, "live_logit_rows": self._live_chosen}
-        inputs["cache"] = self._cache
-        outputs = {"logits": self._logits, "updated_cache": self._cache}
+        self._buffers = {
+            name: _untouched_memory(port.shape) if name == "cache" else np.zeros(port.shape, port.dtype)
+            for name, port in {**sizes.inputs, "logits": sizes.outputs["logits"]}.items()
+        }
+        self._buffers["updated_cache"] = self._buffers["cache"]
         self._binding = self._session.io_binding()
-        for bind, arrays in (self._binding.bind_input, inputs), (self._binding.bind_output, outputs):
-            for name, array in arrays.items():
+        for bind, ports in (self._binding.bind_input, sizes.inputs), (self._binding.bind_output, sizes.outputs):
+            for name in ports:
+                array = self._buffers[name]
                 bind(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
 
-    def _open_session(self, folder: ModelFolder, plan: Plan, settings: EngineSettings) -> ort.InferenceSession:
+    def _open_session(self, folder: ModelFolder, sizes: FusedSizes, settings: EngineSettings) -> ort.InferenceSession:
         native.kernel_name()  # refuses a bad STILLSHAPE_ISA by name
-        graph = read_graph(folder, plan.layout)
+        graph = read_graph(folder, sizes.layout)
         options = ort.SessionOptions()
         options.intra_op_num_threads = settings.threads
         if settings.spin_microseconds is not None:
@@ -95,7 +90,7 @@ class FusedEngine:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.log_severity_level = 4  # faults reach the user as exceptions
         options.register_custom_ops_library(native.library_path())
-        for name, size in plan.dimensions.items():
+        for name, size in sizes.dimensions.items():
             options.add_free_dimension_override_by_name(name, size)
         options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
         options.add_external_initializers_from_files_in_memory([WEIGHTS_FILE], [self._weights], [self._weights.nbytes])
@@ -105,24 +100,26 @@ class FusedEngine:
             raise StillshapeError(f"ONNX Runtime cannot load {folder.path}: {error}") from None
 
     def step(self, segments: Sequence[Segment]) -> Floats:
-        rows = chosen = 0
+        buffers, rows, chosen = self._buffers, 0, 0
         for slot, start, token_ids, wanted in segments:
             end = rows + len(token_ids)
-            self._ids[rows:end] = token_ids
-            self._positions[rows:end] = self._counting[start : start + end - rows]
-            self._slots[rows:end] = slot
-            self._chosen[chosen : chosen + wanted] = self._counting[end - wanted : end]
+            buffers["input_ids"][rows:end] = token_ids
+            buffers["positions"][rows:end] = self._counting[start : start + end - rows]
+            buffers["slots"][rows:end] = slot
+            buffers["logit_indices"][chosen : chosen + wanted] = self._counting[end - wanted : end]
             rows, chosen = end, chosen + wanted
-        self._live[0], self._live_chosen[0] = rows, chosen
+        buffers["live_rows"][0], buffers["live_logit_rows"][0] = rows, chosen
         try:
             self._session.run_with_iobinding(self._binding)
         except Exception as error:
             raise StillshapeError(f"The model failed to run: {error}") from None
-        return self._logits[:chosen]
+        return buffers["logits"][:chosen]
 
     def copy_prefix(self, source: int, target: int, length: int) -> None:
         whole_pages = -(-length // CACHE_PAGE) * CACHE_PAGE
-        for layer in self._cache:  # a layer at a time, numpy sees that the two do not overlap and needs no copy
+        for layer in self._buffers[
+            "cache"
+        ]:  # a layer at a time, numpy sees that the two do not overlap and needs no copy
             layer[target, :, :whole_pages] = layer[source, :, :whole_pages]
 
     def close(self) -> None:

@@ -25,8 +25,8 @@ _LEAST_ROWS = 64
 _TOLERANCES, _QUANTIZED_TOLERANCE = {"float32": 0.01, "float16": 0.05}, 0.2
 
 
-class Plan:
-    """The sizes that a folder and the settings come to. Making one allocates nothing."""
+class PortableSizes:
+    """The sizes that a folder and the settings come to. Working them out allocates nothing."""
 
     def __init__(self, folder: ModelFolder, settings: EngineSettings) -> None:
         self.weights_bytes = folder.require(WEIGHTS_FILE).stat().st_size
@@ -55,10 +55,10 @@ class PortableEngine:
         checked: bool = False,
     ) -> None:
         """`checked` is for runtimes other than the one on which the graph was proved."""
-        plan = Plan(folder, settings)
-        graph, length, chunk = plan.graph, plan.length, plan.chunk
-        self.capacity, slots = plan.capacity, plan.capacity.slots
-        self._batch = plan.batch
+        sizes = PortableSizes(folder, settings)
+        graph, length, chunk = sizes.graph, sizes.length, sizes.chunk
+        self.capacity, slots = sizes.capacity, sizes.capacity.slots
+        self._batch = sizes.batch
         self._runtime = open_runtime(graph)
         try:
             decode = Lengths(length, 1, self._batch)

@@ -1,7 +1,10 @@
 import json
 import re
 from collections.abc import Iterator
-from typing import Any
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
 
 import stillshape
 from stillshape.cli import arguments
@@ -14,10 +17,17 @@ def inspect(
     precision: arguments.Precision = None,
     sequence_length: arguments.SequenceLength = None,
     slots: arguments.Slots = None,
+    graph: Annotated[
+        Path | None, Option("--graph", help="Write an ONNX file with a node for each step, to view in Netron.")
+    ] = None,
     as_json: arguments.Json = False,
 ) -> None:
     """Show a model's inputs, outputs, size and memory needed; for an ONNX export, what to run next."""
     report = stillshape.inspect(model, precision=precision, sequence_length=sequence_length, slots=slots)
+    if graph:
+        from stillshape.pipelines.inspection import write_graph
+
+        write_graph(model, precision, graph.expanduser())
     print(json.dumps(report, indent=2) if as_json else "\n".join(_lines(report)))
     refuse_damaged(report.get("damaged_files"))
 

@@ -7,6 +7,8 @@ import shutil
 import subprocess
 import sys
 
+import onnx
+import onnx_graphsurgeon as gs
 import pytest
 from typer.testing import CliRunner
 
@@ -154,3 +156,14 @@ def test_the_cache_gives_up_one_model(tiny, tmp_path, monkeypatch):
     (left,) = cache.entries()
     assert left.name.startswith("tiny-int8-int8")
     assert run_stillshape("cache", "clear", left.name).returncode == 0 and not cache.entries()
+
+
+def test_inspect_writes_a_named_node_for_each_step(folder, tmp_path):
+    assert run_stillshape("inspect", folder, "--graph", out := tmp_path / "steps.onnx").returncode == 0
+    onnx.checker.check_model(out)
+    nodes = {node.name: node for node in gs.import_onnx(onnx.load(out)).toposort().nodes}
+    attention = nodes["layers.1.attention"]
+    assert (attention.op, attention.attrs["kv_heads"], attention.i().name) == ("Attention", 2, "layers.1.qkv")
+    assert {"layers.0.gate.weight", "layers.0.mlp_norm.weight"} < {each.name for each in nodes["layers.0.up"].inputs}
+    assert nodes["head"].outputs[0].name == "logits"
+    assert "inside the model's folder" in run_stillshape("inspect", folder, "--graph", folder / "model.onnx").stderr
