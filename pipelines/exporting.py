@@ -1,13 +1,12 @@
 """`stillshape.export`. It stands above the writers because a calibrated export runs what they wrote, to measure it."""
 
-import dataclasses
 from pathlib import Path
 from typing import Any
 
 from stillshape.arrays import Array
 from stillshape.console import notice, track
 from stillshape.errors import StillshapeError, check_choice, check_integer
-from stillshape.folder import PRECISIONS, ModelFolder, open_folder, write_manifest
+from stillshape.folder import PRECISIONS, ModelFolder, write_manifest
 from stillshape.graph_tools.checkpoint.reader import Checkpoint
 from stillshape.graph_tools.compression.forward import Forward
 from stillshape.graph_tools.compression.options import CompressionOptions
@@ -15,7 +14,7 @@ from stillshape.graph_tools.exporting import find_writer, write_compressed, writ
 from stillshape.graph_tools.source import ModelPath, find_source
 from stillshape.pipelines.engines import DEFAULT_ENGINE
 from stillshape.pipelines.scoring import RUINED_KL, opened, score, scored_logits
-from stillshape.publishing import publish
+from stillshape.publishing import publishing
 from stillshape.resources import using_threads
 
 
@@ -41,19 +40,14 @@ def export(
     length = None if sequence_length is None else check_integer("sequence_length", sequence_length)
     options = CompressionOptions.check(form, precision, sparsity, calibration, bits)
     source, destination = find_source(model), Path(out).expanduser()
-
-    def write(path: Path) -> None:
+    with using_threads(num_threads), publishing(destination) as path:
         if options is None:
-            return write_folder(source, path, form, chosen, length)
-        checkpoint, held_out = write_compressed(source, path, form, length, options)
-        folder = open_folder(path)
-        quality = _measure(folder, checkpoint, held_out)
-        details = {**folder.manifest.details, "quality": quality}
-        write_manifest(path, dataclasses.replace(folder.manifest, details=details))
-        _announce(quality, options)
-
-    with using_threads(num_threads):
-        publish(destination, write)
+            write_folder(source, path, form, chosen, length)
+        else:
+            manifest, checkpoint, held_out = write_compressed(source, path, form, length, options)
+            manifest.details["quality"] = quality = _measure(ModelFolder(path, manifest), checkpoint, held_out)
+            write_manifest(path, manifest)
+            _announce(quality, options)
     return destination
 
 

@@ -10,9 +10,9 @@ from stillshape.errors import StillshapeError, check_choice
 from stillshape.files import read_json
 from stillshape.folder import MANIFEST_FILE, ModelFolder, is_model_folder
 from stillshape.graph_tools.compression.pack import VECTOR
-from stillshape.graph_tools.exporting import ONNX_EXPORT, source_kind
 from stillshape.graph_tools.fused.layout import OPERATOR_DOMAIN, FusedLayout
 from stillshape.graph_tools.fused.opening import map_weights, read_graph
+from stillshape.graph_tools.kinds import ONNX_EXPORT, source_kind
 from stillshape.graph_tools.portable.finding import find_graph, find_home
 from stillshape.graph_tools.portable.layout import Lengths
 from stillshape.graph_tools.ports import describe_ports

@@ -6,14 +6,8 @@ from typing import Any
 from stillshape.errors import StillshapeError, check_choice, check_integer
 from stillshape.files import read_json
 from stillshape.folder import PRECISIONS, ModelFolder, is_model_folder, open_folder
-from stillshape.graph_tools.exporting import (
-    CHECKPOINT,
-    ONNX_EXPORT,
-    check_length,
-    export_to_cache,
-    quantize_to_cache,
-    source_kind,
-)
+from stillshape.graph_tools.exporting import export_to_cache, quantize_to_cache
+from stillshape.graph_tools.kinds import CHECKPOINT, ONNX_EXPORT, check_length, source_kind
 from stillshape.graph_tools.portable.finding import check_fits, find_home
 from stillshape.graph_tools.portable.layout import DEFAULT_SEQUENCE_LENGTH
 from stillshape.graph_tools.source import LocalSource, ModelPath, find_source

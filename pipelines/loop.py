@@ -44,7 +44,7 @@ class GenerationLoop:
             engine.close()
             raise
         self.capacity = engine.capacity
-        self.scheduler = Scheduler(engine.capacity, engine.copy_prefix)
+        self.scheduler = Scheduler(engine)
         self._engine = engine
 
     def submit(self, request: Request) -> None:
@@ -115,7 +115,7 @@ class GenerationLoop:
             for request, _ in step:
                 request.fail(error)
             return True
-        self.scheduler.record(segments)
+        self.scheduler.cache.record(segments)
         for (request, _), segment in zip(step, segments, strict=True):
             _deliver(request, segment, logits[: segment.logit_rows])
             logits = logits[segment.logit_rows :]
@@ -130,7 +130,7 @@ class GenerationLoop:
             if request:
                 request.fail(StillshapeError(reason))
         engines, self._engine, self._proposer = self.engines, None, None
-        self.scheduler = Scheduler(self.capacity, lambda source, target, length: None)
+        self.scheduler.release_engine()
         return engines
 
     def _after_fork(self) -> None:

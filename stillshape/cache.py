@@ -12,7 +12,7 @@ from pathlib import Path
 
 from stillshape.errors import StillshapeError
 from stillshape.folder import FORMAT_VERSION, PRECISIONS
-from stillshape.publishing import publish
+from stillshape.publishing import publish_once
 
 # Raise this when a converter's output is corrected or improved, so that old conversions are not served.
 CONVERTER_REVISION = 2
@@ -37,7 +37,7 @@ def cached(label: str, key: object, write: Callable[[Path], None]) -> Path:
     """The entry for `key`, which `write` makes if nobody has yet."""
     path = entry_path(label, key)
     if not path.exists():
-        publish(path, write, keep_existing=True, remedy=" STILLSHAPE_CACHE moves this cache.")
+        publish_once(path, write, remedy=" STILLSHAPE_CACHE moves this cache.")
     return path
 
 

@@ -14,31 +14,47 @@ from stillshape.folder import is_model_folder, list_files, open_folder
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
-def publish(destination: Path, write: Callable[[Path], None], *, keep_existing: bool = False, remedy: str = "") -> None:
-    """Have `write` fill an empty folder, then move that to `destination` in one step.
+@contextlib.contextmanager
+def publishing(destination: Path) -> Iterator[Path]:
+    """An empty folder to fill, which then moves to `destination` in one step.
 
-    Writers of one destination take turns. With `keep_existing`, a writer that finds the work done does nothing.
-    Otherwise an earlier export is replaced, provided that the folder holds nothing else.
+    An earlier export there is replaced, provided that the folder holds nothing else.
     """
-    destination = destination.resolve()
-    staging = destination.with_name(f".{destination.name}.partial")
+    with _turn_to_write(destination := destination.resolve()), _staging(destination) as staging:
+        yield staging
+
+
+def publish_once(destination: Path, write: Callable[[Path], None], remedy: str) -> None:
+    """A writer that finds the work done when its turn comes does nothing."""
+    with _turn_to_write(destination := destination.resolve(), remedy):
+        if not destination.exists():
+            with _staging(destination) as staging:
+                write(staging)
+
+
+@contextlib.contextmanager
+def _turn_to_write(destination: Path, remedy: str = "") -> Iterator[None]:
     try:
         destination.parent.mkdir(parents=True, exist_ok=True)
         with locked(destination.with_name(f".{destination.name}.lock")):
-            if keep_existing and destination.exists():
-                return
-            _check_replaceable(destination)
-            shutil.rmtree(staging, ignore_errors=True)  # left by a writer that was killed
-            staging.mkdir()
-            try:
-                write(staging)
-                _flush(staging)
-                _check_replaceable(destination)
-                _move_into_place(staging, destination)
-            finally:
-                shutil.rmtree(staging, ignore_errors=True)
+            yield
     except OSError as error:
         raise StillshapeError(f"Cannot write {destination}: {error.strerror or error}.{remedy}") from error
+
+
+@contextlib.contextmanager
+def _staging(destination: Path) -> Iterator[Path]:
+    _check_replaceable(destination)
+    staging = destination.with_name(f".{destination.name}.partial")
+    shutil.rmtree(staging, ignore_errors=True)  # left by a writer that was killed
+    staging.mkdir()
+    try:
+        yield staging
+        _flush(staging)
+        _check_replaceable(destination)
+        _move_into_place(staging, destination)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
 
 
 @contextlib.contextmanager

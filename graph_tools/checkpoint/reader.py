@@ -9,12 +9,8 @@ import numpy as np
 from stillshape import patches
 from stillshape.arrays import Array, Floats
 from stillshape.errors import StillshapeError
-from stillshape.files import read_json, refuse_lfs_pointer
-from stillshape.graph_tools.checkpoint.bitmask import BitmaskTensor, find_bitmask_tensors
-from stillshape.graph_tools.checkpoint.safetensors_file import list_safetensors
-from stillshape.graph_tools.checkpoint.stored import StoredTensor
-from stillshape.graph_tools.checkpoint.torch_file import list_torch_tensors
-from stillshape.graph_tools.source import checkpoint_files
+from stillshape.graph_tools.checkpoint.hugging_face import HuggingFaceReader
+from stillshape.graph_tools.checkpoint.protocol import Reader, Tensor
 from stillshape.patches.description import Part
 
 _BAND_ELEMENTS = 1 << 19
@@ -27,10 +23,11 @@ class Checkpoint:
     def __init__(self, folder: Path, name: str | None = None) -> None:
         self.folder = folder
         self.name = name or folder.name
-        description = patches.describe(read_json(folder / "config.json"))
+        self.reader = open_reader(folder)
+        description = patches.describe(self.reader.config())
         self.architecture = description.architecture
         self._parts = description.tensors
-        self._stored = _list_tensors(folder)
+        self._stored = self.reader.tensors()
         if "lm_head.weight" in self._stored:  # transformers 5 may save any architecture's head under this name
             self._parts["head.weight"] = [dataclasses.replace(self._parts["head.weight"][0], name="lm_head.weight")]
         if self.architecture.tied_head:
@@ -82,11 +79,11 @@ class Checkpoint:
             raise StillshapeError(f"{part.name} in {self.folder} holds NaN or infinity: the checkpoint is damaged.")
         return values
 
-    def _find(self, name: str) -> StoredTensor | BitmaskTensor | None:
+    def _find(self, name: str) -> Tensor | None:
         # A checkpoint of the bare model lacks the first component, such as "transformer."
         return self._stored.get(name) or (self._stored.get(name.partition(".")[2]) if name.count(".") > 1 else None)
 
-    def _check(self, part: Part) -> StoredTensor | BitmaskTensor | None:
+    def _check(self, part: Part) -> Tensor | None:
         if part.fill is not None:
             return None
         stored = self._find(part.name)
@@ -120,14 +117,6 @@ def _rows(part: Part) -> Array:
     return np.arange(rows.start, rows.stop, rows.step) if isinstance(rows, range) else np.asarray(rows)
 
 
-def _list_tensors(folder: Path) -> dict[str, StoredTensor | BitmaskTensor]:
-    tensors: dict[str, StoredTensor] = {}
-    for path in checkpoint_files(folder):
-        refuse_lfs_pointer(path)
-        tensors |= list_safetensors(path) if path.suffix == ".safetensors" else list_torch_tensors(path)
-    if adapted := next((name for name in tensors if ".lora_" in name), None):
-        raise StillshapeError(
-            f"{folder} holds a LoRA adapter's weights ({adapted}), and adapters are not supported. "
-            "Merge the adapter into the model first."
-        )
-    return {**tensors, **find_bitmask_tensors(tensors)}
+def open_reader(path: Path) -> Reader:
+    """The one place that knows which formats there are."""
+    return HuggingFaceReader(path)

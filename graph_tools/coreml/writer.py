@@ -18,7 +18,6 @@ DEFAULT_PRECISION = "float16"
 
 _DEFAULT_LENGTH = 2048
 _CHUNK = 64
-_CONFIG_FILES = ("config.json", "generation_config.json")
 
 
 def write(checkpoint: Checkpoint, folder: Path, precision: str, sequence_length: int | None) -> dict[str, Any]:
@@ -28,9 +27,7 @@ def write(checkpoint: Checkpoint, folder: Path, precision: str, sequence_length:
     program, widened = build_program(Weights(checkpoint, precision, ranges), ranges, length, min(_CHUNK, length))
     metadata = {SOURCE_KEY: checkpoint.name, "stillshape.version": __version__, "stillshape.precision": precision}
     save_package(program, folder, metadata | {"stillshape.sequence_length": str(length)})
-    for name in _CONFIG_FILES:
-        if (checkpoint.folder / name).exists():
-            shutil.copyfile(checkpoint.folder / name, folder / name)
+    checkpoint.reader.write_configs(folder)
     if widened:
         notice(
             f"operators kept in float32 for their range: {', '.join(widened[:3])}"

@@ -8,7 +8,7 @@ from typing import Any
 
 from stillshape.errors import StillshapeError
 from stillshape.files import read_json
-from stillshape.graph_tools.exporting import check_length
+from stillshape.graph_tools.kinds import check_length
 from stillshape.graph_tools.portable import wire
 from stillshape.graph_tools.portable.old_config import check_rope_was_read
 from stillshape.graph_tools.source import DECODER_FILES, ONNX_FOLDERS, require_config

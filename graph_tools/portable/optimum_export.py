@@ -9,7 +9,7 @@ from pathlib import Path
 
 from stillshape.console import notice
 from stillshape.errors import StillshapeError, install_hint
-from stillshape.graph_tools.exporting import no_kernels_for
+from stillshape.graph_tools.kinds import no_kernels_for
 from stillshape.resources import usable_cores
 
 

@@ -32,7 +32,7 @@ from stillshape.graph_tools.portable.reading import read_graph
 from stillshape.graph_tools.portable.saving import WeightsFile, save
 from stillshape.graph_tools.portable.self_check import Mismatch, Original, SelfCheck
 from stillshape.graph_tools.source import ModelPath, find_source
-from stillshape.publishing import publish
+from stillshape.publishing import publishing
 from stillshape.resources import using_threads
 
 Report = Callable[[str], None]
@@ -77,7 +77,8 @@ def rewrite_reporting(
     if is_model_folder(origin):
         raise StillshapeError(f"{origin} is already converted. Rewrite the original export.")
     export = open_export(origin)
-    publish(destination, lambda folder: write_rewritten(export, source.name, folder, length, chunk, batch, report))
+    with publishing(destination) as folder:
+        write_rewritten(export, source.name, folder, length, chunk, batch, report)
     return destination
 
 

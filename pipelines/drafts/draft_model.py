@@ -9,6 +9,7 @@ import numpy as np
 from stillshape.arrays import Floats
 from stillshape.pipelines.drafts.estimates import StepCost
 from stillshape.pipelines.engines.protocol import Engine, Segment
+from stillshape.pipelines.prefix_cache import PrefixCache, shared_length
 from stillshape.pipelines.requests import Request
 
 _TRIAL_ROWS = 32
@@ -24,7 +25,7 @@ class DraftModel:
         self._own_width, self._width = own_width, width
         self._clock = clock
         slots = range(engine.capacity.slots)
-        self._cached: list[list[int]] = [[] for _ in slots]  # exactly what each slot's cache holds
+        self._cache = PrefixCache(engine)
         self._owners: list[weakref.ref[Request] | None] = [None for _ in slots]
         self._shareable = [False for _ in slots]
         self._settled = [0 for _ in slots]  # how many of the cached tokens are known to be the owner's
@@ -37,10 +38,10 @@ class DraftModel:
         owner = self._owners[slot]
         if owner is None or owner() is not request:
             self._hand_over(slot, request)
-        cached = self._cached[slot]
-        self._settled[slot] = _shared_length(cached, request.token_ids, self._settled[slot])
-        del cached[self._settled[slot] :]
-        return request.token_ids[len(cached) :]
+        token_ids, held = request.token_ids, self._cache.held[slot]
+        self._cache.cut_back(slot, shared_length(held, token_ids, len(token_ids) - 1, self._settled[slot]))
+        self._settled[slot] = len(held)
+        return token_ids[len(held) :]
 
     def read(self, tokens: Mapping[int, list[int]]) -> dict[int, Floats]:
         """Adds tokens to slots, in as few steps as hold them. Returns the logits after each slot's last."""
@@ -50,11 +51,11 @@ class DraftModel:
             for slot, token_ids in list(left.items()):
                 if room:
                     chunk, left[slot] = token_ids[:room], token_ids[room:]
-                    segments.append(Segment(slot, len(self._cached[slot]), chunk, 0 if left[slot] else 1))
+                    segments.append(Segment(slot, len(self._cache.held[slot]), chunk, 0 if left[slot] else 1))
                     room -= len(chunk)
             rows = iter(self._step(segments))
+            self._cache.record(segments)
             for segment in segments:
-                self._cached[segment.slot] += segment.token_ids
                 if segment.logit_rows:
                     logits[segment.slot] = self._fitted(next(rows))
                     del left[segment.slot]
@@ -67,16 +68,9 @@ class DraftModel:
 
     def _hand_over(self, slot: int, request: Request) -> None:
         """The slot starts from the longest prefix that any slot may share with it."""
-        shared = [
-            _shared_length(cached, request.token_ids, 0) if shareable and request.reuse_prefix else 0
-            for cached, shareable in zip(self._cached, self._shareable, strict=True)
-        ]
-        del self._cached[slot][shared[slot] :]
-        if (longest := max(shared)) > shared[slot]:
-            self._cached[slot].clear()
-            self.engine.copy_prefix(shared.index(longest), slot, longest)
-            self._cached[slot] = request.token_ids[:longest]
-        self._settled[slot], self._shareable[slot] = longest, request.reuse_prefix
+        lengths = self._cache.reusable(request.token_ids, len(request.token_ids) - 1 if request.reuse_prefix else 0)
+        reusable = [length if shareable else 0 for length, shareable in zip(lengths, self._shareable, strict=True)]
+        self._settled[slot], self._shareable[slot] = self._cache.start(slot, reusable), request.reuse_prefix
         self._owners[slot] = weakref.ref(request)
 
     def _step(self, segments: list[Segment]) -> Floats:
@@ -88,9 +82,3 @@ class DraftModel:
         logits = self.engine.step(known)
         self.cost.observe(sum(len(segment.token_ids) for segment in segments), self._clock() - began)
         return logits
-
-
-def _shared_length(cached: list[int], token_ids: list[int], start: int) -> int:
-    """They agree before `start`. The last token never counts, since its logits are wanted."""
-    limit = min(len(cached), len(token_ids) - 1)
-    return next((index for index in range(start, limit) if cached[index] != token_ids[index]), limit)

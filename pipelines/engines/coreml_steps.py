@@ -10,7 +10,7 @@ from stillshape.errors import StillshapeError
 from stillshape.graph_tools.coreml.layout import DECODE, INPUT_IDS, LOGIT_ROW, LOGITS, POSITIONS, PREFILL
 from stillshape.graph_tools.coreml.package import Package
 from stillshape.pipelines.engines.memory import plan_slots
-from stillshape.pipelines.engines.protocol import Capacity, EngineSettings, Segment
+from stillshape.pipelines.engines.protocol import Capacity, Engine, EngineSettings, Segment
 
 
 class Runtime(Protocol):
@@ -34,7 +34,7 @@ def plan_capacity(package: Package, settings: EngineSettings) -> Capacity:
     return Capacity(slots, settings.sequence_length, rows, rows, exact=False, cache_bytes=slots * package.cache_bytes)
 
 
-class CoreMLEngine:
+class CoreMLEngine(Engine):
     """A call runs one sequence, so slots take turns. A slot gets its state when it is first used."""
 
     def __init__(self, package: Package, runtime: Runtime, capacity: Capacity) -> None:

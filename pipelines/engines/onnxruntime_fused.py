@@ -15,7 +15,7 @@ from stillshape.graph_tools.fused.layout import CACHE_PAGE, WEIGHTS_FILE, FusedL
 from stillshape.graph_tools.fused.opening import map_weights, read_graph
 from stillshape.pipelines.engines import native
 from stillshape.pipelines.engines.memory import plan_slots
-from stillshape.pipelines.engines.protocol import Capacity, EngineSettings, Segment
+from stillshape.pipelines.engines.protocol import Capacity, Engine, EngineSettings, Segment
 
 _OPTIONS = ("cache_precision", "chunk_length", "providers")
 _PROVIDERS = ["CPUExecutionProvider"]
@@ -62,7 +62,7 @@ class FusedSizes:
         )
 
 
-class FusedEngine:
+class FusedEngine(Engine):
     def __init__(self, folder: ModelFolder, settings: EngineSettings) -> None:
         sizes = FusedSizes(folder, settings)
         self.capacity = capacity = sizes.capacity

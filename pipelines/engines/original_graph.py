@@ -16,12 +16,12 @@ from stillshape.graph_tools.portable.reading import read_graph
 from stillshape.graph_tools.portable.rewriting import precision_of
 from stillshape.graph_tools.portable.self_check import Original
 from stillshape.graph_tools.source import Source
-from stillshape.pipelines.engines.protocol import Capacity, Segment
+from stillshape.pipelines.engines.protocol import Capacity, Engine, Segment
 
 _ROWS = 64
 
 
-class OriginalEngine:
+class OriginalEngine(Engine):
     """One slot. `folder` describes the export as a model folder would, and holds only its tokenizer."""
 
     def __init__(self, source: Source, scratch: Path) -> None:

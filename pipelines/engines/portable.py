@@ -18,7 +18,7 @@ from stillshape.graph_tools.portable.layout import (
 )
 from stillshape.graph_tools.portable.stepping import Cache, Runtime, Step, copy_rows
 from stillshape.pipelines.engines.memory import plan_slots
-from stillshape.pipelines.engines.protocol import Capacity, EngineSettings, Segment
+from stillshape.pipelines.engines.protocol import Capacity, Engine, EngineSettings, Segment
 
 _CHUNK_WORTH = 3  # fewer tokens than this are quicker one at a time than in a padded chunk
 _LEAST_ROWS = 64
@@ -43,7 +43,7 @@ class PortableSizes:
         self.capacity = Capacity(slots, settings.sequence_length, rows, rows, False, slots * slot_bytes)
 
 
-class PortableEngine:
+class PortableEngine(Engine):
     """Slots are the batch rows of decode steps, so a decode step copies no cache. A prompt chunk copies one in."""
 
     def __init__(

@@ -11,7 +11,7 @@ class Segment(NamedTuple):
     """Consecutive tokens of one sequence.
 
     Positions before `start` are in the slot's cache already. Whatever the slot holds from `start` on is stale: a
-    segment that starts at 0 begins a new sequence, and one that starts early takes tokens back.
+    segment that starts at 0 begins a new sequence, and one that starts early, at a resume point, takes tokens back.
     """
 
     slot: int
@@ -52,6 +52,13 @@ class Engine(Protocol):
 
     def step(self, segments: Sequence[Segment]) -> Floats:
         """Run segments of different slots. Returns [wanted rows, vocabulary] in order, valid until the next step."""
+
+    def resume_point(self, slot: int, length: int) -> int:
+        """The longest prefix, of at most `length`, that a slot can be cut back to or copied from.
+
+        Keys and values can be cut anywhere. State that sums up the tokens before it cannot.
+        """
+        return length
 
     def copy_prefix(self, source: int, target: int, length: int) -> None:
         """Give slot `target` the first `length` positions of slot `source`."""

@@ -11,7 +11,7 @@ import pytest
 from stillshape.pipelines.drafts.draft_model import DraftModel
 from stillshape.pipelines.drafts.estimates import StepCost
 from stillshape.pipelines.drafts.proposer import Proposer
-from stillshape.pipelines.engines.protocol import Capacity
+from stillshape.pipelines.engines.protocol import Capacity, Engine
 from stillshape.pipelines.loop import GenerationLoop
 from stillshape.pipelines.options import GenerationOptions
 from stillshape.pipelines.prompts import Prompt
@@ -31,7 +31,7 @@ def copying(token_ids):
     return token_ids[-50]
 
 
-class StandIn:
+class StandIn(Engine):
     def __init__(self, world, slots, memory_ms, row_ms, agreement=1.0):
         self.world, self.costs, self.agreement = world, (memory_ms, row_ms), agreement
         self.capacity = Capacity(slots, LENGTH, 64, 32, True, 0)

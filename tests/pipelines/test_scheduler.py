@@ -27,11 +27,16 @@ class Writer(Request):
 class Bench:
     """Keeps what each slot's cache would hold, and checks that every row follows its own sequence."""
 
-    def __init__(self, slots=4, rows=64, logit_rows=8):
+    def __init__(self, slots=4, rows=64, logit_rows=8, resumes_every=1):
         self.capacity, self.caches = Capacity(slots, 10_000, rows, logit_rows, True, 0), [[] for _ in range(slots)]
-        self.scheduler = Scheduler(self.capacity, self.copy_prefix)
+        self.resumes_every, self.rows_run = resumes_every, 0
+        self.scheduler = Scheduler(self)
+
+    def resume_point(self, slot, length):
+        return length if length == len(self.caches[slot]) else length // self.resumes_every * self.resumes_every
 
     def copy_prefix(self, source, target, length):
+        assert length == self.resume_point(source, length)
         self.caches[target] = self.caches[source][:length]
 
     def add(self, *arguments, **options):
@@ -42,9 +47,11 @@ class Bench:
         step = self.scheduler.schedule()
         assert sum(len(segment.token_ids) for _, segment in step) <= self.capacity.rows
         assert sum(segment.logit_rows for _, segment in step) <= self.capacity.logit_rows
-        self.scheduler.record([segment for _, segment in step])
+        self.scheduler.cache.record([segment for _, segment in step])
         for request, (slot, start, token_ids, wanted) in step:
+            assert start == self.resume_point(slot, start)
             self.caches[slot][start:] = token_ids
+            self.rows_run += len(token_ids)
             assert self.caches[slot] == request.token_ids[: start + len(token_ids)]
             request.next_logits += wanted
             if request.next_logits == len(request.token_ids):
@@ -93,10 +100,20 @@ def test_the_work_of_scheduling_is_linear_in_a_lists_length(shared_prefix):
     assert looks(1000) < 12 * looks(100)
 
 
+@pytest.mark.parametrize(("resumes_every", "reused"), [(1, 90), (16, 80)])
+def test_a_prefix_is_reused_as_far_as_the_engine_can_resume(resumes_every, reused):
+    bench = Bench(resumes_every=resumes_every)
+    bench.steps_until(bench.add([1] * 90 + [2] * 50))
+    bench.steps_until(bench.add([1] * 90 + [3] * 10))
+    assert bench.rows_run == 140 + 100 - reused
+    bench.steps_until(bench.add([1] * 90 + [2] * 51))  # the first sequence was kept, and its end is a resume point
+    assert bench.rows_run == 140 + 100 - reused + 1
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_any_history_serves_every_request_from_its_own_tokens(seed):
     chance, requests = random.Random(seed), []
-    bench = Bench(chance.randint(1, 5), chance.choice([1, 2, 7, 90]), chance.choice([5, 32]))
+    bench = Bench(chance.randint(1, 5), chance.choice([1, 2, 7, 90]), chance.choice([5, 32]), chance.choice([1, 16]))
     for _ in range(150):
         if chance.random() < 0.3:
             earlier = chance.choice(requests).token_ids[: chance.randrange(90)] if requests else []
@@ -104,6 +121,11 @@ def test_any_history_serves_every_request_from_its_own_tokens(seed):
             requests.append(bench.add(prompt, chance.randint(1, 9), chance.choice("abc"), chance.random() < 0.2))
         if requests and chance.random() < 0.05:
             requests.pop(chance.randrange(len(requests))).cancel()
+        if chance.random() < 0.2:  # a draft that was run, and turned out wrong
+            for slot in bench.scheduler.slots:
+                if slot.request and (held := bench.scheduler.cache.held[slot.index]) == slot.request.token_ids[:-1]:
+                    bench.caches[slot.index][len(held) :] = [9, 9]
+                    held += [9, 9]
         bench.step()
     while bench.step():
         pass

@@ -156,7 +156,7 @@ def test_one_requests_failure_spares_its_neighbour(serve, stream):
 def test_an_unforeseen_fault_is_a_500_that_logs_no_prompt(serve, monkeypatch, caplog, place):
     api, prompt = serve(), "".join(["sec", "ret"])
     model = api.service.model
-    broken = {"engine": (api.steps, "tamper"), "scheduler": (model.loop.scheduler, "record")}
+    broken = {"engine": (api.steps, "tamper"), "scheduler": (model.loop.scheduler.cache, "record")}
 
     def fail(*arguments, **options):
         raise ValueError(prompt)

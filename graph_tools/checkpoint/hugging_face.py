@@ -1,0 +1,48 @@
+"""A folder that transformers saved: safetensors or torch files, whole or in shards, dense or with bitmasks."""
+
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from stillshape.errors import StillshapeError
+from stillshape.files import read_json, refuse_lfs_pointer
+from stillshape.graph_tools.checkpoint import tokenizer_files
+from stillshape.graph_tools.checkpoint.bitmask import find_bitmask_tensors
+from stillshape.graph_tools.checkpoint.protocol import Tensor
+from stillshape.graph_tools.checkpoint.safetensors_file import list_safetensors
+from stillshape.graph_tools.checkpoint.stored import StoredTensor
+from stillshape.graph_tools.checkpoint.torch_file import list_torch_tensors
+from stillshape.graph_tools.source import checkpoint_files
+
+
+@dataclass(frozen=True)
+class HuggingFaceReader:
+    path: Path
+
+    def config(self) -> dict[str, Any]:
+        return read_json(self.path / "config.json")
+
+    def tensors(self) -> Mapping[str, Tensor]:
+        tensors: dict[str, StoredTensor] = {}
+        for file in checkpoint_files(self.path):
+            refuse_lfs_pointer(file)
+            tensors |= list_safetensors(file) if file.suffix == ".safetensors" else list_torch_tensors(file)
+        if adapted := next((name for name in tensors if ".lora_" in name), None):
+            raise StillshapeError(
+                f"{self.path} holds a LoRA adapter's weights ({adapted}), and adapters are not supported. "
+                "Merge the adapter into the model first."
+            )
+        return {**tensors, **find_bitmask_tensors(tensors)}
+
+    def end_token_ids(self, vocabulary: int) -> list[int]:
+        return tokenizer_files.read_end_token_ids(self.path, vocabulary)
+
+    def write_tokenizer(self, folder: Path) -> None:
+        tokenizer_files.write_tokenizer(self.path, folder)
+
+    def write_configs(self, folder: Path) -> None:
+        for name in "config.json", "generation_config.json":
+            if (self.path / name).exists():
+                shutil.copyfile(self.path / name, folder / name)

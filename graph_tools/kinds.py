@@ -1,0 +1,56 @@
+"""What kind of model a source is, and whether it can run, told from its config alone."""
+
+from pathlib import Path
+
+from stillshape import cache, patches
+from stillshape.errors import StillshapeError
+from stillshape.files import read_json
+from stillshape.folder import is_model_folder
+from stillshape.graph_tools.source import LocalSource, Outline, Source, require_config
+
+# The kinds of source. Only the first can be written in every form; the others become portable folders.
+CHECKPOINT, UNPATCHED, ONNX_EXPORT = "checkpoint", "checkpoint of another architecture", "ONNX export"
+
+
+def source_kind(source: Source) -> str:
+    """A hub model's is remembered, so that its conversion still opens when its download has been deleted."""
+    if isinstance(source, LocalSource):
+        return judge(source.outline())
+    key = ["kind", source.identity(), patches.MODEL_TYPES, cache.CONVERTER_REVISION]
+    if (kind := cache.recall(key)) is None:
+        cache.remember(key, kind := judge(source.outline()))
+    return kind
+
+
+def no_kernels_for(checkpoint: Path) -> str:
+    name = read_json(checkpoint / "config.json").get("model_type")
+    supported = ", ".join(patches.MODEL_TYPES)
+    return f"The architecture {name!r} is not supported by Stillshape's kernels, which run {supported}."
+
+
+def check_length(sequence_length: int, max_positions: int) -> None:
+    if sequence_length > max_positions:
+        raise StillshapeError(
+            f"sequence_length {sequence_length} is past this model's limit of {max_positions} positions."
+        )
+
+
+def judge(outline: Outline) -> str:
+    """The kind of source, or its refusal. Neither needs the weights, which may be a long download."""
+    folder = outline.folder
+    if is_model_folder(folder):
+        raise StillshapeError(f"{folder} is already converted. Export from the original checkpoint.")
+    if outline.has_onnx and not outline.has_checkpoint:
+        return ONNX_EXPORT
+    require_config(folder)
+    if (folder / "adapter_config.json").exists():
+        raise StillshapeError(
+            f"{folder} holds an adapter (adapter_config.json) beside its model, and adapters are not supported. "
+            "Merge it into the model first, or move it away to run the model without it."
+        )
+    config = read_json(folder / "config.json")
+    generates = any(name in str(config.get("architectures")) for name in ("ForCausalLM", "LMHeadModel"))
+    if generates and not (patches.has_patch(config) or config.get("auto_map")):
+        return UNPATCHED
+    patches.describe(config)
+    return CHECKPOINT
