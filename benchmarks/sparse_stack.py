@@ -15,9 +15,9 @@ from onnx import helper, numpy_helper
 
 from benchmarks import report
 from benchmarks.targets import ratio
-from stillshape.graph_tools.compression.pack import pack_matrix
-from stillshape.graph_tools.compression.quantize import BLOCK, Quantized
 from stillshape.graph_tools.fused.layout import OPERATOR_DOMAIN
+from stillshape.graph_tools.weights.pack import pack_matrix
+from stillshape.graph_tools.weights.quantize import BLOCK, Quantized
 from stillshape.pipelines.engines import deepsparse, deepsparse_install, native
 from stillshape.pipelines.engines.deepsparse_process import WorkerProcess
 

@@ -73,7 +73,7 @@ def quantize_to_cache(portable: ModelFolder, precision: str, *, on_kernels: bool
 
 def _fetch_if_convertible(source: Source, form: str, sequence_length: int | None) -> tuple[Path, str]:
     """The source's folder and its kind."""
-    from stillshape.graph_tools.portable.optimum_export import require_optimum
+    from stillshape.graph_tools.foreign.optimum_export import require_optimum
 
     folder, kind = (outline := source.outline()).folder, judge(outline)
     if kind == CHECKPOINT:
@@ -91,7 +91,7 @@ def _fetch_if_convertible(source: Source, form: str, sequence_length: int | None
 def write_folder(source: Source, folder: Path, form: str, precision: str | None, sequence_length: int | None) -> None:
     origin, kind = _fetch_if_convertible(source, form, sequence_length)
     if kind != CHECKPOINT:
-        from stillshape.graph_tools.portable.importing import write_imported
+        from stillshape.graph_tools.foreign.importing import write_imported
 
         return write_imported(origin, source.name, folder, precision, sequence_length)
     assert precision
@@ -103,7 +103,7 @@ def write_folder(source: Source, folder: Path, form: str, precision: str | None,
 def write_compressed(
     source: Source, folder: Path, form: str, sequence_length: int | None, options: "CompressionOptions"
 ) -> tuple[Manifest, "Checkpoint", "Array"]:
-    """Returns the manifest, not yet written; the checkpoint; and windows of text that the weights were not fitted to."""
+    """Returns the manifest, not yet written, the checkpoint, and windows of text that the weights did not see."""
     from stillshape.graph_tools.compression.calibration import cut_windows
     from stillshape.graph_tools.compression.compressor import Compressor
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from stillshape.errors import StillshapeError, check_choice, check_integer
-from stillshape.pipelines.response_format import read_response_format
+from stillshape.pipelines.sampling.response_format import read_response_format
 
 _SAMPLING = ("sampling_temperature", "top_k", "top_p", "min_p", "seed")
 _LENGTHS = ("num_tokens_to_generate", "max_new_tokens")

@@ -8,12 +8,12 @@ from stillshape.arrays import Floats
 from stillshape.errors import StillshapeError
 from stillshape.graph_tools.source import ModelPath
 from stillshape.pipelines.engines import DEFAULT_ENGINE
-from stillshape.pipelines.loaded_model import LoadedModel
+from stillshape.pipelines.opening.loaded_model import LoadedModel
 from stillshape.pipelines.options import GenerationOptions
-from stillshape.pipelines.prompts import Prompt, split_prompts
-from stillshape.pipelines.requests import GenerationRequest, LogitsRequest, Request
 from stillshape.pipelines.results import TextGenerationOutput, Token
-from stillshape.pipelines.tokenizer import Messages
+from stillshape.pipelines.scheduling.requests import GenerationRequest, LogitsRequest, Request
+from stillshape.pipelines.text.prompts import Prompt, split_prompts
+from stillshape.pipelines.text.tokenizer import Messages
 
 _STREAM_BACKLOG = 16  # tokens by which other threads' steps may run a stream ahead of its reader
 

@@ -10,11 +10,11 @@ from stillshape.errors import StillshapeError
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 if TYPE_CHECKING:
-    from stillshape.graph_tools.portable.rewriting import rewrite
-    from stillshape.pipelines.exporting import export
-    from stillshape.pipelines.inspection import inspect
+    from stillshape.graph_tools.foreign.rewriting import rewrite
     from stillshape.pipelines.text_generation import TextGenerationPipeline
-    from stillshape.pipelines.verification import verify
+    from stillshape.pipelines.tools.exporting import export
+    from stillshape.pipelines.tools.inspection import inspect
+    from stillshape.pipelines.tools.verification import verify
 
 __version__ = "0.1.0"
 __all__ = ["StillshapeError", "TextGenerationPipeline", "export", "inspect", "rewrite", "verify"]
@@ -22,10 +22,10 @@ __all__ = ["StillshapeError", "TextGenerationPipeline", "export", "inspect", "re
 # Loaded on first use, so that running a model does not pay for importing the graph tools.
 _HOMES = {
     "TextGenerationPipeline": "stillshape.pipelines.text_generation",
-    "export": "stillshape.pipelines.exporting",
-    "inspect": "stillshape.pipelines.inspection",
-    "rewrite": "stillshape.graph_tools.portable.rewriting",
-    "verify": "stillshape.pipelines.verification",
+    "export": "stillshape.pipelines.tools.exporting",
+    "inspect": "stillshape.pipelines.tools.inspection",
+    "rewrite": "stillshape.graph_tools.foreign.rewriting",
+    "verify": "stillshape.pipelines.tools.verification",
 }
 
 

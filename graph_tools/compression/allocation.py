@@ -10,7 +10,7 @@ from stillshape.console import track
 from stillshape.errors import StillshapeError
 from stillshape.graph_tools.checkpoint.reader import Checkpoint
 from stillshape.graph_tools.compression.forward import Forward, Group, layer_groups
-from stillshape.graph_tools.compression.pack import ALIGNMENT, dense_bytes
+from stillshape.graph_tools.weights.pack import ALIGNMENT, dense_bytes
 from stillshape.patches.steps import head_of
 
 _MORE_BITS = {4: 5, 5: 6, 6: 8}

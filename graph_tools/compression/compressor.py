@@ -14,8 +14,8 @@ from stillshape.graph_tools.compression.curvature import DAMPING, Curvature, mea
 from stillshape.graph_tools.compression.forward import Forward, Group, layer_groups
 from stillshape.graph_tools.compression.options import CompressionOptions
 from stillshape.graph_tools.compression.prune import Sparsity, prune
-from stillshape.graph_tools.compression.quantize import CODE_BITS, Quantized
 from stillshape.graph_tools.compression.rounding import balance_columns, round_columns
+from stillshape.graph_tools.weights.quantize import CODE_BITS, Quantized
 from stillshape.patches.steps import head_of
 
 _HEAD_BAND_ROWS = 8192

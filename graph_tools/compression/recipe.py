@@ -5,7 +5,7 @@ import numpy as np
 from stillshape.arrays import Floats
 from stillshape.graph_tools.checkpoint.reader import Checkpoint
 from stillshape.graph_tools.compression.columns import Columns, common_row, scale_for_gains
-from stillshape.graph_tools.compression.quantize import CODE_BITS
+from stillshape.graph_tools.weights.quantize import CODE_BITS
 from stillshape.patches import steps
 
 _RELATIVE_RANGE = (1 / 8, 32)

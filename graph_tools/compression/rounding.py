@@ -4,7 +4,7 @@ import numpy as np
 
 from stillshape.arrays import Array, Floats
 from stillshape.graph_tools.compression.curvature import Curvature
-from stillshape.graph_tools.compression.quantize import BLOCK, Quantized, to_float16
+from stillshape.graph_tools.weights.quantize import BLOCK, Quantized, to_float16
 
 # Multiples of the lowest code onto which a block's largest weight is tried.
 _PEAK_SHARES = (0.82, 0.86, 0.9, 0.94, 0.97, 1.0, 1.03, 1.07, 1.12)

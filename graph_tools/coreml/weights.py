@@ -7,8 +7,8 @@ import numpy as np
 
 from stillshape.arrays import Array, Floats
 from stillshape.graph_tools.checkpoint.reader import Checkpoint
-from stillshape.graph_tools.compression.quantize import BLOCK, CODE_BITS, quantize
 from stillshape.graph_tools.coreml.ranges import LARGEST_PEAK, Ranges, fits_float16, scale_into_float16
+from stillshape.graph_tools.weights.quantize import BLOCK, CODE_BITS, quantize
 
 
 @dataclass(frozen=True)

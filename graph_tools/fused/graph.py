@@ -10,9 +10,9 @@ import onnx
 import onnx_graphsurgeon as gs
 from onnx_graphsurgeon.ir.tensor import LazyValues
 
-from stillshape.graph_tools.compression.pack import VECTOR
 from stillshape.graph_tools.fused.chain import Member, chain
 from stillshape.graph_tools.fused.layout import OPERATOR_DOMAIN, WEIGHTS_FILE, FusedLayout
+from stillshape.graph_tools.weights.pack import VECTOR
 from stillshape.patches import steps
 from stillshape.patches.description import Rotary
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from stillshape.errors import StillshapeError
 from stillshape.folder import FUSED_GRAPH_FILE, MANIFEST_FILE, ModelFolder
-from stillshape.graph_tools.compression.pack import StoredWeights
 from stillshape.graph_tools.ports import Port, Ports
+from stillshape.graph_tools.weights.pack import StoredWeights
 from stillshape.patches.description import Architecture
 
 # Raise the version, here and in kernels/operators/register.c, whenever an operator or the graph's inputs change.

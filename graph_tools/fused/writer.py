@@ -13,8 +13,6 @@ from stillshape.graph_tools.checkpoint.reader import Checkpoint
 from stillshape.graph_tools.compression import recipe
 from stillshape.graph_tools.compression.columns import Columns
 from stillshape.graph_tools.compression.compressor import Compressed, Compressor
-from stillshape.graph_tools.compression.pack import PackedWeightsFile, pack
-from stillshape.graph_tools.compression.quantize import CODE_BITS, quantize
 from stillshape.graph_tools.fused.graph import build_graph
 from stillshape.graph_tools.fused.layout import (
     GRAPH_FILE,
@@ -23,6 +21,8 @@ from stillshape.graph_tools.fused.layout import (
     FusedLayout,
     checksum,
 )
+from stillshape.graph_tools.weights.pack import PackedWeightsFile, pack
+from stillshape.graph_tools.weights.quantize import CODE_BITS, quantize
 from stillshape.patches import steps
 
 DEFAULT_PRECISION = "int8"

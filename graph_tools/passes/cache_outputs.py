@@ -3,9 +3,9 @@
 import onnx_graphsurgeon as gs
 
 from stillshape.errors import StillshapeError
+from stillshape.graph_tools.onnx_files.static_graph import CACHE_AXIS, present_name
 from stillshape.graph_tools.passes.editing import Builder, Change, producer
 from stillshape.graph_tools.passes.interface import read_interface
-from stillshape.graph_tools.portable.layout import CACHE_AXIS, present_name
 
 _SCOPE = "cache"
 _TO_THE_END = 2**31 - 1

@@ -9,7 +9,7 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from stillshape.arrays import Array
-from stillshape.graph_tools.portable.reading import external_tensor
+from stillshape.graph_tools.onnx_files.reading import external_tensor
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,13 @@
 
 import onnx_graphsurgeon as gs
 
+from stillshape.graph_tools.onnx_files.saving import ExternalDataFile
 from stillshape.graph_tools.passes.editing import Builder, Change
+from stillshape.graph_tools.passes.int8_matrix import store_int8
 from stillshape.graph_tools.passes.matrices import describe_moves, find_products
-from stillshape.graph_tools.portable.int8 import store_int8
-from stillshape.graph_tools.portable.saving import WeightsFile
 
 
-def store_weights_as_int8(graph: gs.Graph, weights: WeightsFile) -> Change:
+def store_weights_as_int8(graph: gs.Graph, weights: ExternalDataFile) -> Change:
     products, skipped = find_products(graph)
     build = Builder(graph, "int8")
     for product in products:

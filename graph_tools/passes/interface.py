@@ -6,7 +6,14 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from stillshape.errors import StillshapeError
-from stillshape.graph_tools.portable.layout import ATTENTION_MASK, INPUT_IDS, LOGITS, PAST, POSITION_IDS, present_name
+from stillshape.graph_tools.onnx_files.static_graph import (
+    ATTENTION_MASK,
+    INPUT_IDS,
+    LOGITS,
+    PAST,
+    POSITION_IDS,
+    present_name,
+)
 
 _OLDEST_OPSET = 11
 _EXPORT_AGAIN = "Export it with `optimum-cli export onnx --task text-generation-with-past`."

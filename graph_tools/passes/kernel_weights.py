@@ -5,19 +5,19 @@ import onnx_graphsurgeon as gs
 
 from stillshape.arrays import Floats
 from stillshape.graph_tools.compression.columns import Columns, common_row, scale_for_gains
-from stillshape.graph_tools.compression.pack import pack
 from stillshape.graph_tools.fused.layout import OPERATOR_DOMAIN
+from stillshape.graph_tools.onnx_files.reading import map_values
+from stillshape.graph_tools.onnx_files.saving import ExternalDataFile
 from stillshape.graph_tools.passes.editing import Builder, Change, as_constant, producer
 from stillshape.graph_tools.passes.flow import Flow
 from stillshape.graph_tools.passes.interface import read_interface
 from stillshape.graph_tools.passes.matrices import Product, describe_moves, find_products
-from stillshape.graph_tools.portable.reading import map_values
-from stillshape.graph_tools.portable.saving import WeightsFile
+from stillshape.graph_tools.weights.pack import pack
 
 _RESHAPES = ("Cast", "Identity", "Reshape", "Slice")
 
 
-def move_weights_to_kernels(graph: gs.Graph, weights: WeightsFile, precision: str) -> Change:
+def move_weights_to_kernels(graph: gs.Graph, weights: ExternalDataFile, precision: str) -> Change:
     products, skipped = find_products(graph)
     last = Flow(graph).before([read_interface(graph).logits], ["MatMul", "Gemm"])
     build = Builder(graph, "kernels")

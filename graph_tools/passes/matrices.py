@@ -7,9 +7,9 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from stillshape.arrays import Array, Floats
+from stillshape.graph_tools.onnx_files.reading import map_values
 from stillshape.graph_tools.passes.editing import Change, as_constant, plural, producer
 from stillshape.graph_tools.passes.flow import Flow
-from stillshape.graph_tools.portable.reading import map_values
 
 _BAND_ROWS = 256
 

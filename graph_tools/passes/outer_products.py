@@ -2,8 +2,8 @@
 
 import onnx_graphsurgeon as gs
 
+from stillshape.graph_tools.onnx_files.static_graph import POSITION_IDS
 from stillshape.graph_tools.passes.editing import Change, axes_of, plural, producer
-from stillshape.graph_tools.portable.layout import POSITION_IDS
 
 
 def multiply_outer_products(graph: gs.Graph) -> Change:

@@ -6,10 +6,10 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from stillshape.errors import StillshapeError
+from stillshape.graph_tools.onnx_files.static_graph import CACHE_AXIS, POSITION_IDS
 from stillshape.graph_tools.passes.editing import Builder, Change, axes_of, plural, producer, redirect, small_values
 from stillshape.graph_tools.passes.interface import read_interface
 from stillshape.graph_tools.passes.position_sources import find_position_sources, sliced_axis
-from stillshape.graph_tools.portable.layout import CACHE_AXIS, POSITION_IDS
 
 
 def inject_positions(graph: gs.Graph) -> Change:

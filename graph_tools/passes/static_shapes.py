@@ -3,10 +3,10 @@
 import onnx_graphsurgeon as gs
 
 from stillshape.errors import StillshapeError, check_integer
+from stillshape.graph_tools.onnx_files.static_graph import Lengths
 from stillshape.graph_tools.passes.cache_outputs import appends_to_cache
 from stillshape.graph_tools.passes.editing import Change, plural
 from stillshape.graph_tools.passes.interface import read_interface
-from stillshape.graph_tools.portable.layout import Lengths
 
 
 def fix_shapes(graph: gs.Graph, sequence_length: int, *, chunk_length: int = 1, batch_size: int = 1) -> Change:

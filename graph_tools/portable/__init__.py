@@ -1,1 +1,1 @@
-"""The portable form: static, padding-aware graphs of standard ONNX operators."""
+"""Writing the portable form: static graphs in standard operators. See docs/rewrite.md."""

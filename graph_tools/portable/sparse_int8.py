@@ -4,15 +4,17 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from stillshape.graph_tools.compression.compressor import Compressed
+from stillshape.graph_tools.onnx_files.saving import ExternalDataFile
 from stillshape.graph_tools.passes.editing import Builder
-from stillshape.graph_tools.portable.saving import WeightsFile
 
 # Both factors are unsigned, since signed weights make sums saturate on processors without VNNI.
 _ZERO = np.array(128, np.uint8)
 _STEP = 1 / 127
 
 
-def integer_product(op: Builder, weights: WeightsFile, name: str, matrix: Compressed, x: gs.Variable) -> gs.Variable:
+def integer_product(
+    op: Builder, weights: ExternalDataFile, name: str, matrix: Compressed, x: gs.Variable
+) -> gs.Variable:
     """The pattern allows one fixed scale for x. Dividing each token by its own peak first makes that scale fit."""
     assert matrix.columns.scale is not None
     rows = matrix.quantized.dequantize(len(matrix.columns.scale))

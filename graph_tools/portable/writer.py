@@ -11,10 +11,8 @@ from stillshape.console import track
 from stillshape.errors import StillshapeError
 from stillshape.graph_tools.checkpoint.reader import Checkpoint
 from stillshape.graph_tools.compression.compressor import Compressor
-from stillshape.graph_tools.passes.cache_outputs import new_rows
-from stillshape.graph_tools.passes.editing import Builder
-from stillshape.graph_tools.portable.int8 import Int8Matrix, store_int8
-from stillshape.graph_tools.portable.layout import (
+from stillshape.graph_tools.onnx_files.saving import ExternalDataFile, save
+from stillshape.graph_tools.onnx_files.static_graph import (
     ATTENTION_MASK,
     CACHE_AXIS,
     DEFAULT_SEQUENCE_LENGTH,
@@ -25,7 +23,9 @@ from stillshape.graph_tools.portable.layout import (
     default_chunk_length,
     present_name,
 )
-from stillshape.graph_tools.portable.saving import WeightsFile, save
+from stillshape.graph_tools.passes.cache_outputs import new_rows
+from stillshape.graph_tools.passes.editing import Builder
+from stillshape.graph_tools.passes.int8_matrix import Int8Matrix, store_int8
 from stillshape.graph_tools.portable.sparse_int8 import integer_product
 from stillshape.patches import steps
 from stillshape.patches.description import Activation, Rotary
@@ -46,7 +46,7 @@ def write(
 ) -> dict[str, Any]:
     check_precision(precision)
     length = sequence_length or min(checkpoint.architecture.max_positions, DEFAULT_SEQUENCE_LENGTH)
-    lengths, weights = Lengths(length, default_chunk_length(length)), WeightsFile(folder)
+    lengths, weights = Lengths(length, default_chunk_length(length)), ExternalDataFile(folder)
     save(_PortableForm(checkpoint, weights, precision, lengths, compressor).write(), weights, lengths)
     return {"sparsity": compressor.sparsity} if compressor else {}
 
@@ -64,7 +64,7 @@ class _PortableForm:
     def __init__(
         self,
         checkpoint: Checkpoint,
-        weights: WeightsFile,
+        weights: ExternalDataFile,
         precision: str,
         lengths: Lengths,
         compressor: Compressor | None,

@@ -7,10 +7,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MOST_THREADS = 256, MOST_PIECES = 48, SPINS_BEFORE_YIELDING = 1000, COUNT_BITS = 22, KEPT_TOGETHER = 32768 };
+enum { MOST_THREADS = 256, MOST_PIECES = 48, SPINS_BEFORE_YIELDING = 1000, COUNT_BITS = 22, ARENA_BYTES = 32768 };
 
-struct Kept {
-  Kept *next;
+struct Arena {
+  Arena *next;
   size_t spare; /* bytes at the start of `memory` */
   max_align_t memory[];
 };
@@ -38,18 +38,18 @@ typedef struct {
 
 void *plan_memory(Plan *plan, size_t bytes) {
   bytes = divide_up(bytes, sizeof(max_align_t)) * sizeof(max_align_t);
-  if (!plan->kept || plan->kept->spare < bytes) {
-    const size_t room = larger(bytes, KEPT_TOGETHER);
-    Kept *kept = malloc(sizeof *kept + room);
-    if (!kept) return NULL;
-    *kept = (Kept){plan->kept, room};
-    plan->kept = kept;
+  if (!plan->arena || plan->arena->spare < bytes) {
+    const size_t room = larger(bytes, ARENA_BYTES);
+    Arena *arena = malloc(sizeof *arena + room);
+    if (!arena) return NULL;
+    *arena = (Arena){plan->arena, room};
+    plan->arena = arena;
   }
-  return memset((uint8_t *)plan->kept->memory + (plan->kept->spare -= bytes), 0, bytes);
+  return memset((uint8_t *)plan->arena->memory + (plan->arena->spare -= bytes), 0, bytes);
 }
 
 void free_plan(Plan *plan) {
-  for (Kept *kept; (kept = plan->kept); free(kept)) plan->kept = kept->next;
+  for (Arena *arena; (arena = plan->arena); free(arena)) plan->arena = arena->next;
 }
 
 static uint64_t tasks_through(const Entry *entry) { return entry ? entry->tasks_before + entry->stage.tasks : 0; }

@@ -22,11 +22,11 @@ typedef struct {
 } Stage;
 
 typedef struct Entry Entry;
-typedef struct Kept Kept;
+typedef struct Arena Arena;
 
 typedef struct {
   Entry *first, *last;
-  Kept *kept;
+  Arena *arena;
   size_t most_tasks, shared_bytes;
   atomic_bool damaged; /* a kernel found that a sparse matrix's offsets and masks disagree */
 } Plan;

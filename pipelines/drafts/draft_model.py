@@ -9,8 +9,8 @@ import numpy as np
 from stillshape.arrays import Floats
 from stillshape.pipelines.drafts.estimates import StepCost
 from stillshape.pipelines.engines.protocol import Engine, Segment
-from stillshape.pipelines.prefix_cache import PrefixCache, shared_length
-from stillshape.pipelines.requests import Request
+from stillshape.pipelines.scheduling.prefix_cache import PrefixCache, shared_length
+from stillshape.pipelines.scheduling.requests import Request
 
 _TRIAL_ROWS = 32
 

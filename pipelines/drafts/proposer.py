@@ -8,7 +8,7 @@ from typing import NamedTuple
 from stillshape.errors import StillshapeError
 from stillshape.pipelines.drafts.draft_model import DraftModel
 from stillshape.pipelines.drafts.estimates import HitRates, StepCost
-from stillshape.pipelines.requests import GenerationRequest
+from stillshape.pipelines.scheduling.requests import GenerationRequest
 
 # The draft model runs on credit, in seconds: what it has saved, and a small share of the large model's time.
 _ALLOWANCE = 0.03

@@ -2,7 +2,7 @@
 
 from stillshape.pipelines.drafts.proposer import Draft, Proposer
 from stillshape.pipelines.engines.protocol import Capacity, Segment
-from stillshape.pipelines.requests import GenerationRequest, Request
+from stillshape.pipelines.scheduling.requests import GenerationRequest, Request
 
 _ROWS_WORTH_LOOKING_UP = 12  # up to here a row adds little to a step, whose time goes into reading the weights
 

@@ -11,11 +11,11 @@ import numpy as np
 from stillshape.console import notice
 from stillshape.errors import StillshapeError, check_choice
 from stillshape.folder import ModelFolder
-from stillshape.graph_tools.portable.layout import WEIGHTS_FILE, Lengths, PortableGraph
-from stillshape.graph_tools.portable.stepping import Binding
+from stillshape.graph_tools.onnx_files.static_graph import WEIGHTS_FILE, Lengths, PortableGraph
+from stillshape.graph_tools.running.stepping import Binding
 from stillshape.pipelines.engines import deepsparse_install
 from stillshape.pipelines.engines.deepsparse_process import WorkerProcess
-from stillshape.pipelines.engines.portable import PortableEngine
+from stillshape.pipelines.engines.padded import PortableEngine
 from stillshape.pipelines.engines.protocol import Engine, EngineSettings
 
 _NEWEST_OPSET = 18

@@ -8,10 +8,10 @@ import onnxruntime
 from stillshape.errors import StillshapeError, check_choice
 from stillshape.folder import ModelFolder
 from stillshape.graph_tools.fused.layout import OPERATOR_DOMAIN
-from stillshape.graph_tools.portable.layout import Lengths, PortableGraph
-from stillshape.graph_tools.portable.session import CPU_PROVIDER, SessionRuntime, quiet_options
+from stillshape.graph_tools.onnx_files.static_graph import Lengths, PortableGraph
+from stillshape.graph_tools.running.session import CPU_PROVIDER, SessionRuntime, quiet_options
 from stillshape.pipelines.engines import native
-from stillshape.pipelines.engines.portable import PortableEngine
+from stillshape.pipelines.engines.padded import PortableEngine
 from stillshape.pipelines.engines.protocol import Engine, EngineSettings
 
 

@@ -14,10 +14,10 @@ import numpy as np
 from stillshape import cache
 from stillshape.errors import StillshapeError, check_choice, install_hint
 from stillshape.folder import ModelFolder
-from stillshape.graph_tools.portable.layout import Lengths, PortableGraph
-from stillshape.graph_tools.portable.stepping import Binding
+from stillshape.graph_tools.onnx_files.static_graph import Lengths, PortableGraph
+from stillshape.graph_tools.running.stepping import Binding
 from stillshape.identity import file_digest
-from stillshape.pipelines.engines.portable import PortableEngine
+from stillshape.pipelines.engines.padded import PortableEngine
 from stillshape.pipelines.engines.protocol import Engine, EngineSettings
 
 _OPTIONS = ("device", "compiled_cache")

@@ -49,7 +49,7 @@ def generate(
         if not (source and target) or prompt is not None or prompt_file:
             raise StillshapeError("--input and --output go together, and with no other prompt.")
         from stillshape.cli.batch import run_batch
-        from stillshape.pipelines.loaded_model import LoadedModel
+        from stillshape.pipelines.opening.loaded_model import LoadedModel
 
         load = functools.partial(
             LoadedModel, model, engine, sequence_length, precision, threads, slots, None, options, draft_model

@@ -20,7 +20,7 @@ def rewrite(
     threads: arguments.Threads = None,
 ) -> None:
     """Make an ONNX decoder static and padding-aware, and check the result against the original."""
-    from stillshape.graph_tools.portable.rewriting import rewrite_reporting
+    from stillshape.graph_tools.foreign.rewriting import rewrite_reporting
 
     with using_threads(threads):
         folder = rewrite_reporting(model, out, sequence_length, chunk_length, batch_size, print)

@@ -4,9 +4,9 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from stillshape.pipelines.detokenizing import Detokenizer
-from stillshape.pipelines.prompts import Prompt
-from stillshape.pipelines.tokenizer import Tokenizer
+from stillshape.pipelines.text.detokenizing import Detokenizer
+from stillshape.pipelines.text.prompts import Prompt
+from stillshape.pipelines.text.tokenizer import Tokenizer
 
 _STRAY_BYTES = "".join(map(chr, range(0xDC80, 0xDD00)))  # as "surrogateescape" writes them
 

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Mapping
 from starlette.responses import Response
 
 from stillshape.errors import StillshapeError
-from stillshape.pipelines.prompts import PromptTooLong
-from stillshape.pipelines.response_format import GrammarError
+from stillshape.pipelines.sampling.response_format import GrammarError
+from stillshape.pipelines.text.prompts import PromptTooLong
 
 log = logging.getLogger("stillshape.server")
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from stillshape.pipelines.results import TokenLogprob
-from stillshape.pipelines.tokenizer import Tokenizer
+from stillshape.pipelines.text.tokenizer import Tokenizer
 from stillshape.server.aligning import Placed
 
 Scored = tuple[Placed, TokenLogprob | None]  # a prompt's first token has no score

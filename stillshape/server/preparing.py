@@ -3,11 +3,11 @@
 import dataclasses
 from typing import Any, NamedTuple
 
-from stillshape.pipelines.loaded_model import LoadedModel
+from stillshape.pipelines.opening.loaded_model import LoadedModel
 from stillshape.pipelines.options import GenerationOptions
-from stillshape.pipelines.prompts import Prompt, is_chat, split_prompts
-from stillshape.pipelines.requests import GenerationRequest
-from stillshape.pipelines.tokenizer import Tokenizer
+from stillshape.pipelines.scheduling.requests import GenerationRequest
+from stillshape.pipelines.text.prompts import Prompt, is_chat, split_prompts
+from stillshape.pipelines.text.tokenizer import Tokenizer
 from stillshape.server import limits
 from stillshape.server.bodies import ChatBody, CompletionBody
 from stillshape.server.errors import ApiError, blaming

@@ -21,8 +21,8 @@ from starlette.types import Message, Receive, Scope, Send
 from stillshape.cache import cache_root
 from stillshape.errors import StillshapeError
 from stillshape.identity import folder_identity
-from stillshape.pipelines.drafts.opening import find_draft
-from stillshape.pipelines.loading import check_requests, choose_settings, find_folder
+from stillshape.pipelines.opening.draft import find_draft
+from stillshape.pipelines.opening.loading import check_requests, choose_settings, find_folder
 from stillshape.resources import usable_cores
 from stillshape.server.app import build_app
 from stillshape.server.errors import ApiError, json_response, queue_full

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import stillshape
-from stillshape.pipelines.loaded_model import LoadedModel
+from stillshape.pipelines.opening.loaded_model import LoadedModel
 from stillshape.pipelines.results import Generation, Token
-from stillshape.pipelines.tokenizer import Tokenizer
+from stillshape.pipelines.text.tokenizer import Tokenizer
 from stillshape.server.aligning import Aligner, place_prompt
 from stillshape.server.bodies import ChatBody, CompletionBody
 from stillshape.server.logprobs import Scored, chat_logprobs, completion_logprobs

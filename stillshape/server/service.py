@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from stillshape.console import format_bytes
 from stillshape.errors import StillshapeError
-from stillshape.pipelines.loaded_model import LoadedModel
+from stillshape.pipelines.opening.loaded_model import LoadedModel
 from stillshape.server import limits
 from stillshape.server.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from stillshape.server.errors import ApiError, ClientGone, as_api_error, blaming, log

@@ -6,8 +6,8 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 
-from stillshape.pipelines.loop import GenerationLoop
-from stillshape.pipelines.requests import GenerationRequest
+from stillshape.pipelines.scheduling.loop import GenerationLoop
+from stillshape.pipelines.scheduling.requests import GenerationRequest
 from stillshape.server import limits
 from stillshape.server.errors import ApiError, as_api_error, queue_full
 from stillshape.server.metrics import Metrics, Progress

@@ -159,7 +159,8 @@ def test_the_cache_gives_up_one_model(tiny, tmp_path, monkeypatch):
 
 
 def test_inspect_writes_a_named_node_for_each_step(folder, tmp_path):
-    assert run_stillshape("inspect", folder, "--graph", out := tmp_path / "steps.onnx").returncode == 0
+    out = tmp_path / "steps.onnx"
+    assert run_stillshape("inspect", folder, "--graph", out).returncode == 0
     onnx.checker.check_model(out)
     nodes = {node.name: node for node in gs.import_onnx(onnx.load(out)).toposort().nodes}
     attention = nodes["layers.1.attention"]

@@ -6,8 +6,8 @@ import re
 import numpy as np
 import pytest
 
-from stillshape.graph_tools.compression.pack import pack
-from stillshape.graph_tools.compression.quantize import quantize
+from stillshape.graph_tools.weights.pack import pack
+from stillshape.graph_tools.weights.quantize import quantize
 from stillshape.pipelines.engines import native
 from tests.kernels import building
 from tests.support.operators import linear, packed

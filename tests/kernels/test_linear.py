@@ -3,8 +3,8 @@ import math
 import numpy as np
 import pytest
 
-from stillshape.graph_tools.compression.pack import pack
-from stillshape.graph_tools.compression.quantize import CODE_BITS, Quantized, quantize
+from stillshape.graph_tools.weights.pack import pack
+from stillshape.graph_tools.weights.quantize import CODE_BITS, Quantized, quantize
 from tests.support.operators import ints, linear, normalize, packed
 
 ENCODINGS = ["float32", "float16", *CODE_BITS]

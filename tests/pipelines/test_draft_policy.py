@@ -12,11 +12,11 @@ from stillshape.pipelines.drafts.draft_model import DraftModel
 from stillshape.pipelines.drafts.estimates import StepCost
 from stillshape.pipelines.drafts.proposer import Proposer
 from stillshape.pipelines.engines.protocol import Capacity, Engine
-from stillshape.pipelines.loop import GenerationLoop
 from stillshape.pipelines.options import GenerationOptions
-from stillshape.pipelines.prompts import Prompt
-from stillshape.pipelines.requests import GenerationRequest
-from stillshape.pipelines.tokenizer import Tokenizer
+from stillshape.pipelines.scheduling.loop import GenerationLoop
+from stillshape.pipelines.scheduling.requests import GenerationRequest
+from stillshape.pipelines.text.prompts import Prompt
+from stillshape.pipelines.text.tokenizer import Tokenizer
 
 VOCABULARY, LENGTH = 200, 1200
 NO_TOKENIZER = Tokenizer(SimpleNamespace(path=Path("absent"), manifest=SimpleNamespace(files=[], source="")))

@@ -12,7 +12,7 @@ import stillshape
 from stillshape import StillshapeError, TextGenerationPipeline, cache
 from stillshape.folder import open_folder
 from stillshape.identity import folder_identity
-from stillshape.pipelines import loaded_model
+from stillshape.pipelines.opening import loaded_model
 from tests.support.exports import KEPT, run_python, run_stillshape
 from tests.support.tiny import build_model, save_checkpoint
 

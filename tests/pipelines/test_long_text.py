@@ -7,7 +7,7 @@ import pytest
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
 from stillshape import StillshapeError
-from stillshape.pipelines import long_text
+from stillshape.pipelines.text import long_text
 
 BITS = ["a", "ab", " the", "1", "123", " ", "\n", "\n ", "é", "e\u0301", "🦉", "終", "<s>", ".", "'s", "A"]
 LLAMA_3 = r"(?i:'s)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"

@@ -13,7 +13,7 @@ import pytest
 import stillshape
 from stillshape import StillshapeError, cache
 from stillshape.folder import open_folder
-from stillshape.graph_tools.portable.reading import stored_at
+from stillshape.graph_tools.onnx_files.reading import stored_at
 from stillshape.pipelines.engines import deepsparse, deepsparse_install, open_engine
 from stillshape.pipelines.engines.protocol import EngineSettings, Segment
 from tests.support.exports import ENGINES, KEPT, cases_of, copy_sample, open_pipeline, require_engine, run_python
@@ -236,7 +236,7 @@ def test_the_worker_ends_when_its_parent_is_killed(single):
 
 
 def test_a_graph_that_makes_deepsparse_exit_is_reported(tmp_path, monkeypatch):
-    from stillshape.graph_tools.portable import rewriting
+    from stillshape.graph_tools.foreign import rewriting
 
     monkeypatch.setattr(rewriting, "PASSES", [one for one in rewriting.PASSES if "outer" not in one.__name__])
     out = stillshape.rewrite(KEPT / "current-llama", tmp_path / "out", 16)

@@ -5,8 +5,8 @@ import random
 import pytest
 
 from stillshape.pipelines.engines.protocol import Capacity
-from stillshape.pipelines.requests import Request
-from stillshape.pipelines.scheduler import Scheduler
+from stillshape.pipelines.scheduling.requests import Request
+from stillshape.pipelines.scheduling.scheduler import Scheduler
 
 
 class Writer(Request):

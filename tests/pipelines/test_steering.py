@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from stillshape import StillshapeError, TextGenerationPipeline
-from stillshape.pipelines.response_format import MOST_SCHEMA_DEPTH, MOST_SCHEMA_REFERENCES
+from stillshape.pipelines.sampling.response_format import MOST_SCHEMA_DEPTH, MOST_SCHEMA_REFERENCES
 from tests.support.tiny import END_TOKEN, END_TOKEN_ID, random_ids, reference_logits
 
 SHORT_TEXT = {"type": "string", "maxLength": 5}

@@ -5,8 +5,8 @@ import tracemalloc
 import pytest
 
 from stillshape import StillshapeError
-from stillshape.pipelines import template_sandbox
-from stillshape.pipelines.chat import ChatTemplate, read_messages
+from stillshape.pipelines.text import template_sandbox
+from stillshape.pipelines.text.chat import ChatTemplate, read_messages
 
 BIG = "{% set big = 'a\n' * 500000 %}"
 

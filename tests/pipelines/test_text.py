@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stillshape import TextGenerationPipeline
-from stillshape.pipelines.detokenizing import Detokenizer
+from stillshape.pipelines.text.detokenizing import Detokenizer
 from tests.support.tiny import END_TOKEN_ID, build_model, build_tokenizer, save_checkpoint
 from tests.support.tokenizers import checkpoint_with_a_tag, sentencepiece_style
 

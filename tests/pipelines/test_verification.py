@@ -4,8 +4,8 @@ import torch
 
 import stillshape
 from stillshape import StillshapeError
-from stillshape.graph_tools.portable.stepping import Step
-from stillshape.pipelines.engines import portable
+from stillshape.graph_tools.running.stepping import Step
+from stillshape.pipelines.engines import padded
 from tests.support.exports import KEPT
 from tests.support.tiny import build_model, build_tokenizer, reference_logits, save_checkpoint
 
@@ -36,9 +36,9 @@ def test_a_small_change_fails_in_float32(tiny, tmp_path):
 
 
 def test_a_fault_of_decode_steps_alone_is_seen(tiny, monkeypatch, tmp_path):
-    real = portable.copy_rows
+    real = padded.copy_rows
     monkeypatch.setattr(
-        portable, "copy_rows", lambda source, target, count, *at: count == 1 or real(source, target, count, *at)
+        padded, "copy_rows", lambda source, target, count, *at: count == 1 or real(source, target, count, *at)
     )
     out = stillshape.export(tiny("llama").folder, tmp_path / "out", form="portable")
     assert not stillshape.verify(out, tiny("llama").folder)["ok"]

@@ -6,9 +6,9 @@ import numpy as np
 import onnxruntime as ort
 from onnx import helper
 
-from stillshape.graph_tools.compression.pack import pack_matrix
 from stillshape.graph_tools.fused.chain import INPUT_PORTS
 from stillshape.graph_tools.fused.layout import OPERATOR_DOMAIN
+from stillshape.graph_tools.weights.pack import pack_matrix
 
 # Set by the sanitizer test, which runs other tests again on its own build.
 OTHER_BUILD = os.environ.get("STILLSHAPE_TEST_LIBRARY")

@@ -6,8 +6,8 @@ import pytest
 from stillshape import StillshapeError
 from stillshape.graph_tools.compression.curvature import Curvature, mean_product, token_weights
 from stillshape.graph_tools.compression.prune import Sparsity, prune
-from stillshape.graph_tools.compression.quantize import quantize
 from stillshape.graph_tools.compression.rounding import balance_columns, round_columns
+from stillshape.graph_tools.weights.quantize import quantize
 
 
 def problem(seed, inputs, outputs=24, together=1):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import stillshape
 from stillshape import StillshapeError
-from stillshape.graph_tools.portable.layout import Lengths, PortableGraph
+from stillshape.graph_tools.onnx_files.static_graph import Lengths, PortableGraph
 from tests.support.exports import ENGINES, KEPT, assert_expected, open_pipeline, run_python
 from tests.support.tiny import assert_logits_close, build_model, random_ids, reference_logits, save_checkpoint
 

@@ -121,13 +121,16 @@ def test_the_codegen_example_on_a_tiny_codegen(optimum, tiny, tmp_path):
 PASSES_ALONE = """
 import pathlib, sys
 from stillshape.graph_tools import fix_shapes
-from stillshape.graph_tools.portable import layout, reading, rewriting, saving
+from stillshape.graph_tools.onnx_files import static_graph
+from stillshape.graph_tools.onnx_files import reading
+from stillshape.graph_tools.foreign import rewriting
+from stillshape.graph_tools.onnx_files import saving
 
 graph = reading.read_graph(pathlib.Path(sys.argv[1]))
 for apply in rewriting.PASSES:
     apply(graph)
 fix_shapes(graph, 48)
-saving.save(graph, saving.WeightsFile(pathlib.Path(sys.argv[2])), layout.Lengths(48, 8))
+saving.save(graph, saving.ExternalDataFile(pathlib.Path(sys.argv[2])), static_graph.Lengths(48, 8))
 print(next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")))
 """
 

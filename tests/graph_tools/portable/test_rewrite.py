@@ -9,8 +9,8 @@ from onnxruntime.quantization import quantize_dynamic
 
 import stillshape
 from stillshape import StillshapeError, graph_tools
+from stillshape.graph_tools.foreign import rewriting
 from stillshape.graph_tools.passes import position_offsets
-from stillshape.graph_tools.portable import rewriting
 from tests.support.exports import (
     ENGINES,
     KEPT,

@@ -39,7 +39,7 @@ def test_every_architecture_matches_transformers(tiny, engine, name, tmp_path):
 
 
 def test_a_batch_of_windowed_sequences(tiny, tmp_path):
-    from stillshape.graph_tools.portable.layout import Lengths, PortableGraph
+    from stillshape.graph_tools.onnx_files.static_graph import Lengths, PortableGraph
 
     folder, model = tiny("qwen2-window")
     out = stillshape.export(folder, tmp_path / "out", form="portable", sequence_length=40)
@@ -122,7 +122,7 @@ def test_precisions_that_a_form_lacks_are_refused(tiny, tmp_path):
 
 
 def test_an_architecture_with_no_patch_asks_for_optimum(tmp_path, monkeypatch):
-    from stillshape.graph_tools.portable import optimum_export
+    from stillshape.graph_tools.foreign import optimum_export
 
     (folder := tmp_path / "gemma").mkdir()
     (folder / "config.json").write_bytes((KEPT / "current-gemma" / "config.json").read_bytes())

@@ -1,0 +1,1 @@
+"""Other people's ONNX exports: finding, rewriting and checking them."""

@@ -1,0 +1,170 @@
+"""`stillshape.rewrite`: anyone's with-past ONNX decoder in, a portable folder out, checked against the original."""
+
+import dataclasses
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from stillshape.console import notice
+from stillshape.errors import StillshapeError, check_integer
+from stillshape.folder import Manifest, is_model_folder, write_manifest
+from stillshape.graph_tools.checkpoint.tokenizer_files import read_end_token_ids, write_tokenizer
+from stillshape.graph_tools.foreign.finding import OnnxExport, check_fits, max_positions, open_export, sliding_window
+from stillshape.graph_tools.foreign.self_check import Mismatch, Original, SelfCheck
+from stillshape.graph_tools.onnx_files.reading import read_graph
+from stillshape.graph_tools.onnx_files.saving import ExternalDataFile, save
+from stillshape.graph_tools.onnx_files.static_graph import (
+    DECODE_FILE,
+    DEFAULT_SEQUENCE_LENGTH,
+    PREFILL_FILE,
+    Lengths,
+    PortableGraph,
+    default_chunk_length,
+)
+from stillshape.graph_tools.passes.cache_branch import drop_cache_branch
+from stillshape.graph_tools.passes.cache_outputs import trim_cache_outputs
+from stillshape.graph_tools.passes.editing import Change
+from stillshape.graph_tools.passes.interface import read_interface
+from stillshape.graph_tools.passes.outer_products import multiply_outer_products
+from stillshape.graph_tools.passes.position_offsets import inject_positions
+from stillshape.graph_tools.passes.static_shapes import fix_shapes
+from stillshape.graph_tools.source import ModelPath, find_source
+from stillshape.publishing import publishing
+from stillshape.resources import using_threads
+
+Report = Callable[[str], None]
+
+_SHARED_SCALES = (
+    "it is dynamically quantized, with one scale for all the tokens of a step, so they and the padding would change "
+    "each other's results. The float export with precision int8 has no such limit"
+)
+
+PASSES: list[Callable[[gs.Graph], Change]] = [
+    drop_cache_branch,
+    inject_positions,
+    multiply_outer_products,
+    trim_cache_outputs,
+]
+
+
+def rewrite(
+    model: ModelPath,
+    out: ModelPath,
+    sequence_length: int,
+    *,
+    chunk_length: int | None = None,
+    batch_size: int = 1,
+    num_threads: int | None = None,
+) -> Path:
+    """Make the ONNX decoder in the folder or hub repository `model` static and padding-aware, in the folder `out`.
+
+    What each pass changed goes to standard error. Nothing is written unless the result computes what the original does.
+    """
+    with using_threads(num_threads):
+        return rewrite_reporting(model, out, sequence_length, chunk_length, batch_size, notice)
+
+
+def rewrite_reporting(
+    model: ModelPath, out: ModelPath, sequence_length: int, chunk_length: int | None, batch_size: int, report: Report
+) -> Path:
+    length, batch = check_integer("sequence_length", sequence_length, 2), check_integer("batch_size", batch_size)
+    chunk = None if chunk_length is None else Lengths(length, check_integer("chunk_length", chunk_length)).tokens
+    source, destination = find_source(model), Path(out).expanduser()
+    origin = source.fetch(onnx=True)
+    if is_model_folder(origin):
+        raise StillshapeError(f"{origin} is already converted. Rewrite the original export.")
+    export = open_export(origin)
+    with publishing(destination) as folder:
+        write_rewritten(export, source.name, folder, length, chunk, batch, report)
+    return destination
+
+
+def write_rewritten(
+    export: OnnxExport,
+    name: str,
+    folder: Path,
+    sequence_length: int | None,
+    chunk_length: int | None = None,
+    batch_size: int = 1,
+    report: Report = lambda line: None,
+) -> None:
+    check_fits(export.config, sequence_length or 1)
+    declared = max_positions(export.config)
+    limit = min(declared, sliding_window(export.config) or declared)
+    length = sequence_length or min(limit, DEFAULT_SEQUENCE_LENGTH)
+    lengths = Lengths(length, chunk_length or default_chunk_length(length), batch_size)
+
+    report(f"read {export.graph.parent.name}/{export.graph.name}")
+    graph = read_graph(export.graph)
+    for apply in PASSES:
+        report(f"{apply.__name__}: {apply(graph)}")
+    original = Original(export.graph)
+    read_interface(graph).logits.shape = [None, None, original.vocabulary]
+    report(f"fix_shapes: {fix_shapes(graph, length, batch_size=batch_size)}")
+    write_tokenizer(export.home, folder)
+    save(graph, ExternalDataFile(folder), lengths)
+
+    written = PortableGraph(folder / DECODE_FILE)
+    check = SelfCheck(original, written)
+    shares_scales = any(node.op.startswith("DynamicQuantize") for node in graph.nodes)
+    lengths = _prove(check, lengths, chunk_length is not None, export.graph.name, shares_scales)
+    (folder / PREFILL_FILE).write_bytes(written.bind(lengths))
+    report(
+        f"self-check: chunks of {lengths.tokens} and decode steps match the original under padding, "
+        f"to {check.largest_error:.1g} of the largest value"
+    )
+    if (longest := min(limit, DEFAULT_SEQUENCE_LENGTH)) > length:  # the pipeline may bind a longer length later
+        try:
+            check.compare(Lengths(longest))
+        except StillshapeError:
+            limit = length
+    if limit < declared:
+        notice(f"{name} is limited to {limit} positions: it could not be shown to be right under padding beyond them")
+
+    manifest = Manifest(
+        form="portable",
+        precision=precision_of(graph),
+        source=name,
+        vocabulary=original.vocabulary,
+        max_positions=limit,
+        sequence_length=sequence_length,
+        end_token_ids=read_end_token_ids(export.home, original.vocabulary),
+        details={},
+    )
+    write_manifest(folder, manifest)
+
+
+def precision_of(graph: gs.Graph) -> str:
+    for node in graph.nodes:
+        if node.op in ("MatMulNBits", "MatMulBnb4"):
+            return "int8" if node.attrs.get("bits") == 8 else "int4"
+        if re.fullmatch("DequantizeLinear|QLinearMatMul|MatMulInteger.*|DynamicQuantize.*", node.op):
+            return "int8"
+    return str(np.dtype(read_interface(graph).past[0].dtype))
+
+
+def _prove(check: SelfCheck, lengths: Lengths, chunk_was_chosen: bool, name: str, shares_scales: bool) -> Lengths:
+    """Check one thing more at a time, so that a refusal names what fails. Returns the lengths that hold."""
+    remedy = ""
+    try:
+        check.compare(Lengths(lengths.sequence_length))
+        remedy = " It is right a token at a time: use a chunk length of 1."
+        try:
+            if lengths.tokens > 1:
+                check.compare(dataclasses.replace(lengths, batch=1))
+        except Mismatch:
+            if chunk_was_chosen:
+                raise
+            cause = _SHARED_SCALES if shares_scales else "it was traced for one token at a time"
+            notice(f"{name} will read prompts a token at a time, which is slow: {cause}")
+            lengths = dataclasses.replace(lengths, tokens=1)
+        remedy = " It is right for one sequence at a time: use a batch size of 1."
+        if lengths.batch > 1:
+            check.compare(lengths)
+    except Mismatch as mismatch:
+        cause = f"Made static, {mismatch}" if not (remedy and shares_scales) else f"The cause: {_SHARED_SCALES}."
+        raise StillshapeError(f"The self-check refused {name}. {cause}{remedy}") from None
+    return lengths

@@ -1,0 +1,156 @@
+"""Proving a rewrite: the static graph under padding against the original, which never sees any."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+
+from stillshape.arrays import Array
+from stillshape.console import format_bytes
+from stillshape.errors import StillshapeError
+from stillshape.graph_tools.onnx_files.static_graph import (
+    ATTENTION_MASK,
+    INPUT_IDS,
+    LOGITS,
+    PAST,
+    POSITION_IDS,
+    Lengths,
+    PortableGraph,
+    present_name,
+)
+from stillshape.graph_tools.passes.cache_branch import SWITCH
+from stillshape.graph_tools.running.session import CPU_PROVIDER, SessionRuntime, explained, quiet_options
+from stillshape.graph_tools.running.stepping import Step, copy_rows
+from stillshape.resources import usable_cores, usable_memory
+
+# Of a row's largest magnitude. Sums taken in another order stay well below; a position that is off by one, well above.
+_TOLERANCES = {"float32": 1e-3, "float16": 2e-2}
+_TOKENS_OF_A_CHUNK = 12
+_NUMPY_TYPES = {"tensor(float)": "float32", "tensor(float16)": "float16"}
+
+
+class Mismatch(StillshapeError):
+    """The rewritten graph does not compute what the original does."""
+
+
+class Original:
+    """The user's own file, run a token at a time: the one use that every with-past export is made for."""
+
+    def __init__(self, path: Path) -> None:
+        self._name = path.name
+        with explained(self._name):
+            self._session = onnxruntime.InferenceSession(str(path), _frugal_options(), [CPU_PROVIDER])
+        types = {port.name: _NUMPY_TYPES.get(port.type, port.type[7:-1]) for port in self._session.get_inputs()}
+        self._types = types
+        self.cache: dict[str, Array] = {  # [1, heads, positions, head size]
+            port.name: np.zeros((1, port.shape[1], 0, port.shape[3]), types[port.name])
+            for port in self._session.get_inputs()
+            if PAST.fullmatch(port.name)
+        }
+        self.token_ids: list[int] = []
+        self.logits: list[Array] = []
+        self._random = np.random.default_rng(0)
+        self.extend(1)
+        self.vocabulary = len(self.logits[0])
+
+    def extend(self, length: int) -> None:
+        """Run on random tokens, and keep their logits, until `length` tokens have been seen."""
+        while len(self.token_ids) < length:
+            self.logits.append(self.read(int(self._random.integers(len(self.logits[0]))) if self.logits else 1))
+
+    def read(self, token_id: int) -> Array:
+        """The logits after one more token."""
+        position = len(self.token_ids)
+        given = {INPUT_IDS: [[token_id]], ATTENTION_MASK: [[1] * (position + 1)], POSITION_IDS: [[position]]}
+        values: dict[str, Any] = {**given, SWITCH: [True], **self.cache}
+        with explained(self._name):
+            feeds = {name: np.asarray(values[name], dtype) for name, dtype in self._types.items()}
+            logits, *cache = self._session.run([LOGITS, *map(present_name, self.cache)], feeds)
+        if not np.isfinite(logits).all():
+            raise StillshapeError(f"{self._name} gives NaN or infinite logits as it is: the export is damaged.")
+        self.cache = dict(zip(self.cache, cache, strict=True))
+        self.token_ids.append(token_id)
+        return np.asarray(logits[0, -1])
+
+    def cut_back(self, length: int) -> None:
+        del self.token_ids[length:], self.logits[length:]
+        self.cache = {name: np.ascontiguousarray(rows[:, :, :length]) for name, rows in self.cache.items()}
+
+
+class SelfCheck:
+    def __init__(self, original: Original, graph: PortableGraph) -> None:
+        self._original, self._graph = original, graph
+        self._runtime = SessionRuntime(graph, lambda _: _frugal_options())
+        self.largest_error = 0.0
+
+    def compare(self, lengths: Lengths) -> None:
+        """Run a partly filled chunk, decode steps, a chunk that follows a past, and decode steps again.
+
+        The rows of a batch stand at different positions, so that each needs offsets of its own.
+        """
+        ports = [*self._graph.inputs(lengths).values(), *self._graph.outputs(lengths).values()]
+        # Two steps have buffers, and a run makes a copy of the cache.
+        if (needed := 3 * sum(port.bytes for port in ports)) > usable_memory():
+            raise StillshapeError(
+                f"Checking a batch of {lengths.batch} at sequence length {lengths.sequence_length} needs "
+                f"{format_bytes(needed)} of memory, and this process may use {format_bytes(usable_memory())}."
+            )
+        try:
+            chunk = Step(self._graph, self._runtime, lengths)
+            decode = Step(self._graph, self._runtime, Lengths(lengths.sequence_length, 1, lengths.batch))
+            whole = min(lengths.tokens, _TOKENS_OF_A_CHUNK)
+            starts = [0] * lengths.batch
+            for turn, (step, count) in enumerate(
+                [(chunk, min(whole, 3)), (decode, 1), (chunk, whole)] + [(decode, 1)] * 3
+            ):
+                if max(starts) > step.lengths.past:
+                    continue
+                counts = [max(count - row % 3, 1) for row in range(lengths.batch)]
+                counts[1::2] = [0 if turn == 1 else size for size in counts[1::2]]
+                self._compare_step(step, decode, starts, counts)
+                starts = [start + size for start, size in zip(starts, counts, strict=True)]
+        except Mismatch:
+            raise
+        except StillshapeError as error:
+            raise Mismatch(str(error)) from None
+        finally:
+            self._runtime.close()
+
+    def _compare_step(self, step: Step, decode: Step, starts: Sequence[int], counts: Sequence[int]) -> None:
+        """The cache lives in the buffers of `decode`."""
+        original = self._original
+        spans = {row: slice(start, start + counts[row]) for row, start in enumerate(starts) if counts[row]}
+        original.extend(max(span.stop for span in spans.values()))
+        for row, span in spans.items():
+            copy_rows(decode.past(row), step.past(row), span.start)
+        logits = step.run({row: (span.start, original.token_ids[span]) for row, span in spans.items()})
+        for row, span in spans.items():
+            cached = dict(zip(self._graph.cache_names, step.present(row), strict=True))
+            # The first layer's keys show a wrong position at once, where logits may barely move.
+            first = next(name for name in cached if name.endswith("key"))
+            keys = cached[first][:, : counts[row]], original.cache[first][0, :, span]
+            tolerance = _TOLERANCES[cached[first].dtype.name]
+            self._require_close(*keys, tolerance, "cached keys", "some position still counts padding")
+            cause = "attention depends on where tokens lie in the buffer, as with a sliding window or ALiBi"
+            cause = cause if step.lengths.tokens == 1 else "tokens of a chunk see each other wrongly"
+            self._require_close(logits[row, : counts[row]], np.stack(original.logits[span]), tolerance, "logits", cause)
+            copy_rows(step.present(row), decode.past(row), counts[row], span.start)
+
+    def _require_close(self, actual: Array, expected: Array, tolerance: float, what: str, cause: str) -> None:
+        expected = expected.astype(np.float32)
+        error = float(np.abs(actual - expected).max() / max(np.abs(expected).max(), 1e-30))
+        if not error <= tolerance:
+            raise Mismatch(f"its {what} differ from the original's by {error:.2g} of their size: {cause}.")
+        self.largest_error = max(self.largest_error, error)
+
+
+def _frugal_options() -> Any:
+    """Run the graph as written, with weights mapped from disk and never copied."""
+    options = quiet_options()
+    options.intra_op_num_threads = usable_cores()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    return options

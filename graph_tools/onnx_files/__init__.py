@@ -1,0 +1,1 @@
+"""Reading and saving ONNX files, with their weights left on disk."""

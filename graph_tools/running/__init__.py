@@ -1,0 +1,1 @@
+"""Running a portable graph, for the self-check and the engines."""

@@ -1,0 +1,1 @@
+"""The codes and bytes of stored weights. See docs/model-format.md."""

@@ -1,0 +1,114 @@
+"""The bytes of a fused model's weights, in panels of 16 rows as the kernels read them. See docs/model-format.md."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import BinaryIO
+
+import numpy as np
+
+from stillshape.arrays import Array, Floats
+from stillshape.graph_tools.weights.quantize import BLOCK, CODE_BITS, Quantized, quantize, to_float16
+
+PANEL = 16
+ALIGNMENT = 64
+VECTOR = "vector"  # the encoding of a plain list of float32
+_SCALE_BYTES = 2 * PANEL
+_ZERO_BYTES = {8: 0x80, 4: 0x88}  # by bits: the byte of zero codes, for the encodings that may be sparse
+_SPARSE_SLACK = 704  # as in kernels/kernels.h
+_SPARSE_PAYS_BELOW = 0.75  # of the dense size; above that, spreading the bytes costs more than reading fewer saves
+
+
+@dataclass(frozen=True)
+class StoredWeights:
+    encoding: str
+    shape: list[int]
+    block_size: int | None
+    offset: int
+    length: int
+
+
+class PackedWeightsFile:
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self.tensors: dict[str, StoredWeights] = {}
+
+    def add(self, name: str, encoding: str, shape: tuple[int, ...], pieces: Iterable[Array]) -> None:
+        self._file.write(bytes(-self._file.tell() % ALIGNMENT))
+        offset = self._file.tell()
+        for piece in pieces:
+            self._file.write(piece.data)
+        block_size = BLOCK if encoding.removeprefix("sparse_") in CODE_BITS else None
+        self.tensors[name] = StoredWeights(encoding, list(shape), block_size, offset, self._file.tell() - offset)
+
+    def add_quantized(self, name: str, shape: tuple[int, ...], bands: Iterable[Quantized], bits: int) -> None:
+        # Rows of a table are looked up one at a time, which a sparse layout cannot do.
+        encoding, pieces = pack_matrix(bands, bits, sparse=False if name == "embedding.weight" else None)
+        self.add(name, encoding, shape, pieces)
+
+    def add_vector(self, name: str, values: Floats | None) -> None:
+        if values is not None:
+            self.add(name, VECTOR, values.shape, [np.ascontiguousarray(values, np.float32)])
+
+
+def dense_bytes(rows: int, width: int, bits: int) -> int:
+    return -(-rows // PANEL) * -(-width // BLOCK) * (_SCALE_BYTES + PANEL * BLOCK * bits // 8)
+
+
+def pack(matrix: Floats, encoding: str) -> Array:
+    """[outputs, inputs] -> dense bytes. Bands of a multiple of 16 rows may be packed apart and joined."""
+    if encoding in CODE_BITS:
+        return pack_blocks(quantize(matrix, CODE_BITS[encoding]), CODE_BITS[encoding]).ravel()
+    values = to_float16(matrix) if encoding == "float16" else matrix.astype(np.float32, copy=False)
+    return np.ascontiguousarray(_panels(values).transpose(0, 2, 1)).view(np.uint8).ravel()
+
+
+def pack_matrix(bands: Iterable[Quantized], bits: int, *, sparse: bool | None = None) -> tuple[str, list[Array]]:
+    """The encoding's name and the bytes, in pieces. By default the matrix is sparse where that is faster."""
+    blocks = [pack_blocks(band, bits) for band in bands]
+    if sparse is None and bits in _ZERO_BYTES:
+        kept = sum(np.count_nonzero(band[..., _SCALE_BYTES:] != _ZERO_BYTES[bits]) for band in blocks)
+        fixed = sum(band.shape[0] * band.shape[1] for band in blocks) * (_SCALE_BYTES + 8 * bits) + _SPARSE_SLACK
+        sparse = bool(kept + fixed < _SPARSE_PAYS_BELOW * sum(band.size for band in blocks))
+    if not sparse:
+        return f"int{bits}", [band.ravel() for band in blocks]
+    pieces, sizes = zip(*(_drop_zeros(band, _ZERO_BYTES[bits]) for band in blocks), strict=True)
+    ends = np.concatenate([[0], *sizes]).cumsum()
+    offsets = (ends + 8 * len(ends)).astype(np.uint64)
+    return f"sparse_int{bits}", [offsets.view(np.uint8), *pieces, np.zeros(_SPARSE_SLACK, np.uint8)]
+
+
+def pack_blocks(quantized: Quantized, bits: int) -> Array:
+    """uint8 [panels, blocks, bytes of a block]."""
+    codes = np.ascontiguousarray(_panels(quantized.codes), np.int8).view(np.uint8) + np.uint8(1 << bits - 1)
+    panels, _, blocks, _ = codes.shape
+    # Four neighbouring codes move as one word: [panel, block, group of 4 inputs, row].
+    groups = codes.view(np.uint32).reshape(panels, PANEL, blocks, BLOCK // 4).transpose(0, 2, 3, 1)
+    parts = [_panels(quantized.scales).transpose(0, 2, 1)]
+    parts += [groups] if bits == 8 else [_bit_plane(groups, 0, 4)]
+    if bits in (5, 6):
+        parts.append(_bit_plane(groups, 4, bits - 4))
+    as_bytes = [np.ascontiguousarray(part).reshape(panels, blocks, -1).view(np.uint8) for part in parts]
+    return np.concatenate(as_bytes, axis=-1)
+
+
+def _bit_plane(groups: Array, lowest: int, width: int) -> Array:
+    """`width` bits of each code, with as many neighbouring groups in a byte as fit."""
+    fields, together = groups >> lowest & np.uint32(0x01010101 * ((1 << width) - 1)), 8 // width
+    return np.asarray(np.bitwise_or.reduce([fields[:, :, i::together] << i * width for i in range(together)]))
+
+
+def _drop_zeros(blocks: Array, zero: int) -> tuple[Array, Array]:
+    """The sparse bytes of these panels, and each panel's size."""
+    codes = blocks[..., _SCALE_BYTES:] ^ np.uint8(zero)
+    masks = np.packbits(codes, axis=-1, bitorder="little")
+    whole = np.concatenate([blocks[..., :_SCALE_BYTES], masks, codes], axis=-1)
+    kept = whole != 0
+    kept[..., : -codes.shape[-1]] = True
+    return whole[kept], np.count_nonzero(kept, axis=(1, 2))
+
+
+def _panels(rows: Array) -> Array:
+    """[rows, ...] -> [panels, 16, ...], with rows of zeros to fill the last."""
+    if missing := -len(rows) % PANEL:
+        rows = np.concatenate([rows, np.zeros((missing, *rows.shape[1:]), rows.dtype)])
+    return rows.reshape(-1, PANEL, *rows.shape[1:])

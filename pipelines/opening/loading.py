@@ -1,0 +1,87 @@
+"""From the user's arguments to a model folder and the settings to run it with."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from stillshape.errors import StillshapeError, check_choice, check_integer
+from stillshape.files import read_json
+from stillshape.folder import PRECISIONS, ModelFolder, is_model_folder, open_folder
+from stillshape.graph_tools.exporting import export_to_cache, quantize_to_cache
+from stillshape.graph_tools.foreign.finding import check_fits, find_home
+from stillshape.graph_tools.kinds import CHECKPOINT, ONNX_EXPORT, check_length, source_kind
+from stillshape.graph_tools.onnx_files.static_graph import DEFAULT_SEQUENCE_LENGTH
+from stillshape.graph_tools.source import LocalSource, ModelPath, find_source
+from stillshape.pipelines.engines import EngineType, find_engine_type
+from stillshape.pipelines.engines.protocol import EngineSettings
+from stillshape.resources import check_threads, usable_cores
+
+
+def find_folder(
+    model: ModelPath,
+    engine_type: str,
+    precision: str | None,
+    sequence_length: int | None = None,
+    *,
+    checkpoint_precision: str | None = None,
+) -> ModelFolder:
+    """The folder itself if it is converted, and otherwise its conversion in the cache.
+
+    With no `precision`, a graph keeps its own, and a checkpoint takes `checkpoint_precision` or the engine's default.
+    """
+    engine = find_engine_type(engine_type)
+    if precision is not None:
+        check_choice("precision", precision, PRECISIONS)
+    source = find_source(model)
+    if isinstance(source, LocalSource) and is_model_folder(source.folder):
+        return _at_precision(open_folder(source.folder), engine, precision)
+
+    engine.require_available()  # before a long conversion
+    kind = source_kind(source)
+    if kind != ONNX_EXPORT:
+        precision = precision or checkpoint_precision or engine.default_precision
+    if kind == CHECKPOINT or "portable" not in engine.openers:
+        length = None if engine.binds_length else sequence_length
+        return open_folder(export_to_cache(source, next(iter(engine.openers)), precision, length))
+    folder = open_folder(export_to_cache(source, "portable", None))
+    if sequence_length and sequence_length > folder.manifest.max_positions:
+        config = read_json(find_home(source.outline().folder) / "config.json")
+        check_fits(config, sequence_length)  # names a sliding window
+    return _at_precision(folder, engine, precision)
+
+
+def _at_precision(folder: ModelFolder, engine: EngineType, precision: str | None) -> ModelFolder:
+    manifest = folder.manifest
+    if precision is None or precision == manifest.precision:
+        return folder
+    offered = ("int8", "int4") if engine.has_kernels else ("int8",)
+    if (manifest.form, manifest.precision) != ("portable", "float32"):
+        raise StillshapeError(
+            f"{folder.path} was exported as {manifest.precision}. For {precision}, give the original checkpoint."
+        )
+    if precision not in offered:
+        raise StillshapeError(f"This engine runs an ONNX graph as float32 or {' or '.join(offered)}, not {precision}.")
+    return open_folder(quantize_to_cache(folder, precision, on_kernels=engine.has_kernels))
+
+
+def check_requests(sequence_length: int | None, threads: int | None, slots: int | None, options: object) -> None:
+    """What can be refused before a long conversion."""
+    for name, value in ("sequence_length", sequence_length), ("slots", slots):
+        if value is not None:
+            check_integer(name, value)
+    if threads is not None:
+        check_threads(threads)
+    if not isinstance(options, Mapping | None):
+        raise StillshapeError(f"engine_options must be a dict, not {options!r}.")
+
+
+def choose_settings(
+    folder: ModelFolder,
+    sequence_length: int | None = None,
+    threads: int | None = None,
+    slots: int | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> EngineSettings:
+    manifest = folder.manifest
+    length = int(sequence_length or manifest.sequence_length or min(manifest.max_positions, DEFAULT_SEQUENCE_LENGTH))
+    check_length(length, manifest.max_positions)
+    return EngineSettings(length, int(threads or usable_cores()), int(slots) if slots else None, dict(options or {}))

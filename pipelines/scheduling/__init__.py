@@ -1,0 +1,1 @@
+"""Requests, and the loop that runs them together in steps."""

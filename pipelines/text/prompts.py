@@ -1,0 +1,91 @@
+"""Checking what users give as prompts."""
+
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from stillshape.errors import StillshapeError
+from stillshape.folder import Manifest
+from stillshape.pipelines.text.tokenizer import Messages, Pieces, Tokenizer, check_token_ids
+
+
+class PromptTooLong(StillshapeError):
+    pass
+
+
+class Prompt(NamedTuple):
+    text: str
+    token_ids: list[int]
+    kind: Literal["text", "token ids", "chat"]  # as it was given
+
+    @property
+    def continued_ids(self) -> Sequence[int]:
+        """The tokens whose text the new text goes on from. A chat's reply is a text of its own."""
+        return () if self.kind == "chat" else self.token_ids
+
+
+def is_chat(prompt: object) -> bool:
+    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
+
+
+def split_prompts(sequences: Any) -> Sequence[Any]:
+    """One prompt or a list of them, as a list."""
+    if isinstance(sequences, np.ndarray):
+        sequences = sequences.tolist()
+    if not isinstance(sequences, str | list | tuple | range):
+        raise StillshapeError(f"A prompt is text or a list of token ids, not {type(sequences).__name__}.")
+    is_one = isinstance(sequences, str) or not sequences or isinstance(sequences[0], numbers.Number | Mapping)
+    return [sequences] if is_one else sequences
+
+
+class PromptReader:
+    def __init__(self, tokenizer: Tokenizer, manifest: Manifest, sequence_length: int) -> None:
+        self._tokenizer = tokenizer
+        self._manifest = manifest
+        self._sequence_length = sequence_length
+
+    def read(self, prompt: Any, new_tokens: int) -> Prompt:
+        """Text, token ids or messages, which must leave room for `new_tokens`."""
+        if is_chat(prompt):
+            return self.read_chat(prompt, new_tokens)
+        if isinstance(prompt, str):
+            pieces = self._tokenizer.encode_in_pieces(prompt, add_special_tokens=True) if prompt else iter([])
+            return Prompt(prompt, self._gather(pieces, new_tokens), "text")
+        if not isinstance(prompt, list | tuple | range | np.ndarray):
+            raise StillshapeError(f"A prompt is text or a list of token ids, not {type(prompt).__name__}.")
+        self._check_fits(len(prompt), new_tokens)
+        token_ids = check_token_ids(prompt, self._manifest.vocabulary)
+        return Prompt(self._tokenizer.decode_unchecked(token_ids), token_ids, "token ids")
+
+    def read_chat(self, messages: Messages, new_tokens: int, variables: Mapping[str, Any] | None = None) -> Prompt:
+        text, pieces = self._tokenizer.render_chat(messages, variables)
+        return Prompt(text, self._gather(pieces, new_tokens), "chat")
+
+    def _gather(self, pieces: Pieces, new_tokens: int) -> list[int]:
+        """A huge text is refused without being tokenized to its end."""
+        token_ids: list[int] = []
+        for piece in pieces:
+            if len(token_ids) > self._sequence_length:
+                self._check_fits(len(token_ids) + len(piece), new_tokens, "at least ")
+            token_ids += piece
+        self._check_fits(len(token_ids), new_tokens)
+        return check_token_ids(token_ids, self._manifest.vocabulary)
+
+    def _check_fits(self, count: int, new_tokens: int, qualifier: str = "") -> None:
+        if count == 0:
+            raise StillshapeError("The prompt is empty. Give at least one token.")
+        if (needed := count + new_tokens) <= self._sequence_length:
+            return
+        added = f", which with {new_tokens} to generate make {needed}" if new_tokens else ""
+        if needed > (limit := self._manifest.max_positions):
+            remedy = f"Shorten the prompt: this model allows no more than {limit}."
+        else:
+            remedy = (
+                f"This model allows up to {limit}: open it with a larger sequence_length (--sequence-length on the "
+                "command line), or shorten the prompt."
+            )
+        raise PromptTooLong(
+            f"The prompt has {qualifier}{count} tokens{added}, but sequence_length is {self._sequence_length}. {remedy}"
+        )

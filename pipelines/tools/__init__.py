@@ -1,0 +1,1 @@
+"""What the commands do beside generating: export, inspect, verify, benchmark and batch files."""
