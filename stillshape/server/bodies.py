@@ -1,5 +1,6 @@
 """The JSON that clients send. A field is used, or is known not to affect the answer, or is refused by name."""
 
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -10,7 +11,12 @@ from stillshape.server import limits
 from stillshape.server.errors import ApiError
 
 _NO_TOOLS = "Tool calls are not supported. For JSON in a fixed shape, use response_format."
+_JSON_STRING = re.compile(rb'"(?:[^"\\]++|\\.?)*+"?', re.DOTALL)
 _TEXT_ONLY = "This server reads and writes text only."
+
+
+def _count_openings(data: bytes) -> int:
+    return data.count(b"[") + data.count(b"{")
 
 
 def _stop_strings(value: object) -> object:
@@ -60,6 +66,9 @@ class Body(_Object):
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
+        may_be_past = _count_openings(data) > limits.COLLECTIONS  # those in strings count too
+        if may_be_past and _count_openings(_JSON_STRING.sub(b"", data)) > limits.COLLECTIONS:
+            raise ApiError(400, f"The body's JSON has more than the limit of {limits.COLLECTIONS} lists and objects.")
         try:
             given = pydantic_core.from_json(
                 data.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False, cache_strings=False

@@ -1,6 +1,7 @@
 """What clients may ask for. docs/serving.md states each of these, and the limits on schemas."""
 
 BODY_BYTES = 2 << 20
+COLLECTIONS = 1 << 16  # JSON lists and objects in a body. Empty ones take 30 times their bytes in memory
 CHOICES = 16  # n
 SEQUENCES = 64  # prompts times n
 MESSAGES = 4096

@@ -53,6 +53,11 @@ def test_the_largest_requests_take_little_memory(tiny, tmp_path):
     assert answers[0]["count"] == len(answers[0]["tokens"]) == len(texts[0])
 
 
+def test_brackets_count_against_a_limit_only_outside_strings(api):
+    assert "lists and objects" in api.call(COMPLETIONS, {"prompt": [[[]] * limits.COLLECTIONS]}).text
+    assert api.call(COMPLETIONS, {"prompt": "a", "user": '\\"[{' * limits.COLLECTIONS}).status == 200
+
+
 def test_large_bodies_share_one_limit_and_small_ones_pass(serve, monkeypatch):
     api, large = serve(), json.dumps({"prompt": "a", "max_tokens": 1}).encode().ljust(3 * limits.LARGE_BODY_BYTES)
     monkeypatch.setattr(limits, "LARGE_BODIES_BYTES", len(large) + limits.LARGE_BODY_BYTES)
