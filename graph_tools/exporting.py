@@ -139,4 +139,5 @@ def _manifest(
         sequence_length=sequence_length,
         end_token_ids=checkpoint.reader.end_token_ids(architecture.vocabulary),
         details=details,
+        format_version=architecture.format_version if "architecture" in details else 1,
     )

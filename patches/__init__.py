@@ -8,7 +8,20 @@ from stillshape.errors import StillshapeError
 from stillshape.patches.config import Config
 from stillshape.patches.description import Description
 
-MODEL_TYPES = ("codegen", "gpt2", "gpt_neox", "gptj", "llama", "mistral", "opt", "phi", "phi3", "qwen2", "qwen3")
+MODEL_TYPES = (
+    "codegen",
+    "gemma3_text",
+    "gpt2",
+    "gpt_neox",
+    "gptj",
+    "llama",
+    "mistral",
+    "opt",
+    "phi",
+    "phi3",
+    "qwen2",
+    "qwen3",
+)
 _SPARSE_LAYOUTS = ("dense", "sparse-bitmask", "sparse-24-bitmask")
 
 

@@ -13,7 +13,9 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Activation = Literal["gelu", "gelu_tanh", "quick_gelu", "relu", "relu2", "silu"]
-Block = Literal["sequential", "parallel", "shared_norm", "post_norm"]
+Block = Literal["sequential", "parallel", "shared_norm", "post_norm", "sandwich"]
+
+_SINCE_VERSION_2 = ("window_rotary", "embedding_scale")
 
 
 @dataclass(frozen=True)
@@ -48,19 +50,28 @@ class Architecture:
     projected_embedding: int | None = None  # the embedding's width, where project_in and project_out exist
     attention_scales: tuple[float, ...] = ()  # one a layer; none means 1 / sqrt(head_size)
     windows: tuple[int, ...] = ()  # one a layer: positions that a token sees, its own included; 0 means all
+    window_rotary: Rotary | None = None  # in place of `rotary`, in the layers that have a window
+    embedding_scale: float = 1.0
+
+    @property
+    def format_version(self) -> int:
+        """The lowest that can hold it, so that older releases open whatever they can run."""
+        return 2 if self.block == "sandwich" or self.to_json().keys() & _SINCE_VERSION_2 else 1
 
     @property
     def qkv_widths(self) -> tuple[int, int, int]:
         return self.heads * self.head_size, self.kv_heads * self.head_size, self.kv_heads * self.head_size
 
     def to_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        unused = [name for name in _SINCE_VERSION_2 if getattr(self, name) == getattr(Architecture, name)]
+        return {name: value for name, value in dataclasses.asdict(self).items() if name not in unused}
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Architecture":
         fields = {name: tuple(value) if isinstance(value, list) else value for name, value in content.items()}
-        if rotary := content.get("rotary"):
-            fields["rotary"] = Rotary(tuple(rotary["frequencies"]), rotary["scale"])
+        for name in "rotary", "window_rotary":
+            if rotary := content.get(name):
+                fields[name] = Rotary(tuple(rotary["frequencies"]), rotary["scale"])
         return cls(**fields)  # type: ignore[arg-type]
 
 
@@ -73,6 +84,7 @@ class Part:
     transposed: bool = False
     rows: Sequence[int] | None = None  # which rows, in which order; None means all
     fill: float | None = None  # set where the model has no such parameter: every value is this constant
+    added: float = 0.0  # to every stored value
 
 
 @dataclass

@@ -15,19 +15,21 @@ INPUT = "input"  # the result of the stage before
 
 @dataclass(frozen=True)
 class Lookup:
-    """residual + table[token or position]"""
+    """residual + scale * table[token or position]"""
 
     name: str
     by: Literal["token", "position"]
     residual: str | None = None
+    scale: float = 1.0
 
 
 @dataclass(frozen=True)
 class Norm:
-    """A norm that is more than the start of a Linear step."""
+    """residual + norm(x), for a norm that is more than the start of a Linear step."""
 
     name: str
     x: str
+    residual: str | None = None
 
 
 @dataclass(frozen=True)
@@ -103,7 +105,7 @@ def _operands(step: Step) -> dict[str, str]:
 
 
 def _embedding(model: Architecture) -> Stage:
-    stage: Stage = [Lookup("embedding", "token")]
+    stage: Stage = [Lookup("embedding", "token", scale=model.embedding_scale)]
     if model.projected_embedding:
         stage.append(Linear("project_in", "embedding"))
     if model.learned_positions:
@@ -125,10 +127,11 @@ def _layer(model: Architecture, index: int) -> Stage:
     def attention(norm: str | None, residual: str | None) -> Stage:
         scale = model.attention_scales[index] if model.attention_scales else model.head_size**-0.5
         window = model.windows[index] if model.windows else 0
+        rotary = model.window_rotary if window and model.window_rotary else model.rotary
         q_norm, k_norm = (f"{at}.{letter}_norm" if model.qk_norm else None for letter in "qk")
         return [
             Linear(f"{at}.qkv", INPUT, norm),
-            Attend(f"{at}.attention", f"{at}.qkv", index, float(scale), window, model.rotary, q_norm, k_norm),
+            Attend(f"{at}.attention", f"{at}.qkv", index, float(scale), window, rotary, q_norm, k_norm),
             Linear(out, f"{at}.attention", residual=residual),
         ]
 
@@ -146,4 +149,8 @@ def _layer(model: Architecture, index: int) -> Stage:
         case "post_norm":
             attended = [*attention(None, INPUT), Norm(attention_norm, out)]
             return [*attended, *mlp(attention_norm, None, attention_norm), Norm(mlp_norm, down)]
+        case "sandwich":
+            summed = f"{at}.attention_output_norm"
+            attended = [*attention(attention_norm, None), Norm(summed, out, INPUT)]
+            return [*attended, *mlp(summed, mlp_norm, None), Norm(f"{at}.mlp_output_norm", down, summed)]
     raise ValueError(f"there is no block {model.block!r}")

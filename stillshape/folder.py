@@ -9,7 +9,7 @@ from typing import Any
 from stillshape.errors import StillshapeError
 from stillshape.files import read_json, refuse_lfs_pointer, sha256_of, write_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the newest that this release reads
 MANIFEST_FILE = "stillshape.json"
 TOKENIZER_FILE = "tokenizer.json"
 TOKENIZER_CONFIG_FILE = "tokenizer_config.json"
@@ -31,6 +31,7 @@ class Manifest:
     details: dict[str, Any]  # belongs to the form
     files: list[str] = dataclasses.field(default_factory=list)  # all that was written, so that nothing else is replaced
     checksums: dict[str, str] = dataclasses.field(default_factory=dict)  # SHA-256 of each weight file, if recorded
+    format_version: int = 1
 
     @property
     def weight_files(self) -> list[str]:
@@ -75,7 +76,7 @@ def write_manifest(path: Path, manifest: Manifest) -> None:
     """The last step of writing a folder: it records the files that are there."""
     complete = dataclasses.replace(manifest, files=sorted({*list_files(path), MANIFEST_FILE}))
     complete = dataclasses.replace(complete, checksums={name: sha256_of(path / name) for name in complete.weight_files})
-    write_json(path / MANIFEST_FILE, {"format_version": FORMAT_VERSION, **dataclasses.asdict(complete)})
+    write_json(path / MANIFEST_FILE, {"format_version": manifest.format_version} | dataclasses.asdict(complete))
 
 
 def open_folder(path: Path) -> ModelFolder:

@@ -77,7 +77,7 @@ class Checkpoint:
         values = stored.read(rows, transposed=part.transposed)
         if not np.isfinite(values).all():
             raise StillshapeError(f"{part.name} in {self.folder} holds NaN or infinity: the checkpoint is damaged.")
-        return values
+        return values + np.float32(part.added) if part.added else values
 
     def _find(self, name: str) -> Tensor | None:
         # A checkpoint of the bare model lacks the first component, such as "transformer."

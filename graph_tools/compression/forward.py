@@ -42,11 +42,12 @@ class Forward:
     def lookup(self, step: steps.Lookup, residual: Floats | None = None) -> Floats:
         indices = self._windows if step.by == "token" else np.arange(self._windows.shape[1])
         rows, places = np.unique(indices, return_inverse=True)
-        y = self.checkpoint.rows(f"{step.name}.weight", rows)[places.reshape(indices.shape)]
+        y = self.checkpoint.rows(f"{step.name}.weight", rows)[places.reshape(indices.shape)] * np.float32(step.scale)
         return y if residual is None else residual + y
 
-    def norm(self, step: steps.Norm, x: Floats) -> Floats:
-        return self._normed(step.name, x)
+    def norm(self, step: steps.Norm, x: Floats, residual: Floats | None = None) -> Floats:
+        y = self._normed(step.name, x)
+        return y if residual is None else residual + y
 
     def linear(self, step: steps.Linear, x: Floats, residual: Floats | None = None) -> Floats:
         def activate(y: Floats) -> Floats:

@@ -3,14 +3,17 @@
 T is the tokens of a call and S the cache's length. Every shape and every slice is fixed.
 """
 
+import itertools
 from typing import Any, Protocol
 
 import numpy as np
 
+from stillshape.errors import StillshapeError
 from stillshape.graph_tools.checkpoint.reader import Checkpoint
 from stillshape.graph_tools.coreml.layout import INPUT_IDS, LOGIT_ROW, POSITIONS
 from stillshape.graph_tools.coreml.ranges import RESTORED, Ranges
 from stillshape.patches import steps
+from stillshape.patches.description import Rotary
 
 Value = Any  # a MIL variable, or an array
 
@@ -38,6 +41,7 @@ class Decoder:
         self._checkpoint, self._model, self._length = checkpoint, checkpoint.architecture, length
         self._ranges, self._all_float32 = ranges, all_float32
         self._stages, self._attentions = steps.stages(self._model), list(steps.steps_of(self._model, steps.Attend))
+        _refuse_other_steps(self._stages, self._model.rotary)
         # The softmax input that each Linear step helps to compute.
         self._feeds = {step.x: f"{_scope(step)}.scores" for step in self._attentions}
         self._feeds |= {step.name: "head" for step in self._stages[-1]}
@@ -207,6 +211,20 @@ class Decoder:
         if self._tokens > 1:  # a single row is broadcast
             x = self._apply("gather", f"{state}.spread", x=x, indices=self._slot_rows, axis=1)
         return self._graph.update_cache(state, self._keep, x)
+
+
+def _refuse_other_steps(stages: list[steps.Stage], rotary: Rotary | None) -> None:
+    for step in itertools.chain(*stages):
+        match step:
+            case steps.Lookup(scale=scale) if scale != 1:
+                lacking = "scaled Lookup"
+            case steps.Norm(residual=str()):
+                lacking = "Norm with a residual"
+            case steps.Attend() if step.rotary != rotary:
+                lacking = "Attend with its own rotation"
+            case _:
+                continue
+        raise StillshapeError(f"The Core ML form has no {lacking}, which {step.name} needs. Use the fused form.")
 
 
 def _scope(step: steps.Step) -> str:

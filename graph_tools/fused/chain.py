@@ -10,7 +10,7 @@ INPUT_PORTS = {
     "Attention": "qkv positions slots cache live rotation q_norm_weight q_norm_bias k_norm_weight k_norm_bias",
     "Embedding": "ids weights live residual column_scale column_offset",
     "Linear": "x weights live bias residual norm_weight norm_bias column_scale column_offset gate gate_bias",
-    "Norm": "x weight bias live",
+    "Norm": "x weight bias live residual",
     "Pick": "x rows live",
     "Rotation": "positions frequencies live",
 }

@@ -78,11 +78,11 @@ class _FusedForm:
         (entries, width), ids = stored.shape, self.inputs["input_ids"] if step.by == "token" else self.positions
         table = self._weights(step.name, "weight")
         inputs = [ids, table, self.live, residual and residual.values, *self._columns(step.name)]
-        attributes = {"entries": entries, "width": width, "encoding": stored.encoding}
+        attributes = {"entries": entries, "width": width, "encoding": stored.encoding, "scale": float(step.scale)}
         return self._add("Embedding", step.name, inputs, self.live, width, attributes)
 
-    def norm(self, step: steps.Norm, x: _Rows) -> _Rows:
-        inputs = [x.values, *self._pair(step.name), x.live]
+    def norm(self, step: steps.Norm, x: _Rows, residual: _Rows | None = None) -> _Rows:
+        inputs = [x.values, *self._pair(step.name), x.live, residual and self._wanted(residual).values]
         return self._add("Norm", step.name, inputs, x.live, self.model.hidden, self._norm_attributes())
 
     def linear(self, step: steps.Linear, x: _Rows, residual: _Rows | None = None) -> _Rows:

@@ -97,10 +97,10 @@ class _PortableForm:
         table = self.matrix(step.name) if by_token else self.vector(f"{step.name}.weight")
         indices = op("Reshape", self.ids if by_token else self.positions, [-1])
         y = table.rows(op, indices) if isinstance(table, Int8Matrix) else op("Gather", table, indices)
-        return self.added(residual, y)
+        return self.added(residual, y if step.scale == 1 else op("Mul", y, step.scale))
 
-    def norm(self, step: steps.Norm, x: gs.Variable) -> gs.Variable:
-        return self.normed(step.name, x)
+    def norm(self, step: steps.Norm, x: gs.Variable, residual: gs.Variable | None = None) -> gs.Variable:
+        return self.added(residual, self.normed(step.name, x))
 
     def linear(self, step: steps.Linear, x: gs.Variable, residual: gs.Variable | None = None) -> gs.Variable:
         x = self.normed(step.norm, x)

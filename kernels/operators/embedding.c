@@ -14,10 +14,12 @@ static const Port outputs[] = {{"y", FLOAT_TENSOR}};
 typedef struct {
   size_t entries, width;
   Encoding encoding;
+  float scale;
 } Settings;
 
 typedef struct {
   size_t width;
+  float scale;
   Matrix table;
   const int32_t *ids;
   const float *residual, *column_scale, *column_offset;
@@ -29,6 +31,7 @@ static void configure(Call *call, void *memory) {
   settings->entries = size_attribute(call, "entries", 1, -1);
   settings->width = size_attribute(call, "width", 1, -1);
   settings->encoding = encoding_attribute(call, "encoding", -1);
+  settings->scale = float_attribute(call, "scale", 1);
   require(call, !is_sparse(settings->encoding), "a table cannot be sparse");
 }
 
@@ -75,6 +78,7 @@ static void look_up(const void *memory, size_t first, size_t end, Scratch scratc
     for (size_t k = 0; k < job->width; k++) {
       if (job->column_scale) y[k] *= job->column_scale[k];
       if (job->column_offset) y[k] += job->column_offset[k];
+      y[k] *= job->scale;
       if (job->residual) y[k] += job->residual[row * job->width + k];
     }
   }
@@ -85,7 +89,7 @@ static void plan(Call *call, const void *memory) {
   const Tensor ids = shaped_input(call, IDS);
   require(call, ids.rank == 1, "input ids must have rank 1");
   const size_t rows = live_rows(call, LIVE, ids.width), width = settings->width;
-  Job job = {.width = width, .ids = ids.data};
+  Job job = {.width = width, .scale = settings->scale, .ids = ids.data};
   job.table = matrix_input(call, WEIGHTS, settings->encoding, settings->entries, width);
   job.residual = sized_input(call, RESIDUAL, ids.width * width);
   job.column_scale = sized_input(call, COLUMN_SCALE, width);

@@ -1,8 +1,10 @@
-/* Norm: for the few norms whose result is more than one linear layer's input. */
+/* Norm: for the few norms whose result is more than one linear layer's input. It may be added to a residual. */
 #include "operators/operator.h"
 
-enum { X, WEIGHT, BIAS, LIVE };
-static const Port inputs[] = {{"x", FLOAT_TENSOR}, {"weight", FLOAT_TENSOR}, {"bias", FLOAT_TENSOR}, {"live", INT32_TENSOR}};
+enum { X, WEIGHT, BIAS, LIVE, RESIDUAL };
+static const Port inputs[] = {
+    {"x", FLOAT_TENSOR}, {"weight", FLOAT_TENSOR}, {"bias", FLOAT_TENSOR}, {"live", INT32_TENSOR}, {"residual", FLOAT_TENSOR},
+};
 static const Port outputs[] = {{"y", FLOAT_TENSOR}};
 
 static void configure(Call *call, void *settings) { *(Norm *)settings = norm_attributes(call); }
@@ -11,22 +13,25 @@ typedef struct {
   const Kernels *kernels;
   Norm norm;
   size_t width;
-  const float *x;
+  const float *x, *residual;
   float *y;
 } Job;
 
 static void normalize_rows(const void *memory, size_t first, size_t end, Scratch scratch) {
   (void)scratch;
   const Job *job = memory;
-  for (size_t at = first * job->width; at < end * job->width; at += job->width)
+  for (size_t at = first * job->width; at < end * job->width; at += job->width) {
     job->kernels->normalize(&job->norm, job->x + at, job->y + at, job->width);
+    for (size_t k = at; job->residual && k < at + job->width; k++) job->y[k] += job->residual[k];
+  }
 }
 
 static void plan(Call *call, const void *settings) {
   const Tensor x = shaped_input(call, X);
   const Norm norm = norm_inputs(call, *(const Norm *)settings, WEIGHT, x.width);
   const size_t rows = live_rows(call, LIVE, x.rows);
-  const Job job = {call->kernels, norm, x.width, x.data, output_like(call, 0, &x, x.width)};
+  const float *residual = sized_input(call, RESIDUAL, x.rows * x.width);
+  const Job job = {call->kernels, norm, x.width, x.data, residual, output_like(call, 0, &x, x.width)};
   add_stage(call, (Stage){.tasks = rows, .job = &job, .run = normalize_rows}, sizeof job);
 }
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from stillshape.errors import StillshapeError, check_choice
 from stillshape.files import read_json
-from stillshape.folder import MANIFEST_FILE, ModelFolder, is_model_folder
+from stillshape.folder import ModelFolder, is_model_folder
 from stillshape.graph_tools.foreign.finding import find_graph, find_home
 from stillshape.graph_tools.fused.layout import OPERATOR_DOMAIN, FusedLayout
 from stillshape.graph_tools.fused.opening import map_weights, read_graph
@@ -41,7 +41,7 @@ def inspect(
     return {
         "path": str(folder.path),
         "source": manifest.source,
-        "format_version": read_json(folder.path / MANIFEST_FILE)["format_version"],
+        "format_version": manifest.format_version,
         "form": manifest.form,
         "precision": manifest.precision,
         "vocabulary": manifest.vocabulary,

@@ -18,8 +18,8 @@ def test_embedding_reads_rows_of_a_packed_matrix(run, encoding):
     expected = stored_values(table, encoding)[::-1]
     assert np.array_equal(run("Embedding", inputs, TABLE | {"encoding": encoding}), expected)
     inputs |= {"column_scale": scale, "column_offset": offset, "residual": residual}
-    actual = run("Embedding", inputs, TABLE | {"encoding": encoding})
-    np.testing.assert_allclose(actual, expected * scale + offset + residual, rtol=1e-5, atol=1e-5)
+    actual = run("Embedding", inputs, TABLE | {"encoding": encoding, "scale": 0.5})
+    np.testing.assert_allclose(actual, (expected * scale + offset) * 0.5 + residual, rtol=1e-5, atol=1e-5)
 
 
 @pytest.mark.parametrize("token", [-1, 37, 2**31 - 1])
@@ -35,6 +35,8 @@ def test_norm(run, kind, width):
     x, weight, bias = normal(0, 3, width) + 30, normal(1, width), normal(2, width)
     actual = run("Norm", {"x": x, "weight": weight, "bias": bias}, {"norm": kind, "epsilon": 0.01})
     np.testing.assert_allclose(actual, normalize(x, kind, weight, bias, 0.01), atol=1e-4)
+    summed = run("Norm", {"x": x, "weight": weight, "bias": bias, "residual": x}, {"norm": kind, "epsilon": 0.01})
+    assert np.array_equal(summed, actual + x)
 
 
 def test_pick(run):

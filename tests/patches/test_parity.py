@@ -1,8 +1,14 @@
 """float32 against transformers, for every architecture and every config field that changes the maths."""
 
-import pytest
+import json
+import shutil
 
-from stillshape import TextGenerationPipeline, patches
+import pytest
+import transformers
+
+import stillshape
+from stillshape import StillshapeError, TextGenerationPipeline, patches
+from tests.support.exports import KEPT, edit_config
 from tests.support.tiny import (
     ARCHITECTURES,
     MAX_POSITIONS,
@@ -32,3 +38,30 @@ def test_logits_and_greedy_tokens_match(tiny, name):
     for length in 1, CHUNK + 1, MAX_POSITIONS - 12:
         ids = random_ids(length)
         assert pipe(ids, num_tokens_to_generate=12).generations[0].token_ids == reference_greedy(model, ids, 12)
+
+
+def test_gemma_3_as_transformers_4_wrote_its_config(tiny, tmp_path):
+    folder = shutil.copytree(tiny("gemma3-scaled").folder, tmp_path / "model")
+    old = {"rope_theta": 900.0, "rope_local_base_freq": 40.0, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+    edit_config(folder, ["rope_parameters", "layer_types", "_sliding_window_pattern"], sliding_window_pattern=2, **old)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+    logits = TextGenerationPipeline(folder, precision="float32").logits(random_ids(60))
+    assert_logits_close(logits, reference_logits(model, random_ids(60)), tolerance=1e-4)
+
+
+@pytest.mark.parametrize("field", ["attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention"])
+def test_what_gemma_3_could_ask_for_beyond_that_is_refused_by_name(tiny, field):
+    with pytest.raises(StillshapeError, match=field):
+        patches.describe(tiny("gemma3_text").model.config.to_dict() | {field: True})
+
+
+@pytest.mark.parametrize(
+    ("name", "form", "version"), [("llama", "fused", 1), ("gemma3_text", "fused", 2), ("gemma3_text", "portable", 1)]
+)
+def test_a_folder_has_the_lowest_format_version_that_holds_it(tiny, tmp_path, name, form, version):
+    folder = stillshape.export(tiny(name).folder, tmp_path / "model", form=form)
+    manifest = json.loads((folder / "stillshape.json").read_text())
+    assert stillshape.inspect(folder)["format_version"] == manifest["format_version"] == version
+    if (name, form) == ("llama", "fused"):  # version 1 refuses any other field
+        released = json.loads((KEPT.parent / "fused-format-1" / "int8" / "stillshape.json").read_text())
+        assert manifest["details"]["architecture"].keys() == released["details"]["architecture"].keys()

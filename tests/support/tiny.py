@@ -26,6 +26,10 @@ _GROUPED = {**_MLP, "num_key_value_heads": 2}
 # name -> (model type, config). The plain name of each architecture is its usual published shape.
 ARCHITECTURES = {
     "codegen": ("codegen", {**_GPT, "rotary_dim": 8}),
+    "gemma3_text": (
+        "gemma3_text",
+        {**_GROUPED, "head_dim": 20, "sliding_window": 21, "sliding_window_pattern": 2, "query_pre_attn_scalar": 30},
+    ),
     "gpt2": ("gpt2", _GPT),
     "gpt_neox": ("gpt_neox", {**_MLP, "rotary_pct": 0.5}),
     "gptj": ("gptj", {**_GPT, "rotary_dim": 8}),
@@ -49,6 +53,17 @@ def _rope(kind, **parameters):
 
 _SHORT = {"original_max_position_embeddings": 64}
 VARIANTS = {
+    "gemma3-scaled": _variant(
+        "gemma3_text",
+        attention_bias=True,
+        hidden_activation="silu",
+        tie_word_embeddings=False,
+        layer_types=["full_attention", "sliding_attention"],
+        rope_parameters={
+            "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 900.0},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 40.0},
+        },
+    ),
     "gpt2-scales": _variant("gpt2", scale_attn_by_inverse_layer_idx=True, activation_function="quick_gelu"),
     "gpt2-unscaled": _variant("gpt2", scale_attn_weights=False, tie_word_embeddings=False, layer_norm_epsilon=0.1),
     "gpt_neox-sequential": _variant("gpt_neox", use_parallel_residual=False, attention_bias=False, rotary_emb_base=50),

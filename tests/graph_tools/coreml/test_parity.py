@@ -2,6 +2,7 @@
 
 import pytest
 
+from stillshape import StillshapeError
 from stillshape.patches import MODEL_TYPES
 from tests.support import coreml
 from tests.support.tiny import (
@@ -14,12 +15,21 @@ from tests.support.tiny import (
     reference_logits,
 )
 
+REFUSED = ["gemma3_text", "gemma3-scaled"]
+
 
 def test_every_architecture_has_a_tiny_model():
     assert set(ARCHITECTURES) == set(MODEL_TYPES)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", REFUSED)
+def test_other_steps_are_refused_by_name(tiny, tmp_path, name):
+    with pytest.raises(StillshapeError, match="no scaled Lookup, which embedding needs"):
+        coreml.export(tiny(name).folder, tmp_path / "out")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", [name for name in MODELS if name not in REFUSED])
 def test_float32_gives_the_greedy_tokens_and_logits(tiny, tmp_path, name):
     checkpoint, model = tiny(name)
     folder = coreml.export(checkpoint, tmp_path / "out")
@@ -30,7 +40,9 @@ def test_float32_gives_the_greedy_tokens_and_logits(tiny, tmp_path, name):
     assert_logits_close(coreml.last_logits(folder, full, 6), reference_logits(model, full)[-6:], 2e-5)
 
 
-@pytest.mark.parametrize("name", [*ARCHITECTURES, "opt-350m", "opt-bare", "llama-biased"])
+@pytest.mark.parametrize(
+    "name", [*(name for name in ARCHITECTURES if name not in REFUSED), "opt-350m", "opt-bare", "llama-biased"]
+)
 def test_float16_stays_close(tiny, tmp_path, name):
     checkpoint, model = tiny(name)
     folder, ids = coreml.export(checkpoint, tmp_path / "out", "float16"), random_ids(90)
