@@ -144,18 +144,22 @@ def _footprint(results: ByPrecision) -> str:
     return table(["", "Load, with imports", "Private memory after 256 + 64 tokens", "Export", "Export peak"], rows)
 
 
-def checks_table(by_precision: dict[str, list[targets.Check]]) -> str:
+def ratios_table(by_precision: dict[str, list[targets.Check]]) -> str:
     rows = [
-        [
-            f"{precision} {check.what}",
-            check.style.format(check.value),
-            ("at most " if check.at_most else "at least ") + check.style.format(check.target),
-            "met" if check.met else "**missed**",
-        ]
+        [f"{precision} {check.what}", check.style.format(check.value)]
         for precision, checks in by_precision.items()
         for check in checks
     ]
-    return table(["Stillshape", "Measured", "Target", ""], rows) if rows else ""
+    return table(["Stillshape", "Measured"], rows) if rows else ""
+
+
+def say_misses(by_precision: dict[str, list[targets.Check]]) -> None:
+    """Targets are for whoever runs the benchmark. The manual has the figures alone."""
+    for precision, checks in by_precision.items():
+        for check in checks:
+            if not check.met:
+                value, target = map(check.style.format, (check.value, check.target))
+                say(f"missed: {precision} {check.what} is {value}, against a target of {target}")
 
 
 def section(scenario: str, results: ByPrecision, kl: dict[str, float] | None = None) -> str:
@@ -170,7 +174,9 @@ def section(scenario: str, results: ByPrecision, kl: dict[str, float] | None = N
     rounds = " and ".join(dict.fromkeys(str(result["rounds"]) for result in results.values()))
     command = f"`make bench ARGS={scenario}`" + ("." if scenario == "quality" else f", rounds: {rounds}.")
     checks = {precision: targets.checks(scenario, precision, result) for precision, result in results.items()}
-    parts = [f"### {TITLES[scenario]}", command, body, checks_table(checks)]
+    say_misses(checks)
+    leads = {precision: [each for each in found if " against " in each.what] for precision, found in checks.items()}
+    parts = [f"### {TITLES[scenario]}", command, body, "" if scenario in special else ratios_table(leads)]
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
@@ -193,6 +199,8 @@ def write(folder: Path, page: Path = PAGE) -> None:
     if len(machines) > 1:
         raise BenchmarkError(f"the results in {folder} mix CPUs or thread counts, {sorted(machines)}: run them again")
     ((cpu, threads),) = machines
+    if "avx512" not in cpu and "avx_vnni" not in cpu:  # AVX2 is what the headline ran
+        saved.pop("avx2", None)
     chart = page.with_suffix(".png")
     draw(saved["headline"], chart)
     versions = {row["runtime"]: row["version"] for result in saved["headline"].values() for row in result["rows"]}
@@ -203,7 +211,7 @@ def write(folder: Path, page: Path = PAGE) -> None:
         f"![Decode and prefill speed of each runtime, from the first table below]({chart.name})\n",
         *(section(scenario, results, kl if scenario == "headline" else None) for scenario, results in saved.items()),
     ]
-    if absent := [f"`{scenario}`" for scenario in TITLES if scenario not in saved]:
+    if absent := [f"`{scenario}`" for scenario in TITLES if scenario not in (*saved, "avx2")]:
         parts.append(f"Not measured: {', '.join(absent)}.\n")
     replace_results(page, "make bench ARGS=report", "\n".join(parts))
 

@@ -135,7 +135,8 @@ def main() -> None:
     rounds, threads = parser.parse_args().rounds, usable_cores()
     checks = {precision: measure(precision, threads, rounds) for precision in ("int8", "int4")}
     heading = f"Measured with {threads} threads on {machine.cpu()}, rounds: {rounds}."
-    report.replace_results(PAGE, "python -m benchmarks.serving", f"{heading}\n\n{report.checks_table(checks)}")
+    report.replace_results(PAGE, "python -m benchmarks.serving", f"{heading}\n\n{report.ratios_table(checks)}")
+    report.say_misses(checks)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ import onnxruntime
 from onnx import helper, numpy_helper
 
 from benchmarks import report
-from benchmarks.targets import ratio
+from benchmarks.targets import Check, ratio
 from stillshape.graph_tools.fused.layout import OPERATOR_DOMAIN
 from stillshape.graph_tools.weights.pack import pack_matrix
 from stillshape.graph_tools.weights.quantize import BLOCK, Quantized
@@ -99,8 +99,7 @@ def table(threads: int, rounds: int) -> str:
                 ours, theirs = zip(*([milliseconds(run, repeats) for run in runs] for _ in range(rounds)), strict=True)
             cells[-1] += [f"{median(theirs):.1f} ms", f"{median(ours):.1f} ms ({(lead := ratio(theirs, ours)):.2f} x)"]
             if rows == 1:
-                cells[-1].append(
-                    "" if target is None else f"{target:.2f} x: {'met' if lead >= target else '**missed**'}"
-                )
-    header = ["Stack", "DeepSparse, 1 row", "Ours, 1 row", "Target", "DeepSparse, 64 rows", "Ours, 64 rows"]
+                check = Check(f"at {zeros:.0%} zeros against DeepSparse", lead, target or 0, "{:.2f} x")
+                report.say_misses({"int8": [check]})
+    header = ["Stack", "DeepSparse, 1 row", "Ours, 1 row", "DeepSparse, 64 rows", "Ours, 64 rows"]
     return report.table(header, cells)

@@ -13,7 +13,7 @@ from benchmarks import machine, ours, report, sparse_stack
 from benchmarks.cache import CACHE, built
 from benchmarks.compression import PAGE
 from benchmarks.random_llama import write_llama
-from benchmarks.targets import ratio
+from benchmarks.targets import Check, ratio
 from benchmarks.timing import Workload, race
 from stillshape.pipelines.engines.native import kernel_name
 from stillshape.resources import usable_cores
@@ -39,11 +39,11 @@ def llama_table(threads: int, rounds: int) -> str:
     cells = []
     for (precision, zeros), row in rows.items():
         prefill, decode = (ratio(row[speed], rows[precision, 0][speed]) for speed in ("prefill", "decode"))
-        target = TARGETS[precision, zeros]
-        verdict = "" if target is None else f"{target:.2f} x: {'met' if decode >= target else '**missed**'}"
+        check = Check(f"decode at {zeros:.0%} zeros", decode, TARGETS[precision, zeros] or 0, "{:.2f} x")
+        report.say_misses({precision: [check]})
         speeds = f"{median(row['prefill']):.0f} ({prefill:.2f} x)", f"{median(row['decode']):.1f} ({decode:.2f} x)"
-        cells.append([f"{precision}, {zeros:.0%} zeros", f"{row['bytes'] / 1e6:.0f} MB", *speeds, verdict])
-    return report.table(["Llama", "Weights", "Prefill, tokens/s", "Decode, tokens/s", "Decode target"], cells)
+        cells.append([f"{precision}, {zeros:.0%} zeros", f"{row['bytes'] / 1e6:.0f} MB", *speeds])
+    return report.table(["Llama", "Weights", "Prefill, tokens/s", "Decode, tokens/s"], cells)
 
 
 def main() -> None:

@@ -55,7 +55,7 @@ def test_limits_are_missed_from_above():
     assert [check.met for check in targets.checks("quality", "int4", result)] == [False, True]
 
 
-def test_the_report_replaces_only_its_own_part_of_the_page(tmp_path):
+def test_the_report_replaces_only_its_own_part_of_the_page(tmp_path, capsys):
     (tmp_path / "headline-int8.json").write_text(json.dumps(HEADLINE))
     page = tmp_path / "page.md"
     page.write_text(f"before\n{BEGIN}\nstale\n{report.END}\nafter\n")
@@ -66,7 +66,10 @@ def test_the_report_replaces_only_its_own_part_of_the_page(tmp_path):
 
     assert page.read_text() == text
     assert text.startswith("before\n") and text.endswith("\nafter\n") and "stale" not in text
-    assert "| int8 prefill against good at prefill | 1.10 x | at least 1.20 x | **missed** |" in text
+    assert "| int8 prefill against good at prefill | 1.10 x |\n" in text and "missed" not in text
+    assert (
+        "missed: int8 prefill against good at prefill is 1.10 x, against a target of 1.20 x" in capsys.readouterr().err
+    )
     assert "Some CPU" in text and "Not measured: `quality`" in text
     assert page.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
 

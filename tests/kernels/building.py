@@ -65,7 +65,8 @@ def avx2_host(target, compiler):
 
 def run_in_host(command, operator, inputs, attributes=None, *, threads=1, in_place=True):
     """As `tests.support.operators.run_operator`. host.c gives the format."""
-    attributes, arrays = attributes or {}, [inputs.get(port) for port in INPUT_PORTS[operator].split()]
+    ports = list(inputs) if operator == "Chain" else INPUT_PORTS[operator].split()
+    attributes, arrays = attributes or {}, [inputs.get(port) for port in ports]
     lines = [f"{operator} {threads} {in_place:d} {len(attributes)} {len(arrays)}\n"]
     lines += [f"{name} {type(value).__name__[0]} {value}\n" for name, value in attributes.items()]
     request = "".join(lines).encode()

@@ -2,7 +2,7 @@
  *
  * In:  "operator threads in_place attributes inputs\n", a line "name kind value" for each attribute, and for each input
  *      "type rank dimensions...\n" and its bytes. Type 0 is an absent input.
- * Out: "rank dimensions...\n", the first output's bytes, and then the cache's. A fault goes to standard error. */
+ * Out: "rank dimensions...\n", the result's bytes, and then the cache's. A fault goes to standard error. */
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdio.h>
@@ -18,8 +18,8 @@ struct Value {
   void *data;
 };
 
-static struct { char name[64], kind, text[256]; } attributes[32];
-static Value inputs[16], outputs[2];
+static struct { char name[64], kind, text[256]; } attributes[2048];
+static Value inputs[256], outputs[32];
 static size_t attribute_count, input_count, threads, in_place;
 static char wanted[32];
 static const CustomOp *chosen;
@@ -49,11 +49,13 @@ static Status *GetTensorTypeAndShape(const Value *value, ShapeInfo **info) { ret
 static Status *GetTensorElementType(const ShapeInfo *info, ElementType *type) { return *type = ((Value *)info)->type, NULL; }
 static Status *GetDimensionsCount(const ShapeInfo *info, size_t *rank) { return *rank = ((Value *)info)->rank, NULL; }
 static Status *KernelContext_GetInputCount(const Context *context, size_t *count) { return *count = input_count, NULL; }
-static Status *KernelContext_GetOutputCount(const Context *context, size_t *count) { return *count = 2, NULL; }
+static Status *KernelContext_GetOutputCount(const Context *context, size_t *count) { return *count = sizeof outputs / sizeof *outputs, NULL; }
 
-/* Only Chain calls these. */
-#define KernelInfo_GetInputCount NULL
-#define KernelInfoGetConstantInput_tensor NULL
+static Status *KernelInfo_GetInputCount(const KernelInfo *info, size_t *count) { return *count = input_count, NULL; }
+
+static Status *KernelInfoGetConstantInput_tensor(const KernelInfo *info, size_t index, int *is_constant, const Value **value) {
+  return *is_constant = 0, NULL;
+}
 
 static Status *CustomOpDomain_Add(Domain *domain, const CustomOp *op) {
   if (!strcmp(op->GetName(op), wanted)) chosen = op;
@@ -86,10 +88,12 @@ static Status *KernelContext_GetInput(const Context *context, size_t index, cons
 
 static Status *KernelContext_GetOutput(Context *context, size_t index, const int64_t *shape, size_t rank, Value **value) {
   *value = outputs + index;
-  **value = (Value){chosen->GetOutputType(chosen, index), rank};
+  const size_t last_port = chosen->GetOutputTypeCount(chosen) - 1; /* Chain's stands for all that follow */
+  **value = (Value){chosen->GetOutputType(chosen, index < last_port ? index : last_port), rank};
   memcpy((*value)->shape, shape, rank * sizeof *shape);
   allocate(*value);
-  if (index && in_place) (*value)->data = inputs[3].data;
+  for (Value *input = inputs; input < inputs + input_count; input++)
+    if (in_place && rank == 5 && input->rank == 5) (*value)->data = input->data; /* the cache */
   return NULL;
 }
 
@@ -136,8 +140,12 @@ int main(void) {
   Status *fault = RegisterCustomOps(NULL, &(ApiBase){get_api});
   if (fault || (fault = chosen->CreateKernelV2(chosen, NULL, NULL, &kernel)) || (fault = chosen->KernelComputeV2(kernel, NULL)))
     return fputs((char *)fault, stderr), 1;
-  printf("%zu", outputs->rank);
-  for (size_t axis = 0; axis < outputs->rank; axis++) printf(" %ld", outputs->shape[axis]);
+  const Value *result = outputs, *cache = outputs + 1;
+  if (!strcmp(wanted, "Chain")) /* its cache comes first, and its logits last */
+    for (cache = outputs; result[1].type;) result++;
+  printf("%zu", result->rank);
+  for (size_t axis = 0; axis < result->rank; axis++) printf(" %ld", result->shape[axis]);
   putchar('\n');
-  for (int i = 0; i < 2 && outputs[i].data; i++) fwrite(outputs[i].data, 1, outputs[i].bytes, stdout);
+  fwrite(result->data, 1, result->bytes, stdout);
+  if (cache->data) fwrite(cache->data, 1, cache->bytes, stdout);
 }

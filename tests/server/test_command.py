@@ -40,6 +40,13 @@ def test_an_idle_server_runs_no_steps(serve):
     api.call(COMPLETIONS, {"prompt": "a"})
     thread = api.service.worker._thread
     wait_until(lambda: sys._current_frames()[thread.ident].f_code.co_name == "wait")
+    loop, attempts = api.service.model.loop, []
+    loop.step = lambda step=loop.step: (attempts.append(1), step())[1]
+    for path in ["/health", "/ready", "/metrics", "/v1/models"] * 20:
+        assert api.call(path).status == 200
+    assert len(attempts) <= 1  # the last request's leaving may wake it once
+    api.call(COMPLETIONS, {"prompt": "a", "max_tokens": 3, "ignore_eos": True})
+    assert len(attempts) >= 3
 
 
 @pytest.mark.parametrize("key", ["", " padded", "clé"])
