@@ -1,4 +1,4 @@
-"""Gemma 3: a scaled embedding, a norm on each side of each branch, and windowed layers that rotate at their own rate."""
+"""Gemma 3: a scaled embedding, a norm on each side of each branch, and windowed layers with their own rotation."""
 
 import dataclasses
 

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 from stillshape.errors import StillshapeError
 from stillshape.graph_tools.source import ModelPath
 from stillshape.identity import folder_identity
-from stillshape.pipelines.drafts.opening import MAIN_SPIN_MICROSECONDS, check_draft, find_draft, open_proposer
 from stillshape.pipelines.engines import DEFAULT_ENGINE, open_engine
 from stillshape.pipelines.engines.protocol import Engine, EngineSettings
+from stillshape.pipelines.opening.draft import MAIN_SPIN_MICROSECONDS, check_draft, find_draft, open_proposer
 from stillshape.pipelines.opening.held_folder import HeldFolder
 from stillshape.pipelines.opening.loading import check_requests, choose_settings, find_folder
 from stillshape.pipelines.options import GenerationOptions
