@@ -15,13 +15,18 @@ KEPT = Path(__file__).parent / "data" / "fused-format-1"
 FOLDERS = sorted(path.parent.name for path in KEPT.glob("*/stillshape.json"))
 
 
+# Of a row's range. Instruction sets round a layer's inputs differently, and differ by up to two thirds of these.
+ROUNDING = {"calibrated": 0.042, "int8": 0.023, "sparse-int8": 0.011, "int4": 0.01, "sparse-int4": 0.006}
+
+
 def assert_unchanged(folder, name):
-    pipe, expected = TextGenerationPipeline(folder), np.load(KEPT / "expected.npz")
-    logits, is_float = pipe.logits("the old sea🦉")[-3:], name.startswith("float")
-    assert_logits_close(
-        logits, expected[f"{name} released"], 1e-5 if is_float else 0.02
-    )  # kernels round inputs differently
-    assert_logits_close(logits, expected[f"{name} transformers"], 2e-3 if is_float else 0.2)
+    pipe = TextGenerationPipeline(folder)
+    logits = pipe.logits("the old sea🦉 and the sand on its shore")
+    assert_logits_close(logits, np.load(KEPT / "released.npz")[name], ROUNDING.get(name, 2e-6))
+    if name.startswith("float"):
+        assert_logits_close(
+            pipe.logits("the old sea🦉")[-3:], np.load(KEPT / "expected.npz")[f"{name} transformers"], 2e-3
+        )
     assert pipe.chat([{"role": "user", "content": "Hi"}], max_new_tokens=2).sequences[0].startswith("[user] Hi")
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 
 import pytest
@@ -146,13 +147,34 @@ def test_what_cannot_run_is_named(copy, damage, message):
         TextGenerationPipeline(folder)
 
 
-@pytest.mark.parametrize("precision", ["float16", "int8", "int4"])
-@pytest.mark.parametrize("name", ["gpt2", "phi", "qwen3", "opt-350m"])
+def with_layers_rounded(name, levels):
+    """The model with its layers' matrices rounded plainly, to so many levels each side of zero in a block of 32."""
+    model = build_model(name)
+    with torch.no_grad():
+        for key, weight in model.named_parameters():
+            if weight.ndim == 2 and re.search(r"\.\d+\.", key):
+                for block in (weight.T if name == "gpt2" else weight).split(32, dim=1):
+                    step = block.abs().amax(1, keepdim=True) / levels
+                    block.copy_((block / step).round() * step)
+    return model
+
+
+@pytest.mark.parametrize("name", ["gpt2", "phi", "qwen3", "opt-350m", "gemma3_text"])
+def test_int4_loses_what_four_bits_lose_in_transformers(tiny, name):
+    (folder, model), ids = tiny(name), random_ids(300)
+    expected = reference_logits(model, ids)
+    ours = TextGenerationPipeline(folder, precision="int4").logits(ids) - expected
+    plain = reference_logits(with_layers_rounded(name, 7), ids) - expected
+    assert 0.75 < ours.std() / plain.std() < 1.1
+
+
+@pytest.mark.parametrize("precision", ["float16", "int8"])
+@pytest.mark.parametrize("name", ["gpt2", "phi", "qwen3", "opt-350m", "gemma3_text"])
 def test_each_precision_stays_close_in_each_kind_of_block(tiny, name, precision):
     folder, model = tiny(name)
     logits = TextGenerationPipeline(folder, precision=precision).logits(IDS)
     expected = reference_logits(model, IDS)
-    assert 0 < (logits - expected).std() / expected.std() < {"float16": 0.005, "int8": 0.08, "int4": 0.6}[precision]
+    assert 0 < (logits - expected).std() / expected.std() < {"float16": 0.005, "int8": 0.08}[precision]
 
 
 def test_float16_weights_never_mean_float16_activations(tmp_path):
