@@ -6,6 +6,7 @@ import functools
 import glob
 import json
 import re
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -26,6 +27,7 @@ _SMALL_FILES = (
     *("chat_template.jinja", "chat_template.json"),
     *(name for name in WEIGHT_FILES if name.endswith(".json")),
 )
+_SLOW_FAILURE_SECONDS, _QUIET_SECONDS = 5, 24 * 3600
 _GRAPHS = [Path(place, name).as_posix() for place in ONNX_FOLDERS for name in DECODER_FILES]
 
 
@@ -75,14 +77,15 @@ class HubSource:
         known = [commit for commit in (self._read_ref(), cache.recall(["commit", self.name, self._revision])) if commit]
         if known and self._was_downloaded(known[0]):
             return known[0]
+        usable = [each for each in known if self._was_downloaded(each) or self._has_weights(each)]
         try:
-            commit, files = self._ask_hub(self._revision)
+            commit, files = self._ask_hub(self._revision, can_do_without=bool(usable))
             if commit != self._read_ref():
                 with self._explained():  # asking by name moves the cache's view
                     small = [name for name in files if name == "config.json"]
                     huggingface_hub.snapshot_download(self.name, revision=self._revision, allow_patterns=small)
         except StillshapeError:
-            if usable := [each for each in known if self._was_downloaded(each) or self._has_weights(each)]:
+            if usable:
                 return usable[0]
             raise
         return commit
@@ -93,7 +96,7 @@ class HubSource:
         if noted := cache.recall(["files", self.name, self._commit]):
             return list(json.loads(noted))
         try:
-            return self._ask_hub(self._commit)[1]
+            return self._ask_hub(self._commit, can_do_without=self._has_weights(self._commit))[1]
         except StillshapeError:
             if self._has_weights(self._commit):
                 return None
@@ -112,9 +115,18 @@ class HubSource:
         weights = _weight_files(snapshot, list_files(snapshot), onnx=False)
         return bool(weights) and all((snapshot / name).exists() for name in weights)
 
-    def _ask_hub(self, revision: str) -> tuple[str, list[str]]:
-        with self._explained():
-            info = huggingface_hub.model_info(self.name, revision=revision, timeout=30)
+    def _ask_hub(self, revision: str, *, can_do_without: bool) -> tuple[str, list[str]]:
+        """Behind a firewall that drops packets, a model that is here already waits for the hub only once a day."""
+        began = time.time()
+        if can_do_without and began < float(cache.recall(["hub silent until", constants.ENDPOINT]) or 0):
+            raise StillshapeError("The Hugging Face hub did not answer when it was last asked.")
+        try:
+            with self._explained():
+                info = huggingface_hub.model_info(self.name, revision=revision, timeout=30)
+        except StillshapeError:
+            if time.time() - began > _SLOW_FAILURE_SECONDS:
+                cache.remember(["hub silent until", constants.ENDPOINT], str(began + _QUIET_SECONDS))
+            raise
         commit, files = str(info.sha), [sibling.rfilename for sibling in info.siblings or []]
         cache.remember(["files", self.name, commit], json.dumps(files))
         return commit, files

@@ -10,6 +10,7 @@ import threading
 
 import pytest
 
+import stillshape
 from tests.support.exports import edit_config, run_python, run_stillshape
 from tests.support.tiny import save_checkpoint
 
@@ -169,3 +170,22 @@ def test_what_the_config_rules_out_is_refused_before_its_weights_are_downloaded(
 def test_a_sentencepiece_file_alone_is_not_mistaken_for_no_tokenizer(hub, published):
     (published / "tokenizer.json").rename(published / "tokenizer.model")
     assert "only a SentencePiece tokenizer.model" in hub.inspect("org/tiny").stderr
+
+
+def test_a_silent_hub_is_not_waited_for_again_by_a_model_that_is_here(tiny, tmp_path, monkeypatch):
+    home, asked = tmp_path / "models--org--tiny", []
+    shutil.copytree(tiny("llama").folder, home / "snapshots" / COMMITS["main"])
+    (home / "refs").mkdir()
+    (home / "refs" / "main").write_text(COMMITS["main"])
+
+    def time_out(*arguments, **options):
+        asked.append(arguments)
+        raise TimeoutError
+
+    monkeypatch.setenv("STILLSHAPE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.model_info", time_out)
+    monkeypatch.setattr("stillshape.graph_tools.hub._SLOW_FAILURE_SECONDS", -1)
+    assert [stillshape.inspect("org/tiny")["architecture"] for _ in range(2)] == ["llama"] * 2 and len(asked) == 1
+    with pytest.raises(stillshape.StillshapeError, match="could not be downloaded"):
+        stillshape.inspect("org/other")
