@@ -117,9 +117,8 @@ class FusedEngine(Engine):
 
     def copy_prefix(self, source: int, target: int, length: int) -> None:
         whole_pages = -(-length // CACHE_PAGE) * CACHE_PAGE
-        for layer in self._buffers[
-            "cache"
-        ]:  # a layer at a time, numpy sees that the two do not overlap and needs no copy
+        # A layer at a time, numpy sees that the two do not overlap and needs no copy.
+        for layer in self._buffers["cache"]:
             layer[target, :, :whole_pages] = layer[source, :, :whole_pages]
 
     def close(self) -> None:
