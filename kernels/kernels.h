@@ -43,6 +43,14 @@ INLINE int code_bits(Encoding encoding) {
 INLINE size_t mask_bytes(int bits) { return PANEL * BLOCK / 64 * (size_t)bits; }
 INLINE uint8_t zero_byte(int bits) { return bits == 4 ? 0x88 : 0x80; }
 
+/* The layout of an encoding's lines once they are spread. */
+INLINE Encoding dense_layout(Encoding encoding) {
+  return encoding == SPARSE_INT8 ? INT8 : encoding == SPARSE_INT4 ? INT4 : encoding;
+}
+
+/* Its offsets and its slack. The kernels check the rest as they read. */
+INLINE size_t least_sparse_bytes(size_t outputs) { return (divide_up(outputs, PANEL) + 1) * sizeof(uint64_t) + SPARSE_SLACK; }
+
 /* These two are the sizes when dense. */
 INLINE size_t block_bytes(Encoding encoding) { return SCALE_BYTES + PANEL * BLOCK * code_bits(encoding) / 8; }
 
@@ -54,7 +62,9 @@ INLINE size_t panel_bytes(Encoding encoding, size_t inputs) {
 /* ---- Norms and linear layers */
 
 typedef enum { NO_NORM, LAYER_NORM, RMS_NORM } NormKind;
-typedef enum { IDENTITY, GELU, GELU_TANH, QUICK_GELU, RELU, RELU2, SILU } Activation;
+/* The last two have a limit. SOFT_CAP is limit * tanh(x / limit). CLAMPED_SWIGLU is for a gate g and its matrix's u:
+ * QUICK_GELU(min(g, limit)) * (1 + u clamped to the limit on both sides). */
+typedef enum { IDENTITY, GELU, GELU_TANH, QUICK_GELU, RELU, RELU2, SILU, SIGMOID, SOFT_CAP, CLAMPED_SWIGLU } Activation;
 
 typedef struct {
   NormKind kind;
@@ -75,20 +85,29 @@ typedef struct {
   size_t strips, strip_panels, bands, band_rows;
 } LinearSplit;
 
-/* y = activation(x' matrix) + residual, or activation(x' gate) * (x' matrix) + residual, where x' = norm(x).
+/* y = times * v + residual, where v is activation(x' matrix) or activation(x' gate) * (x' matrix), and x' = norm(x).
  * Weight [n, k] is its stored value * column_scale[k] + column_offset[k]. */
 typedef struct {
   size_t rows, inputs, outputs;
   const float *x, *residual, *column_scale, *column_offset;
+  const uint32_t *picked; /* [rows]: which rows of x, or NULL for the first ones */
+  const float *times;     /* [rows, times_width], or NULL */
+  size_t times_width;     /* 1 or `outputs` */
   Norm norm;
   Matrix matrix, gate; /* gate.data may be NULL; otherwise both have the same number of bits */
   Activation activation;
+  float limit;
   float *y;
   LinearSplit split;
   void *prepared; /* x': [bands, blocks, a band's rows] of InputBlock, or [rows, inputs] of float */
   float *shifts;  /* [rows]: norm(x) . column_offset */
   atomic_bool *damaged; /* set if a sparse matrix's offsets and masks disagree */
 } Linear;
+
+/* Of one row. */
+INLINE size_t prepared_bytes(const Linear *job) {
+  return is_quantized(job->matrix.encoding) ? divide_up(job->inputs, BLOCK) * sizeof(InputBlock) : job->inputs * sizeof(float);
+}
 
 typedef struct {
   size_t first, rows;
@@ -103,19 +122,27 @@ INLINE Band band_of(const Linear *job, size_t index) {
  *
  * One head of one slot's cache is a list of pages, each of 16 positions. A float page holds keys [padded head, 16], then
  * values [16, padded head]. An int16 page keeps together each two numbers whose products add up: keys [padded head / 2,
- * 16, 2], then values [8, padded head, 2], then 16 float scales for the keys and 16 for the values. */
+ * 16, 2], then values [8, padded head, 2], then 16 float scales for the keys and 16 for the values.
+ * With a window the list may be a ring, of whole spans. */
 
 enum { PAGE = 16, SPAN = 128, MAX_HEAD = 512, TILE_QUERIES = 24 };
 
 typedef struct {
   size_t rows, heads, kv_heads, head_size, window, pairs, capacity;
   float scale;
+  float growth; /* the scale is multiplied by 1 + growth * ln(1 + whole periods before the position) */
+  size_t growth_period;
+  float soft_cap; /* of the scores, or 0 */
   bool quantized_cache;
-  Norm q_norm, k_norm;
+  bool reads_only;        /* x has only queries: an earlier operator has stored the keys and values */
+  bool norms_all_heads;   /* q_norm spans all of a row's query heads, and k_norm all its key heads */
+  Norm q_norm, k_norm, v_norm;
+  const float *sinks;    /* [heads], or NULL: one more score, whose value is zero */
   const float *qkv;      /* [rows, (heads + 2 kv_heads) head_size] */
   const float *rotation; /* [rows, 2 pairs]: cosines, then sines */
   const int32_t *positions, *slots;
-  uint8_t *cache;
+  uint8_t *cache; /* [slots, kv_heads, capacity positions] */
+  size_t slot_bytes;
   float *y; /* [rows, heads head_size] */
 } Attention;
 
@@ -125,6 +152,7 @@ INLINE size_t position_bytes(size_t head_size, bool quantized) {
   return quantized ? 2 * (padded_head(head_size) * 2 + 4) : 2 * padded_head(head_size) * 4;
 }
 
+INLINE size_t projected_heads(const Attention *job) { return job->heads + (job->reads_only ? 0 : 2 * job->kv_heads); }
 INLINE size_t group_size(const Attention *job) { return job->heads / job->kv_heads; }
 
 INLINE size_t first_visible(const Attention *job, size_t position) {
@@ -150,6 +178,44 @@ INLINE Spans spans_of(const Attention *job, QueryTile tile) {
 enum { PARTIAL_TOP, PARTIAL_TOTAL, PARTIAL_SUMS = 16 };
 INLINE size_t partial_floats(size_t head_size) { return PARTIAL_SUMS + padded_head(head_size); }
 
+/* ---- Short convolutions and scans */
+
+enum { MOST_TAPS = 16 };
+
+/* y = activation(bias + the sum over ages of weight[age] * the input so many positions back) */
+typedef struct {
+  size_t taps;
+  const float *weight, *bias; /* [taps, width]; bias may be NULL */
+  Activation activation;
+} Convolution;
+
+/* Each head has a state S [key_size, value_size], which a token's query q, key k and value v move on:
+ *
+ *   step = softplus(rate + step_bias)    decay = e^(-step * e^log_rate)    S = decay * S + k u^T    result = S^T q + skip * v
+ *
+ * Mamba-2 has u = step * v, and norms its result after the gate. The delta rule has keys and queries of length 1 and
+ * key_size^-0.5, u = sigmoid(its second rate) * (v - decay * S^T k), and norms its result before the gate.
+ * The columns of S do not depend on one another, so it is kept and run in blocks of [key_size, STATE_COLUMNS]. */
+typedef enum { DELTA_RULE, MAMBA_2 } ScanRule;
+enum { STATE_COLUMNS = 32 };
+
+typedef struct {
+  ScanRule rule;
+  size_t heads, key_heads, key_size, value_size, norm_width;
+  float epsilon;
+  const float *x;                          /* [rows, scan_input_width]: queries, keys, values */
+  const float *gate, *rates;               /* [rows, values_width], [rows, rates_width] */
+  const float *step_bias, *log_rate, *skip; /* [heads]; skip may be NULL */
+  const float *norm_weight;                /* [values_width] */
+  float *y;                                /* [rows, values_width] */
+} Scan;
+
+INLINE size_t values_width(const Scan *job) { return job->heads * job->value_size; }
+INLINE size_t rates_width(const Scan *job) { return job->rule == DELTA_RULE ? 2 * job->heads : job->heads; }
+INLINE size_t scan_input_width(const Scan *job) { return 2 * job->key_heads * job->key_size + values_width(job); }
+/* A prepared row is all that the state needs of a token: q, k and v, each head's decay, and what multiplies each u. */
+INLINE size_t prepared_width(const Scan *job) { return scan_input_width(job) + 2 * job->heads; }
+
 /* ---- One instruction set */
 
 typedef struct {
@@ -166,6 +232,13 @@ typedef struct {
   /* These prefetch one piece, of a few kilobytes, of what `multiply` reads from a task on, and of a head from a span on. */
   void (*warm_weights)(const Linear *, size_t task, size_t piece);
   void (*warm_cache)(const Attention *, QueryTile, size_t span, size_t piece);
+  void (*add_scaled)(float *y, const float *x, float scale, size_t width);
+  /* `count` channels of one row, from `first` on. seen[age] is a whole row of input, or NULL before the sequence's start. */
+  void (*convolve)(const Convolution *, const float *const seen[], size_t width, size_t first, size_t count, float *y);
+  void (*prepare_scan)(const Scan *, size_t row, float *prepared);
+  /* One block of the state takes one token. Its results go into the row y, unless that is NULL. */
+  void (*advance_scan)(const Scan *, size_t head, size_t column, const float *prepared, float *state, float *y);
+  void (*finish_scan)(const Scan *, size_t row);
   uint32_t (*read_memory)(const uint8_t *data, size_t bytes, size_t streams, bool prefetching);
 } Kernels;
 

@@ -7,26 +7,20 @@ from typing import Any
 from stillshape.errors import StillshapeError
 from stillshape.patches.config import Config
 from stillshape.patches.description import Description
+from stillshape.patches.wrappers import WRAPPERS, text_config
 
-MODEL_TYPES = (
-    "codegen",
-    "gemma3_text",
-    "gpt2",
-    "gpt_neox",
-    "gptj",
-    "llama",
-    "mistral",
-    "opt",
-    "phi",
-    "phi3",
-    "qwen2",
-    "qwen3",
+_DENSE = (
+    *("codegen", "gemma2", "gemma3_text", "gemma4_text", "gpt2", "gpt_neox", "gptj", "granite", "llama", "ministral3"),
+    *("mistral", "olmo2", "olmo3", "opt", "phi", "phi3", "qwen2", "qwen3", "smollm3"),
 )
+_MIXTURES = ("gpt_oss", "granitemoe", "mixtral", "qwen2_moe", "qwen3_moe")
+_RECURRENT = ("granitemoehybrid", "lfm2", "lfm2_moe", "qwen3_5_moe_text", "qwen3_5_text")
+MODEL_TYPES = tuple(sorted(_DENSE + _MIXTURES + _RECURRENT))
 _SPARSE_LAYOUTS = ("dense", "sparse-bitmask", "sparse-24-bitmask")
 
 
 def has_patch(values: Mapping[str, Any]) -> bool:
-    return values.get("model_type") in MODEL_TYPES
+    return values.get("model_type") in (*MODEL_TYPES, *WRAPPERS)
 
 
 def describe(values: Mapping[str, Any]) -> Description:
@@ -37,11 +31,13 @@ def describe(values: Mapping[str, Any]) -> Description:
             f"The architecture {config.get('model_type')!r} is not supported{_kind_of_model(config)}. "
             f"Supported: {', '.join(MODEL_TYPES)}."
         )
-    if any("For" in name and not name.endswith("ForCausalLM") for name in _class_names(config)):
+    generators = ("ForCausalLM", *(["ForConditionalGeneration"] if config.get("model_type") in WRAPPERS else []))
+    if any("For" in name and not name.endswith(generators) for name in _class_names(config)):
         config.refuse("architectures", "this checkpoint was not trained to generate text")
+    outer, config = config, text_config(values)
     for field in "quantization_config", "compression_config":
-        _check_compression(field, config.get(field) or {})
-    if config.get("per_layer_config"):
+        _check_compression(field, outer.get(field) or config.get(field) or {})
+    if config.get("per_layer_config") and config.get("model_type") != "gemma4_text":
         config.refuse("per_layer_config", "all layers must be alike")
     if config.get("is_causal") is False:
         config.refuse("is_causal", "attention must be causal to generate text")

@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from stillshape.errors import StillshapeError
-from stillshape.patches.description import Activation
+from stillshape.patches.layers import Activation
 
+_MOST_TAPS = 16  # as in kernels/kernels.h
 _ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu",
     "gelu_python": "gelu",
@@ -37,6 +38,9 @@ class Config:
         """Fill in absent fields. An explicit null stays, as it does in transformers."""
         return Config({**defaults, **self.values})
 
+    def replace(self, **changes: Any) -> "Config":
+        return Config({**self.values, **changes})
+
     def with_aliases(self, **aliases: str) -> "Config":
         """`n_embd="hidden_size"`: hidden_size, where given, overrides n_embd."""
         found = {name: self.values[alias] for name, alias in aliases.items() if alias in self.values}
@@ -57,6 +61,20 @@ class Config:
         if type(value) not in (int, float) or not 0 <= value < math.inf:
             self.refuse(name, "it must be a number, not negative")
         return float(value)
+
+    def positive(self, name: str, default: float | None = None) -> float:
+        if not 1e-9 < (value := self.number(name, default)) < 1e9:
+            self.refuse(name, "it must be between 1e-9 and 1e9")
+        return value
+
+    def soft_cap(self, name: str) -> float:
+        """0 where there is none."""
+        return 0.0 if self.get(name) is None else self.positive(name)
+
+    def taps(self, name: str) -> int:
+        if (taps := self.count(name)) > _MOST_TAPS:
+            self.refuse(name, f"a convolution may span up to {_MOST_TAPS} positions")
+        return taps
 
     def flag(self, name: str, default: bool) -> bool:
         value = self.values.get(name, default)

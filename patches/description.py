@@ -1,6 +1,4 @@
-"""What a patch says about a model, in terms that every graph writer shares.
-
-`Architecture` lists its departures from a plain decoder, and steps.py turns that into steps.
+"""What a patch says about a checkpoint: its architecture, and where each of that one's tensors is stored.
 
 Tensors are named `MODULE.weight` and `MODULE.bias`, with `layers.N.` before a layer's modules. Any bias may be absent.
 Matrices are [outputs, inputs].
@@ -10,69 +8,10 @@ With `tied_head` there is no `head.weight`: the head multiplies by `embedding.we
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
-Activation = Literal["gelu", "gelu_tanh", "quick_gelu", "relu", "relu2", "silu"]
-Block = Literal["sequential", "parallel", "shared_norm", "post_norm", "sandwich"]
-
-_SINCE_VERSION_2 = ("window_rotary", "embedding_scale")
-
-
-@dataclass(frozen=True)
-class Rotary:
-    """With n frequencies, feature i of a head turns with feature i + n. Features from 2n on stay as they are."""
-
-    frequencies: tuple[float, ...]  # radians a position, exact in float32
-    scale: float = 1.0  # multiplies cosine and sine
-
-
-@dataclass(frozen=True, kw_only=True)
-class Architecture:
-    name: str
-    vocabulary: int
-    max_positions: int
-    layers: int
-    hidden: int
-    intermediate: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    activation: Activation
-    norm: Literal["layer", "rms"]
-    norm_epsilon: float
-    tied_head: bool
-    block: Block = "sequential"
-    gated: bool = False
-    final_norm: bool = True
-    qk_norm: bool = False  # a norm over each query and key head
-    rotary: Rotary | None = None
-    learned_positions: bool = False
-    projected_embedding: int | None = None  # the embedding's width, where project_in and project_out exist
-    attention_scales: tuple[float, ...] = ()  # one a layer; none means 1 / sqrt(head_size)
-    windows: tuple[int, ...] = ()  # one a layer: positions that a token sees, its own included; 0 means all
-    window_rotary: Rotary | None = None  # in place of `rotary`, in the layers that have a window
-    embedding_scale: float = 1.0
-
-    @property
-    def format_version(self) -> int:
-        """The lowest that can hold it, so that older releases open whatever they can run."""
-        return 2 if self.block == "sandwich" or self.to_json().keys() & _SINCE_VERSION_2 else 1
-
-    @property
-    def qkv_widths(self) -> tuple[int, int, int]:
-        return self.heads * self.head_size, self.kv_heads * self.head_size, self.kv_heads * self.head_size
-
-    def to_json(self) -> dict[str, Any]:
-        unused = [name for name in _SINCE_VERSION_2 if getattr(self, name) == getattr(Architecture, name)]
-        return {name: value for name, value in dataclasses.asdict(self).items() if name not in unused}
-
-    @classmethod
-    def from_json(cls, content: dict[str, Any]) -> "Architecture":
-        fields = {name: tuple(value) if isinstance(value, list) else value for name, value in content.items()}
-        for name in "rotary", "window_rotary":
-            if rotary := content.get(name):
-                fields[name] = Rotary(tuple(rotary["frequencies"]), rotary["scale"])
-        return cls(**fields)  # type: ignore[arg-type]
+from stillshape.patches.architecture import Architecture
+from stillshape.patches.layers import Attention, Mlp
 
 
 @dataclass(frozen=True)
@@ -80,11 +19,15 @@ class Part:
     """Rows taken from one checkpoint tensor."""
 
     name: str
-    shape: tuple[int, ...]  # expected, after any transposition
+    shape: tuple[int, ...]  # expected, after `key` and any transposition
     transposed: bool = False
     rows: Sequence[int] | None = None  # which rows, in which order; None means all
     fill: float | None = None  # set where the model has no such parameter: every value is this constant
     added: float = 0.0  # to every stored value
+    times: float = 1.0  # and then this multiplies it
+    whole_shape: tuple[int, ...] | None = None  # set where only tensor[key] is meant, as of a stack of experts
+    key: tuple[int | slice, ...] = ()
+    otherwise: "Part | None" = None  # where other versions of transformers keep it
 
 
 @dataclass
@@ -105,6 +48,19 @@ class Description:
         if learned and self.architecture.norm == "layer":
             self.tensors[f"{module}.bias"] = [Part(f"{source}.bias", shape)]
 
+    def vector(self, name: str, source: str, length: int) -> None:
+        self.tensors[name] = [Part(source, (length,))]
+
+    def alter(self, name: str, **changes: Any) -> None:
+        """Change fields of all a tensor's parts."""
+        self.tensors[name] = [dataclasses.replace(part, **changes) for part in self.tensors[name]]
+
+    def add_one_to_norms(self) -> None:
+        """For checkpoints that store each norm's weight less 1."""
+        for name in self.tensors:
+            if name.endswith("norm.weight"):
+                self.alter(name, added=1.0)
+
     def linear(
         self, module: str, source: str, *, bias: bool, transposed: bool = False, rows: Sequence[int] | None = None
     ) -> None:
@@ -117,7 +73,7 @@ class Description:
         source: str,
         shape: tuple[int, int],
         *,
-        bias: bool,
+        bias: bool = False,
         transposed: bool = False,
         rows: Sequence[int] | None = None,
     ) -> None:
@@ -128,24 +84,43 @@ class Description:
 
     def separate_qkv(self, layer: str, source: str, *, bias: bool) -> None:
         """Attention whose checkpoint has q_proj, k_proj and v_proj."""
-        for letter, width in zip("qkv", self.architecture.qkv_widths, strict=True):
+        for letter, width in zip("qkv", self.attention_of(layer).widths, strict=False):
             self.stack(f"{layer}.qkv", f"{source}.{letter}_proj", (width, self.architecture.hidden), bias=bias)
+
+    def convolution(
+        self, module: str, source: str, channels: int, taps: int, order: Sequence[int] | None = None
+    ) -> None:
+        """A Conv1d of [channels, 1, taps] as a vector of [age, channel], with the channels in this order."""
+        self.tensors[f"{module}.weight"] = [
+            Part(
+                f"{source}.weight", (channels,), rows=order, whole_shape=(channels, 1, taps), key=(slice(None), 0, tap)
+            )
+            for tap in reversed(range(taps))
+        ]
 
     def embedding_and_head(self, embedding: str, head: str, *, head_bias: bool = False) -> None:
         """The head is listed even when tied: whether it really is depends on the checkpoint."""
         self.table("embedding", embedding, *self.matrix_shape("head"))
         self.linear("head", head, bias=head_bias)
 
+    def attention_of(self, layer: str) -> Attention:
+        mixer = self.architecture.layer(int(layer.split(".")[1])).mixer
+        assert isinstance(mixer, Attention)
+        return mixer
+
     def matrix_shape(self, module: str) -> tuple[int, int]:
-        model = self.architecture
-        embedding = model.projected_embedding or model.hidden
+        """Of the head, or of a matrix of attention or of an MLP."""
+        model, role = self.architecture, module.rpartition(".")[2]
+        hidden, embedding = model.hidden, model.projected_embedding or model.hidden
+        if role in ("qkv", "out"):
+            widths = self.attention_of(module).widths
+            return (sum(widths), hidden) if role == "qkv" else (hidden, widths[0])
+        if role in ("gate", "up", "down"):
+            feed = model.layer(int(module.split(".")[1])).feed
+            width = feed.width if isinstance(feed, Mlp) else feed.shared_width
+            return (hidden, width) if role == "down" else (width, hidden)
         return {
-            "qkv": (sum(model.qkv_widths), model.hidden),
-            "out": (model.hidden, model.qkv_widths[0]),
-            "gate": (model.intermediate, model.hidden),
-            "up": (model.intermediate, model.hidden),
-            "down": (model.hidden, model.intermediate),
-            "project_in": (model.hidden, embedding),
-            "project_out": (embedding, model.hidden),
+            "project_in": (hidden, embedding),
+            "project_out": (embedding, hidden),
             "head": (model.vocabulary, embedding),
-        }[module.rpartition(".")[2]]
+        }[role]

@@ -2,8 +2,9 @@
 
 import dataclasses
 
+from stillshape.patches.architecture import Architecture
 from stillshape.patches.config import Config
-from stillshape.patches.description import Architecture, Description
+from stillshape.patches.description import Description
 
 
 def describe(config: Config) -> Description:

@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from stillshape.patches.architecture import Architecture
 from stillshape.patches.config import Config
-from stillshape.patches.description import Architecture, Description
+from stillshape.patches.description import Description
 from stillshape.patches.rotary import read_rotary
 
 

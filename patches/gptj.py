@@ -4,7 +4,8 @@ import dataclasses
 
 from stillshape.patches import gpt2
 from stillshape.patches.config import Config
-from stillshape.patches.description import Description, Rotary
+from stillshape.patches.description import Description
+from stillshape.patches.layers import Rotary
 from stillshape.patches.rotary import base_frequencies, half_split_rows
 
 

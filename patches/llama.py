@@ -1,10 +1,15 @@
 """Llama and SmolLM2: RMS norms, rotary positions, grouped heads and a gated MLP. Other patches build on it."""
 
 import dataclasses
+from collections.abc import Mapping
 
+from stillshape.patches.architecture import Architecture
 from stillshape.patches.config import Config
-from stillshape.patches.description import Architecture, Description
+from stillshape.patches.description import Description
 from stillshape.patches.rotary import read_rotary
+
+MLP_NAMES = "gate_proj", "up_proj", "down_proj"
+_NORMS = {"attention_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"}
 
 
 def describe(config: Config) -> Description:
@@ -44,24 +49,49 @@ def read_architecture(
     )
 
 
-def name_norms_and_head(architecture: Architecture) -> Description:
+def layer_names(model: Description) -> list[tuple[str, str]]:
+    """Each layer's name here, and in the checkpoint."""
+    return [(f"layers.{index}", f"model.layers.{index}") for index in range(model.architecture.layers)]
+
+
+def name_norms_and_head(architecture: Architecture, norms: Mapping[str, str] = _NORMS) -> Description:
     model = Description(architecture)
     model.embedding_and_head("model.embed_tokens", "lm_head")
     model.norm("final_norm", "model.norm")
-    for index in range(architecture.layers):
-        model.norm(f"layers.{index}.attention_norm", f"model.layers.{index}.input_layernorm")
-        model.norm(f"layers.{index}.mlp_norm", f"model.layers.{index}.post_attention_layernorm")
+    for layer, source in layer_names(model):
+        for name, stored in norms.items():
+            model.norm(f"{layer}.{name}", f"{source}.{stored}")
     return model
 
 
+def name_attention(
+    model: Description, layer: str, source: str, *, qkv_bias: bool = False, out_bias: bool = False
+) -> None:
+    attention = model.attention_of(layer)
+    model.separate_qkv(layer, f"{source}.self_attn", bias=qkv_bias)
+    model.linear(f"{layer}.out", f"{source}.self_attn.o_proj", bias=out_bias)
+    for letter, all_heads in zip("qk" if attention.qk_norm else "", attention.widths, strict=False):
+        width = all_heads if attention.qk_norm == "all_heads" else attention.head_size
+        model.norm(f"{layer}.{letter}_norm", f"{source}.self_attn.{letter}_norm", width=width)
+
+
+def name_mlp(
+    model: Description, layer: str, source: str, *, bias: bool = False, names: tuple[str, ...] = MLP_NAMES
+) -> None:
+    for role, stored in zip(("gate", "up", "down"), names, strict=True):
+        model.linear(f"{layer}.{role}", f"{source}.{stored}", bias=bias)
+
+
 def name_weights(
-    architecture: Architecture, *, qkv_bias: bool = False, out_bias: bool = False, mlp_bias: bool = False
+    architecture: Architecture,
+    *,
+    qkv_bias: bool = False,
+    out_bias: bool = False,
+    mlp_bias: bool = False,
+    norms: Mapping[str, str] = _NORMS,
 ) -> Description:
-    model = name_norms_and_head(architecture)
-    for index in range(architecture.layers):
-        layer, source = f"layers.{index}", f"model.layers.{index}"
-        model.separate_qkv(layer, f"{source}.self_attn", bias=qkv_bias)
-        model.linear(f"{layer}.out", f"{source}.self_attn.o_proj", bias=out_bias)
-        for name in "gate", "up", "down":
-            model.linear(f"{layer}.{name}", f"{source}.mlp.{name}_proj", bias=mlp_bias)
+    model = name_norms_and_head(architecture, norms)
+    for layer, source in layer_names(model):
+        name_attention(model, layer, source, qkv_bias=qkv_bias, out_bias=out_bias)
+        name_mlp(model, layer, f"{source}.mlp", bias=mlp_bias)
     return model

@@ -1,7 +1,8 @@
 """OPT: learned positions that start at row 2. OPT-350m also has a narrow embedding and its norms after the sums."""
 
+from stillshape.patches.architecture import Architecture
 from stillshape.patches.config import Config
-from stillshape.patches.description import Architecture, Description
+from stillshape.patches.description import Description
 
 
 def describe(config: Config) -> Description:

@@ -3,8 +3,9 @@
 import dataclasses
 
 from stillshape.patches import llama
+from stillshape.patches.architecture import Architecture
 from stillshape.patches.config import Config
-from stillshape.patches.description import Architecture, Description
+from stillshape.patches.description import Description
 from stillshape.patches.windows import read_windows
 
 

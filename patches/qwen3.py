@@ -10,8 +10,4 @@ from stillshape.patches.description import Description
 def describe(config: Config) -> Description:
     architecture = dataclasses.replace(qwen2.read_architecture(config.with_defaults(head_dim=128)), qk_norm=True)
     bias = config.flag("attention_bias", False)
-    model = llama.name_weights(architecture, qkv_bias=bias, out_bias=bias)
-    for index in range(architecture.layers):
-        for name in "q_norm", "k_norm":
-            model.norm(f"layers.{index}.{name}", f"model.layers.{index}.self_attn.{name}", width=architecture.head_size)
-    return model
+    return llama.name_weights(architecture, qkv_bias=bias, out_bias=bias)

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from stillshape.arrays import Array
 from stillshape.patches.config import Config
-from stillshape.patches.description import Rotary
+from stillshape.patches.layers import Rotary
 
 # (parameters, unscaled frequencies, max positions) -> (frequencies, scale of cos and sin, positions that are valid)
 Scaling = Callable[[Config, Array, int], tuple[Array, float, int]]
@@ -24,14 +25,36 @@ def half_split_rows(heads: int, head_size: int, features: int) -> list[int]:
     return [head * head_size + row for head in range(heads) for row in order]
 
 
-def read_rotary(
-    config: Config, head_size: int, max_positions: int, *, partial: bool, synonyms: dict[str, str] | None = None
-) -> tuple[Rotary | None, int]:
-    """The rotation, and how many positions it is right for. `partial`: the model may rotate part of a head."""
+def rope_of_kind(config: Config, kind: str, theta: object) -> Config:
+    """The config as one kind of layer sees it. transformers 4 has a field for each base, and scales the full layers."""
+    by_kind, scaling = config.get("rope_parameters", {}), config.get("rope_scaling", {})
+    if not (isinstance(by_kind, dict) and all(isinstance(each, dict | None) for each in by_kind.values())):
+        config.refuse("rope_parameters", "it must have a set of parameters for each kind of layer")
+    if not isinstance(scaling, dict):
+        config.refuse("rope_scaling", "it must be a set of parameters")
+    own = {**(by_kind.get(kind) or {}), **(scaling if kind == "full_attention" else {})}
+    return config.replace(rope_parameters=own, rope_scaling=None, rope_theta=theta)
+
+
+def take_rope_fields(config: Config, *names: str) -> tuple[Config, Config]:
+    """The config without these rope parameters, which its patch sees to, and the rope parameters as they were."""
+    field, given = _given_parameters(config)
+    return config.replace(**{field: {name: given[name] for name in given.keys() - names}}), Config(given)
+
+
+def _given_parameters(config: Config) -> tuple[str, dict[str, Any]]:
     field = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
     given = config.get(field, {})
     if not isinstance(given, dict) or any(isinstance(value, dict) for value in given.values()):
         config.refuse(field, "it must be one set of parameters for all layers")
+    return field, given
+
+
+def read_rotary(
+    config: Config, head_size: int, max_positions: int, *, partial: bool, synonyms: dict[str, str] | None = None
+) -> tuple[Rotary | None, int]:
+    """The rotation, and how many positions it is right for. `partial`: the model may rotate part of a head."""
+    field, given = _given_parameters(config)
     inherited = {name: config.get(name) for name in ("rope_theta", "partial_rotary_factor")}
     original = config.get("original_max_position_embeddings", given.get("original_max_position_embeddings"))
     parameters = Config({**inherited, **given, "original_max_position_embeddings": original or max_positions})
@@ -43,7 +66,7 @@ def read_rotary(
     for name in "mrope_section", "llama_4_scaling_beta":
         if parameters.get(name):
             parameters.refuse(name, "it belongs to another architecture")
-    features = int(head_size * parameters.number("partial_rotary_factor", 1.0))
+    features = head_size if kind == "proportional" else int(head_size * parameters.number("partial_rotary_factor", 1.0))
     if features > head_size or features % 2 or (features != head_size and not partial):
         parameters.refuse("partial_rotary_factor", f"this model cannot rotate {features} of {head_size} features")
     theta = parameters.number("rope_theta", 10000.0)
@@ -64,6 +87,11 @@ def _unscaled(parameters: Config, frequencies: Array, limit: int) -> tuple[Array
 
 def _linear(parameters: Config, frequencies: Array, limit: int) -> tuple[Array, float, int]:
     return frequencies / parameters.number("factor"), 1.0, limit
+
+
+def _proportional(parameters: Config, frequencies: Array, limit: int) -> tuple[Array, float, int]:
+    turning = int(parameters.number("partial_rotary_factor", 1.0) * len(frequencies))
+    return frequencies / parameters.number("factor", 1.0) * (np.arange(len(frequencies)) < turning), 1.0, limit
 
 
 def _slow_down(frequencies: Array, factor: float, share: Array) -> Array:
@@ -117,5 +145,6 @@ _SCALINGS: dict[str, Scaling] = {
     "linear": _linear,
     "llama3": _llama3,
     "longrope": _longrope,
+    "proportional": _proportional,
     "yarn": _yarn,
 }

@@ -1,16 +1,21 @@
-"""The decoder, written once: an architecture as a list of coarse steps, which every form runs or writes.
+"""The coarse steps that every form runs or writes. wiring.py makes them from an architecture.
 
-A step's name is that of its weights, and of its result. Its `x` and `residual` name earlier results of its stage.
+A step's name is that of its weights, and of its result. Its operands, such as `x` and `residual`, name earlier results
+of its stage. A step that keeps something between tokens does so in the cache, at the place of its own name.
 """
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from stillshape.errors import StillshapeError
-from stillshape.patches.description import Activation, Architecture, Rotary
+from stillshape.patches.layers import Activation, Attention, Mixture, Recurrence
 
 INPUT = "input"  # the result of the stage before
+EMBEDDED = "embedded"  # the result of the first stage
+EXPERT_ROLES = ("gate", "up", "down")
+_OPERANDS = ("x", "residual", "times", "scores", "gates", "rates")
 
 
 @dataclass(frozen=True)
@@ -25,16 +30,17 @@ class Lookup:
 
 @dataclass(frozen=True)
 class Norm:
-    """residual + norm(x), for a norm that is more than the start of a Linear step."""
+    """scale * (residual + norm(x)), for a norm that is more than the start of a Linear step."""
 
     name: str
     x: str
     residual: str | None = None
+    scale: str | None = None  # a module whose weight is one number
 
 
 @dataclass(frozen=True)
 class Linear:
-    """With n = norm(x): residual + activation(n W + bias), or residual + activation(gate(n)) * (n W + bias)."""
+    """residual + times * v, where v is activation(n W + bias) or activation(gate(n)) * (n W + bias), n = norm(x)."""
 
     name: str
     x: str
@@ -43,6 +49,9 @@ class Linear:
     activation: Activation | None = None
     residual: str | None = None
     tied_to: str | None = None
+    times: str | None = None  # as wide as the result, or one wide
+    limit: float = 0.0  # of the activations that have one: see kernels/kernels.h
+    exact: bool = False  # small and sensitive, as a router is, so it stays float32
 
     @property
     def matrix(self) -> str:
@@ -60,97 +69,96 @@ class Attend:
 
     name: str
     x: str
-    cache: int  # its own place for keys and values
-    scale: float
-    window: int  # positions that a token sees, its own included; 0 means all
-    rotary: Rotary | None
+    cache: int  # the layer whose keys and values it reads
+    attention: Attention
     q_norm: str | None
     k_norm: str | None
+    v_norm: str | None
 
 
-Step = Lookup | Norm | Linear | Attend
-Stage = list[Step]  # it takes one value, and gives its last step's
-Value = TypeVar("Value")
+@dataclass(frozen=True)
+class Experts:
+    """residual + the sum, over the experts that `scores` choose for a token, of share * expert(x)."""
+
+    name: str
+    x: str
+    scores: str
+    mixture: Mixture
+    norm: str | None
+    activation: Activation
+    residual: str | None
+
+    def expert(self, index: int) -> tuple[Linear, Linear]:
+        at, limit = f"{self.name}.{index}", self.mixture.swiglu_limit or 0.0
+        up = Linear(f"{at}.up", self.x, self.norm, f"{at}.gate", self.activation, limit=limit)
+        return up, Linear(f"{at}.down", up.name)
 
 
-def stages(model: Architecture) -> list[Stage]:
-    """The embedding, each layer, and the head."""
-    return [_embedding(model), *(_layer(model, index) for index in range(model.layers)), _head(model)]
+@dataclass(frozen=True)
+class ShortConv:
+    """activation(bias + the sum over ages of weight[age] * x so many positions back), for each channel alone."""
+
+    name: str
+    x: str
+    taps: int
+    width: int
+    activation: Activation | None = None
 
 
-def steps_of(model: Architecture, kind: type[Value]) -> Iterator[Value]:
-    return (step for stage in stages(model) for step in stage if isinstance(step, kind))
+@dataclass(frozen=True)
+class Scan:
+    """x holds all query heads, then keys, then values. `rates` say how fast each head forgets and learns."""
+
+    name: str
+    x: str
+    gates: str
+    rates: str
+    recurrence: Recurrence
 
 
-def head_of(model: Architecture) -> Linear:
-    *_, head = steps_of(model, Linear)
-    return head
+Step = Lookup | Norm | Linear | Attend | Experts | ShortConv | Scan
+Stage = list[Step]  # it gives its last step's result
+
+_METHODS = {
+    **{Lookup: "lookup", Norm: "norm", Linear: "linear", Attend: "attend"},
+    **{Experts: "experts", ShortConv: "short_conv", Scan: "scan"},
+}
 
 
-def run(stage: Stage, form: object, x: Any) -> Any:
+def require_methods(stages: Iterable[Stage], form: object, form_name: str) -> None:
+    for step in (step for stage in stages for step in stage):
+        if not hasattr(form, _METHODS[type(step)]):
+            raise StillshapeError(
+                f"The {form_name} form has no {type(step).__name__} step, which {step.name} needs. Use the fused form."
+            )
+
+
+def run(stage: Stage, form: object, x: Any, embedded: Any = None) -> Any:
     """A form has a method for each kind of step, named after it: `linear(step, x, residual)` and so on."""
-    values = {INPUT: x}
+    values = {INPUT: x, EMBEDDED: embedded}
     for index, step in enumerate(stage):
-        kind = type(step).__name__
-        if (method := getattr(form, kind.lower(), None)) is None:
-            raise StillshapeError(f"This form has no {kind} step, which {step.name} needs. Use the fused form.")
-        x = values[step.name] = method(step, **{role: values[name] for role, name in _operands(step).items()})
-        needed = {name for later in stage[index + 1 :] for name in _operands(later).values()}
+        method = getattr(form, _METHODS[type(step)])
+        x = values[step.name] = method(step, **{role: values[name] for role, name in operands(step).items()})
+        needed = {name for later in stage[index + 1 :] for name in operands(later).values()}
         values = {name: value for name, value in values.items() if name in needed}
     return x
 
 
-def _operands(step: Step) -> dict[str, str]:
-    return {role: name for role in ("x", "residual") if (name := getattr(step, role, None))}
+def operands(step: Step) -> dict[str, str]:
+    return {role: name for role in _OPERANDS if (name := getattr(step, role, None))}
 
 
-def _embedding(model: Architecture) -> Stage:
-    stage: Stage = [Lookup("embedding", "token", scale=model.embedding_scale)]
-    if model.projected_embedding:
-        stage.append(Linear("project_in", "embedding"))
-    if model.learned_positions:
-        stage.append(Lookup("positions", "position", residual=stage[-1].name))
-    return stage
+def products(stage: Stage) -> list[Linear]:
+    """Its Linear steps and its experts', in order of use."""
+    found: list[Linear] = []
+    for step in stage:
+        if isinstance(step, Linear):
+            found.append(step)
+        elif isinstance(step, Experts):
+            found += [product for index in range(step.mixture.experts) for product in step.expert(index)]
+    return found
 
 
-def _head(model: Architecture) -> Stage:
-    norm, tied_to = "final_norm" if model.final_norm else None, "embedding" if model.tied_head else None
-    if model.projected_embedding:
-        return [Linear("project_out", INPUT, norm), Linear("head", "project_out", tied_to=tied_to)]
-    return [Linear("head", INPUT, norm, tied_to=tied_to)]
-
-
-def _layer(model: Architecture, index: int) -> Stage:
-    at = f"layers.{index}"
-    out, down, attention_norm, mlp_norm = f"{at}.out", f"{at}.down", f"{at}.attention_norm", f"{at}.mlp_norm"
-
-    def attention(norm: str | None, residual: str | None) -> Stage:
-        scale = model.attention_scales[index] if model.attention_scales else model.head_size**-0.5
-        window = model.windows[index] if model.windows else 0
-        rotary = model.window_rotary if window and model.window_rotary else model.rotary
-        q_norm, k_norm = (f"{at}.{letter}_norm" if model.qk_norm else None for letter in "qk")
-        return [
-            Linear(f"{at}.qkv", INPUT, norm),
-            Attend(f"{at}.attention", f"{at}.qkv", index, float(scale), window, rotary, q_norm, k_norm),
-            Linear(out, f"{at}.attention", residual=residual),
-        ]
-
-    def mlp(x: str, norm: str | None, residual: str | None) -> Stage:
-        gate = f"{at}.gate" if model.gated else None
-        return [Linear(f"{at}.up", x, norm, gate, model.activation), Linear(down, f"{at}.up", residual=residual)]
-
-    match model.block:
-        case "sequential":
-            return [*attention(attention_norm, INPUT), *mlp(out, mlp_norm, out)]
-        case "parallel":
-            return [*attention(attention_norm, INPUT), *mlp(INPUT, mlp_norm, out)]
-        case "shared_norm":
-            return [*attention(attention_norm, INPUT), *mlp(INPUT, attention_norm, out)]
-        case "post_norm":
-            attended = [*attention(None, INPUT), Norm(attention_norm, out)]
-            return [*attended, *mlp(attention_norm, None, attention_norm), Norm(mlp_norm, down)]
-        case "sandwich":
-            summed = f"{at}.attention_output_norm"
-            attended = [*attention(attention_norm, None), Norm(summed, out, INPUT)]
-            return [*attended, *mlp(summed, mlp_norm, None), Norm(f"{at}.mlp_output_norm", down, summed)]
-    raise ValueError(f"there is no block {model.block!r}")
+def stack_name(name: str) -> str:
+    """An expert's module or tensor without the expert's number. Any other name stays as it is."""
+    return re.sub(r"\.experts\.\d+\.", ".experts.", name)

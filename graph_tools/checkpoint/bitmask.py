@@ -7,6 +7,7 @@ and each row starting a new byte; and `NAME.shape`. NAME is the module, or in ea
 import functools
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NoReturn
 
 import numpy as np
 
@@ -35,6 +36,12 @@ class BitmaskTensor:
     @property
     def is_float(self) -> bool:
         return self.values.is_float
+
+    def select(self, key: tuple[int | slice, ...]) -> NoReturn:
+        raise StillshapeError(
+            f"{self.name} in {self.path} holds several matrices under one bitmask, which is not supported. "
+            "Save the checkpoint with its sparse weights uncompressed."
+        )
 
     def read(self, rows: Array, *, transposed: bool = False) -> Floats:
         if transposed or len(self.shape) == 1:

@@ -20,6 +20,9 @@ class Tensor(Protocol):
     @property
     def is_float(self) -> bool: ...
 
+    def select(self, key: tuple[int | slice, ...]) -> "Tensor":
+        """tensor[key], with nothing read yet."""
+
     def read(self, rows: Array, *, transposed: bool = False) -> Floats: ...
 
 

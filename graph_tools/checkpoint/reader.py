@@ -12,6 +12,7 @@ from stillshape.errors import StillshapeError
 from stillshape.graph_tools.checkpoint.hugging_face import HuggingFaceReader
 from stillshape.graph_tools.checkpoint.protocol import Reader, Tensor
 from stillshape.patches.description import Part
+from stillshape.patches.wrappers import text_name
 
 _BAND_ELEMENTS = 1 << 19
 _BAND_ROW_MULTIPLE = 64
@@ -26,8 +27,8 @@ class Checkpoint:
         self.reader = open_reader(folder)
         description = patches.describe(self.reader.config())
         self.architecture = description.architecture
-        self._parts = description.tensors
-        self._stored = self.reader.tensors()
+        self._stored = {text_name(name): tensor for name, tensor in self.reader.tensors().items()}
+        self._parts = {name: [*map(self._as_stored, parts)] for name, parts in description.tensors.items()}
         if "lm_head.weight" in self._stored:  # transformers 5 may save any architecture's head under this name
             self._parts["head.weight"] = [dataclasses.replace(self._parts["head.weight"][0], name="lm_head.weight")]
         if self.architecture.tied_head:
@@ -77,7 +78,12 @@ class Checkpoint:
         values = stored.read(rows, transposed=part.transposed)
         if not np.isfinite(values).all():
             raise StillshapeError(f"{part.name} in {self.folder} holds NaN or infinity: the checkpoint is damaged.")
-        return values + np.float32(part.added) if part.added else values
+        values = values + np.float32(part.added) if part.added else values
+        return values if part.times == 1 else values * np.float32(part.times)
+
+    def _as_stored(self, part: Part) -> Part:
+        """The first of its layouts that the checkpoint has, or else the last."""
+        return part if part.otherwise is None or self._find(part.name) else self._as_stored(part.otherwise)
 
     def _find(self, name: str) -> Tensor | None:
         # A checkpoint of the bare model lacks the first component, such as "transformer."
@@ -89,7 +95,7 @@ class Checkpoint:
         stored = self._find(part.name)
         if stored is None:
             raise StillshapeError(f"{self.folder} has no tensor {part.name}, which its config.json calls for.")
-        expected = part.shape[::-1] if part.transposed else part.shape
+        expected = part.whole_shape or (part.shape[::-1] if part.transposed else part.shape)
         if stored.shape != expected:
             raise StillshapeError(
                 f"{part.name} in {stored.path} has shape {list(stored.shape)}, "
@@ -97,7 +103,7 @@ class Checkpoint:
             )
         if not stored.is_float:
             raise StillshapeError(f"{part.name} in {stored.path} is {stored.dtype}. Give a float checkpoint.")
-        return stored
+        return stored.select(part.key) if part.key else stored
 
     def _settle_tied_head(self) -> None:
         """As in transformers: either copy may be the stored one, and two copies that differ are not tied."""

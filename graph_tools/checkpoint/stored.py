@@ -38,6 +38,19 @@ class StoredTensor:
         """Of a contiguous tensor."""
         return StoredTensor(self.path, self.dtype, self.offset, (math.prod(self.shape),), (1,))
 
+    def select(self, key: tuple[int | slice, ...]) -> "StoredTensor":
+        """Of floats."""
+        offset, item_bytes = self.offset, np.dtype(_STORAGE_TYPES[self.dtype]).itemsize
+        shape, strides = [], []
+        for axis, (size, stride) in enumerate(zip(self.shape, self.strides, strict=True)):
+            index = key[axis] if axis < len(key) else slice(None)
+            kept = range(size)[index]
+            offset += (kept if isinstance(kept, int) else kept.start) * stride * item_bytes
+            if isinstance(kept, range):
+                shape.append(len(kept))
+                strides.append(kept.step * stride)
+        return StoredTensor(self.path, self.dtype, offset, tuple(shape), tuple(strides))
+
     def view(self) -> Array:
         try:
             flat = np.memmap(self.path, (_STORAGE_TYPES | _INTEGER_TYPES)[self.dtype], "r", self.offset, (self.extent,))

@@ -24,13 +24,15 @@ _CLASS_TOKENS = {
 }
 _USUAL_CLASSES = {  # by model type, for files that name none
     **dict.fromkeys(("codegen", "gpt2", "gptj", "opt", "phi"), "GPT2Tokenizer"),
-    **dict.fromkeys(("qwen2", "qwen3"), "Qwen2Tokenizer"),
+    **dict.fromkeys(("qwen2", "qwen2_moe", "qwen3", "qwen3_moe"), "Qwen2Tokenizer"),
+    **dict.fromkeys(("gemma2", "gemma3", "gemma3_text"), "GemmaTokenizer"),
     "gpt_neox": "GPTNeoXTokenizer",
 }
 # For these, transformers follows tokenizer.json whatever class the files name.
 _TYPES_WITH_NO_CLASS = (
     *("arctic", "ernie4_5", "gpt_bigcode", "granite", "internlm2", "internlm3", "jamba", "minicpm3", "ministral"),
     *("mistral", "mixtral", "nemotron", "olmo2", "persimmon", "phi3", "phimoe", "stablelm"),
+    *("granitemoe", "granitemoehybrid", "ministral3", "mistral3", "olmo3"),
 )
 
 
@@ -61,7 +63,10 @@ def write_tokenizer(source: Path, folder: Path) -> None:
 def read_end_token_ids(source: Path, vocabulary: int) -> list[int]:
     """The generation config's end tokens, else the model config's, as transformers takes them."""
     for name in "generation_config.json", "config.json":
-        given = read_json(source / name, optional=True).get("eos_token_id")
+        config = read_json(source / name, optional=True)
+        given = config.get("eos_token_id")
+        if given is None and isinstance(config.get("text_config"), dict):
+            given = config["text_config"].get("eos_token_id")
         if given is not None:
             tokens = given if isinstance(given, list) else [given]
             if not all(type(token) is int for token in tokens):

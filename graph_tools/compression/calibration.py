@@ -13,7 +13,7 @@ from stillshape.console import notice
 from stillshape.errors import StillshapeError
 from stillshape.files import read_text, refuse_lfs_pointer
 from stillshape.folder import TOKENIZER_FILE
-from stillshape.patches.description import Architecture
+from stillshape.patches.architecture import Architecture
 
 _WINDOW_TOKENS = 512
 _FEWEST_TOKENS = 256

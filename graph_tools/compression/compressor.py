@@ -11,12 +11,14 @@ from stillshape.graph_tools.checkpoint.reader import Checkpoint
 from stillshape.graph_tools.compression.allocation import allocate_bits
 from stillshape.graph_tools.compression.columns import Columns, common_row
 from stillshape.graph_tools.compression.curvature import DAMPING, Curvature, mean_product, token_weights
-from stillshape.graph_tools.compression.forward import Forward, Group, layer_groups
+from stillshape.graph_tools.compression.forward import Forward, Group, flat, layer_groups
 from stillshape.graph_tools.compression.options import CompressionOptions
-from stillshape.graph_tools.compression.prune import Sparsity, prune
+from stillshape.graph_tools.compression.prune import prune
+from stillshape.graph_tools.compression.recipe import Recipe
 from stillshape.graph_tools.compression.rounding import balance_columns, round_columns
-from stillshape.graph_tools.weights.quantize import CODE_BITS, Quantized
-from stillshape.patches.steps import head_of
+from stillshape.graph_tools.weights.quantize import CODE_BITS, Quantized, quantize
+from stillshape.patches.steps import Experts
+from stillshape.patches.wiring import head_of
 
 _HEAD_BAND_ROWS = 8192
 _TIED_DAMPING = 0.3  # rows that are also looked up must stay close to their own values
@@ -42,8 +44,9 @@ class Compressor:
             self._bits = allocate_bits(checkpoint, windows, options.bits_per_weight)
         # Pruning's errors are large enough to be worth a second, exact stream for later matrices to steer back to.
         self._exact = _Recording(checkpoint) if options.sparsity else None
-        self._forward = _Compressing(checkpoint, self._bits, options.sparsity, self._exact)
-        self._x = self._exact_x = self._forward.embed(windows)
+        self._forward = _Compressing(checkpoint, self._bits, options, self._exact)
+        self._x = self._forward.embed(windows)
+        self._exact_x = self._exact.embed(windows) if self._exact else self._x
         self._layers_done = 0
 
     @property
@@ -55,7 +58,7 @@ class Compressor:
         """None for a matrix that is left to the writer. Each is given once, and waits in memory until then."""
         if module.startswith("layers."):
             self._advance(int(module.split(".")[1]) + 1)
-            return self._forward.finished.pop(module)
+            return self._forward.finished.pop(module, None)
         if (module,) not in self._bits:
             return None
         self._advance(self._checkpoint.architecture.layers)
@@ -64,13 +67,14 @@ class Compressor:
     def _advance(self, layers: int) -> None:
         for index in range(self._layers_done, layers):
             if self._exact:
+                self._exact.seen.clear()
                 self._exact_x = self._exact.layer(index, self._exact_x)
             self._x = self._forward.layer(index, self._x)
             self._layers_done += 1
 
     def _compress_head(self) -> Compressed:
         checkpoint, module = self._checkpoint, head_of(self._checkpoint.architecture).matrix
-        name, bits, x = f"{module}.weight", self._bits[module,], _flat(self._forward.head_input(self._x))
+        name, bits, x = f"{module}.weight", self._bits[module,], flat(self._forward.head_input(self._x))
         damping = _TIED_DAMPING if checkpoint.architecture.tied_head else DAMPING
         curvature = Curvature(_checked(mean_product(x, x, token_weights(x)), module), len(x), damping=damping)
         centred, scale, parts = Columns(offset=common_row(checkpoint.bands(name))), None, []
@@ -95,48 +99,62 @@ class _Recording(Forward):
         self.seen[group] = x if residual is None else y
         return y
 
+    def experts(self, step: Experts, x: Floats, scores: Floats, residual: Floats | None = None) -> Floats:
+        """Only their input is kept, since the compressed model may route its tokens otherwise."""
+        self.seen[step.name,] = x
+        return Forward(self.checkpoint).experts(step, x, scores, residual)
+
 
 class _Compressing(Forward):
     """Compresses each group when its input is known, so every matrix is fitted to the errors of those before it."""
 
     def __init__(
-        self, checkpoint: Checkpoint, bits: dict[Group, int], sparsity: Sparsity | None, exact: _Recording | None
+        self, checkpoint: Checkpoint, bits: dict[Group, int], options: CompressionOptions, exact: _Recording | None
     ) -> None:
         super().__init__(checkpoint)
-        self._bits, self._sparsity, self._exact = bits, sparsity, exact
+        self._bits, self._sparsity, self._exact = bits, options.sparsity, exact
+        self._recipe = Recipe(checkpoint, options.precision)
         self.finished: dict[str, Compressed] = {}
         self.zeros = self.weights = 0
 
+    def expert(self, step: Experts, index: int, x: Floats, rows: Array) -> Floats:
+        if self._exact:
+            self._exact.expert(step, index, self._exact.seen[step.name,], rows)
+        return super().expert(step, index, x, rows)
+
     def matrix(self, group: Group, x: Floats, residual: Floats | None) -> Floats:
-        matrix, x = super().matrix(group, x, residual), _flat(x)
+        matrix, x = super().matrix(group, x, residual), flat(x)
         if group not in self._bits:
             return matrix
+        bits = self._bits[group]
+        if not len(x):  # an expert that the text never reached
+            plain = self._recipe.columns(group[-1], bits)
+            assert plain.scale is not None
+            return self._finish(group, quantize(plain.to_stored(matrix), bits), plain.scale, matrix == 0)
         weights = token_weights(x)
         together = self._sparsity.run if self._sparsity else 1
         curvature = Curvature(_checked(mean_product(x, x, weights), group[0]), len(x), together=together)
         columns = matrix.T[curvature.order]
         zeros = columns == 0
         if self._sparsity and self._exact:
-            exact = _flat(self._exact.seen.pop(group))
+            exact = flat(self._exact.seen.pop(group))
             if residual is None:
                 wanted = mean_product(x, exact, weights) @ matrix.T
             else:
-                wanted = mean_product(x, exact - _flat(residual) - self.bias(group), weights)
+                wanted = mean_product(x, exact - flat(residual) - self.bias(group), weights)
             # The dense matrix that best gives the float model's outputs from the compressed model's inputs.
             target = curvature.solve(wanted[curvature.order] + curvature.ridge[:, None] * columns)
             columns = prune(target, zeros, curvature, self._sparsity)
             zeros = columns == 0
-        bits = self._bits[group]
         scale = balance_columns(columns, curvature, bits)
-        quantized, scale = round_columns(columns, zeros, scale, curvature, bits), scale[curvature.restore]
+        quantized = round_columns(columns, zeros, scale, curvature, bits)
+        return self._finish(group, quantized, scale[curvature.restore], zeros)
+
+    def _finish(self, group: Group, quantized: Quantized, scale: Floats, zeros: Array) -> Floats:
         for module, codes, scales in zip(group, *(np.split(part, len(group)) for part in quantized), strict=True):
-            self.finished[module] = Compressed(Quantized(codes, scales), bits, Columns(scale))
+            self.finished[module] = Compressed(Quantized(codes, scales), self._bits[group], Columns(scale))
         self.zeros, self.weights = self.zeros + int(zeros.sum()), self.weights + zeros.size
         return quantized.dequantize(len(scale)) * scale
-
-
-def _flat(x: Floats) -> Floats:
-    return x.reshape(-1, x.shape[-1])
 
 
 def _checked(products: Floats, module: str) -> Floats:

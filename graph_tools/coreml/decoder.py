@@ -12,8 +12,8 @@ from stillshape.errors import StillshapeError
 from stillshape.graph_tools.checkpoint.reader import Checkpoint
 from stillshape.graph_tools.coreml.layout import INPUT_IDS, LOGIT_ROW, POSITIONS
 from stillshape.graph_tools.coreml.ranges import RESTORED, Ranges
-from stillshape.patches import steps
-from stillshape.patches.description import Rotary
+from stillshape.patches import steps, wiring
+from stillshape.patches.architecture import Architecture
 
 Value = Any  # a MIL variable, or an array
 
@@ -40,8 +40,9 @@ class Decoder:
     def __init__(self, checkpoint: Checkpoint, length: int, ranges: Ranges, *, all_float32: bool = False) -> None:
         self._checkpoint, self._model, self._length = checkpoint, checkpoint.architecture, length
         self._ranges, self._all_float32 = ranges, all_float32
-        self._stages, self._attentions = steps.stages(self._model), list(steps.steps_of(self._model, steps.Attend))
-        _refuse_other_steps(self._stages, self._model.rotary)
+        self._stages, self._attentions = wiring.stages(self._model), list(wiring.steps_of(self._model, steps.Attend))
+        steps.require_methods(self._stages, self, "Core ML")
+        _refuse_other_steps(self._stages, self._model)
         # The softmax input that each Linear step helps to compute.
         self._feeds = {step.x: f"{_scope(step)}.scores" for step in self._attentions}
         self._feeds |= {step.name: "head" for step in self._stages[-1]}
@@ -77,7 +78,7 @@ class Decoder:
         column = apply("reshape", "position_column", x=positions, shape=[1, self._tokens, 1])
         ages = apply("sub", "ages", x=column, y=slots.reshape(1, 1, -1))  # [1, T, S]
         self._visible = {0: apply("greater_equal", "causal", x=ages, y=0)}
-        for window in sorted({step.window for step in self._attentions} - {0}):
+        for window in sorted({step.attention.window for step in self._attentions} - {0}):
             recent = apply("less", f"recent_{window}", x=ages, y=min(window, self._length))
             self._visible[window] = apply("logical_and", f"window_{window}", x=self._visible[0], y=recent)
 
@@ -142,10 +143,10 @@ class Decoder:
         keys, values = self._remember(step, "key", key), self._remember(step, "value", value)  # [kv heads, S, size]
 
         # The query heads that share a key head become rows of one matrix, so the cache is never repeated.
-        query = apply("mul", f"{at}.query.scaled", x=query, y=step.scale, feeds=feeds)
+        query = apply("mul", f"{at}.query.scaled", x=query, y=step.attention.scale, feeds=feeds)
         query = apply("reshape", f"{at}.query.grouped", x=query, shape=[model.kv_heads, -1, size])
         scores = apply("matmul", feeds, x=query, y=keys, transpose_y=True, feeds=feeds)
-        weights = self._softmax(at, scores, self._visible[step.window])
+        weights = self._softmax(at, scores, self._visible[step.attention.window])
         mixed = apply("matmul", f"{at}.mixed", x=weights, y=values)
         mixed = apply("reshape", f"{at}.mixed.heads", x=mixed, shape=[model.heads, tokens, size])
         mixed = apply("transpose", f"{at}.mixed.tokens", x=mixed, perm=[1, 0, 2])
@@ -156,8 +157,8 @@ class Decoder:
         name, size = f"{_scope(step)}.{kind}", [self._tokens, count, self._model.head_size]
         x = self._apply("slice_by_size", f"{name}.heads", x=qkv, begin=[0, first, 0], size=size)
         x = self._normed({"query": step.q_norm, "key": step.k_norm}.get(kind), x)
-        if kind != "value" and step.rotary:
-            x = self._rotate(name, x, len(step.rotary.frequencies), feeds=f"{_scope(step)}.scores")
+        if kind != "value" and (rotary := step.attention.rotary):
+            x = self._rotate(name, x, len(rotary.frequencies), feeds=f"{_scope(step)}.scores")
         return self._apply("transpose", name, x=x, perm=[1, 0, 2])
 
     def _rotate(self, name: str, x: Value, pairs: int, *, feeds: str) -> Value:
@@ -213,15 +214,22 @@ class Decoder:
         return self._graph.update_cache(state, self._keep, x)
 
 
-def _refuse_other_steps(stages: list[steps.Stage], rotary: Rotary | None) -> None:
+def _refuse_other_steps(stages: list[steps.Stage], model: Architecture) -> None:
     for step in itertools.chain(*stages):
         match step:
             case steps.Lookup(scale=scale) if scale != 1:
                 lacking = "scaled Lookup"
             case steps.Norm(residual=str()):
                 lacking = "Norm with a residual"
-            case steps.Attend() if step.rotary != rotary:
+            case steps.Linear(times=str()):
+                lacking = "Linear with a factor"
+            case steps.Linear(activation="soft_cap"):
+                lacking = "Linear with a soft cap"
+            case steps.Attend(attention=attention) if attention.rotary not in (model.rotary, None):
                 lacking = "Attend with its own rotation"
+            case steps.Attend(attention=own) if own != model.attention(step.cache, rotary=own.rotary):
+                plain = vars(model.attention(step.cache, rotary=own.rotary))
+                lacking = f"Attend with its own {next(name for name in plain if plain[name] != getattr(own, name))}"
             case _:
                 continue
         raise StillshapeError(f"The Core ML form has no {lacking}, which {step.name} needs. Use the fused form.")

@@ -10,13 +10,15 @@ import onnx
 import onnx_graphsurgeon as gs
 from onnx_graphsurgeon.ir.tensor import LazyValues
 
-from stillshape.graph_tools.fused.chain import Member, chain
+from stillshape.graph_tools.fused.chain import INPUT_PORTS, Member, chain
 from stillshape.graph_tools.fused.layout import OPERATOR_DOMAIN, WEIGHTS_FILE, FusedLayout
+from stillshape.graph_tools.fused.places import keeping_steps
 from stillshape.graph_tools.weights.pack import VECTOR
-from stillshape.patches import steps
-from stillshape.patches.description import Rotary
+from stillshape.patches import steps, wiring
+from stillshape.patches.layers import Rotary
 
 _LONGEST_WINDOW = 1 << 24  # the operator's limit, far beyond any cache
+_Inputs = dict[str, Any]  # tensors by port, and None where there is none
 
 
 class _Rows(NamedTuple):
@@ -39,7 +41,8 @@ def build_graph_of_steps(layout: FusedLayout) -> bytes:
     weights = {name: gs.Variable(name, stored.dtype, stored.shape) for name, stored in form.constants.items()}
     nodes = []
     for operator, name, attributes, inputs, output in form.members:
-        operands = [gs.Variable.empty() if each is None else weights.get(each.name, each) for each in inputs]
+        given = [inputs.get(port) for port in INPUT_PORTS[operator].split()]
+        operands = [gs.Variable.empty() if each is None else weights.get(each.name, each) for each in given]
         nodes.append(gs.Node(operator, name, attributes, operands, [output], domain=OPERATOR_DOMAIN))
     return _serialize(layout, nodes, [*form.inputs.values(), *weights.values()], [form.logits])
 
@@ -63,86 +66,150 @@ class _FusedForm:
         }
         self.updated_cache = gs.Variable("updated_cache", np.uint8, layout.outputs["updated_cache"].shape)
         self.live, self.positions = self.inputs["live_rows"], self.inputs["positions"]
-        self.attentions_left = list(steps.steps_of(self.model, steps.Attend))
-        rotaries = dict.fromkeys(step.rotary for step in self.attentions_left if step.rotary)
+        keeping = keeping_steps(self.model)
+        self.places = {step.name: index for index, step in enumerate(keeping)}
+        self.places_by_layer = {
+            step.cache: self.places[step.name] for step in keeping if isinstance(step, steps.Attend)
+        }
+        attentions = list(wiring.steps_of(self.model, steps.Attend))
+        self.mixers_left = {step.name for step in [*keeping, *attentions]}
+        rotaries = dict.fromkeys(step.attention.rotary for step in attentions if step.attention.rotary)
         self.rotations = {rotary: self._rotation(f"rotary.{index}", rotary) for index, rotary in enumerate(rotaries)}
         self.picked: dict[str, _Rows] = {}
-        x: Any = None
-        for stage in steps.stages(self.model):
-            x = steps.run(stage, self, x)
+        first, *others = wiring.stages(self.model)
+        x = embedded = steps.run(first, self, None)
+        for stage in others:
+            x = steps.run(stage, self, x, embedded)
         self.logits = x.values
         self.logits.name = "logits"
 
     def lookup(self, step: steps.Lookup, residual: _Rows | None = None) -> _Rows:
         stored = self.tensors[f"{step.name}.weight"]
         (entries, width), ids = stored.shape, self.inputs["input_ids"] if step.by == "token" else self.positions
-        table = self._weights(step.name, "weight")
-        inputs = [ids, table, self.live, residual and residual.values, *self._columns(step.name)]
+        inputs = {"ids": ids, "weights": self._weights(step.name, "weight"), "residual": residual and residual.values}
         attributes = {"entries": entries, "width": width, "encoding": stored.encoding, "scale": float(step.scale)}
-        return self._add("Embedding", step.name, inputs, self.live, width, attributes)
+        return self._add("Embedding", step.name, inputs | self._columns(step.name), self.live, width, attributes)
 
-    def norm(self, step: steps.Norm, x: _Rows, residual: _Rows | None = None) -> _Rows:
-        inputs = [x.values, *self._pair(step.name), x.live, residual and self._wanted(residual).values]
-        return self._add("Norm", step.name, inputs, x.live, self.model.hidden, self._norm_attributes())
+    def norm(self, step: steps.Norm, **operands: _Rows) -> _Rows:
+        inputs, live = self._wanted(operands)
+        inputs |= self._pair(step.name) | {"scale": self._weights(step.scale, "weight")}
+        return self._add("Norm", step.name, inputs, live, inputs["x"].shape[1], self._norm_attributes())
 
-    def linear(self, step: steps.Linear, x: _Rows, residual: _Rows | None = None) -> _Rows:
-        x, stored = self._wanted(x), self.tensors[f"{step.matrix}.weight"]
+    def linear(self, step: steps.Linear, **operands: _Rows) -> _Rows:
+        (inputs, live), stored = self._wanted(operands), self.tensors[f"{step.matrix}.weight"]
         outputs, width = stored.shape
-        inputs = [x.values, self._weights(step.matrix, "weight"), x.live, self._weights(step.name, "bias")]
-        inputs += [residual and self._wanted(residual).values, *self._pair(step.norm)]
-        inputs += [*self._columns(step.matrix), *self._pair(step.gate)]
-        attributes = {"inputs": width, "outputs": outputs, "encoding": stored.encoding}
+        inputs |= {"weights": self._weights(step.matrix, "weight"), "bias": self._weights(step.name, "bias")}
+        inputs |= {"gate": self._weights(step.gate, "weight"), "gate_bias": self._weights(step.gate, "bias")}
+        inputs |= self._pair(step.norm, "norm_") | self._columns(step.matrix)
+        attributes = {"inputs": width, "outputs": outputs, "encoding": stored.encoding, "limit": float(step.limit)}
         attributes |= {"activation": step.activation or "none", **(self._norm_attributes() if step.norm else {})}
         if step.gate:
             attributes["gate_encoding"] = self.tensors[f"{step.gate}.weight"].encoding
-        return self._add("Linear", step.name, inputs, x.live, outputs, attributes)
+        if step.times:
+            attributes["times_width"] = inputs["times"].shape[1]
+        return self._add("Linear", step.name, inputs, live, outputs, attributes)
+
+    def experts(self, step: steps.Experts, **operands: _Rows) -> _Rows:
+        (inputs, live), mixture = self._wanted(operands), step.mixture
+        attributes = {
+            "experts": mixture.experts,
+            "chosen": mixture.chosen,
+            "scoring": mixture.scoring,
+            "renormalized": int(mixture.renormalized),
+            "scale": float(mixture.scale),
+            "inputs": self.model.hidden,
+            "width": mixture.width,
+            "activation": step.activation,
+            "limit": float(mixture.swiglu_limit or 0),
+            **(self._norm_attributes() if step.norm else {}),
+        }
+        for role in steps.EXPERT_ROLES:
+            stack = f"{step.name}.{role}"
+            attributes[f"{role}_encoding"] = self.tensors[f"{stack}.weight"].encoding
+            inputs[role] = self._weights(stack, "weight")
+            inputs |= {f"{role}_{part}": self._weights(stack, part) for part in ("bias", "column_scale")}
+        inputs |= {part: self._weights(step.name, part) for part in ("choice_bias", "expert_scale")}
+        inputs |= self._pair(step.norm, "norm_")
+        return self._add("Experts", step.name, inputs, live, self.model.hidden, attributes)
 
     def attend(self, step: steps.Attend, x: _Rows) -> _Rows:
-        model = self.model
-        self.attentions_left.remove(step)
+        attention = step.attention
         attributes = {
-            "layer": step.cache,
-            "heads": model.heads,
-            "kv_heads": model.kv_heads,
-            "head_size": model.head_size,
-            "scale": step.scale,
-            "window": min(step.window, _LONGEST_WINDOW),
-            "rotary_pairs": len(step.rotary.frequencies) if step.rotary else 0,
+            "place": self.places_by_layer[step.cache],
+            "heads": attention.heads,
+            "kv_heads": attention.kv_heads,
+            "head_size": attention.head_size,
+            "scale": float(attention.scale),
+            "window": min(attention.window, _LONGEST_WINDOW),
+            "rotary_pairs": len(attention.rotary.frequencies) if attention.rotary else 0,
+            "growth": float(attention.growth),
+            "growth_period": attention.growth_period,
+            "soft_cap": float(attention.soft_cap),
+            "reads_only": int(attention.keys_of is not None),
+            "norms_all_heads": int(attention.qk_norm == "all_heads"),
             **(self._norm_attributes() if step.q_norm else {}),
         }
-        inputs = [x.values, self.positions, self.inputs["slots"], self.inputs["cache"], self.live]
-        inputs += [step.rotary and self.rotations[step.rotary], *self._pair(step.q_norm), *self._pair(step.k_norm)]
-        return self._add("Attention", step.name, inputs, self.live, model.qkv_widths[0], attributes)
+        inputs = self._pair(step.q_norm, "q_norm_") | self._pair(step.k_norm, "k_norm_")
+        inputs |= {"v_norm_weight": self._weights(step.v_norm, "weight"), "sinks": self._weights(step.name, "sinks")}
+        inputs["rotation"] = attention.rotary and self.rotations[attention.rotary]
+        return self._mix("Attention", step.name, x, inputs, attention.widths[0], attributes)
 
-    def _wanted(self, x: _Rows) -> _Rows:
-        """Once every cache is written, only the rows that need logits go further."""
-        if self.attentions_left or x.live is not self.live:
+    def short_conv(self, step: steps.ShortConv, x: _Rows) -> _Rows:
+        attributes = {"place": self.places[step.name], "taps": step.taps, "activation": step.activation or "none"}
+        return self._mix("ShortConv", step.name, x, self._pair(step.name), step.width, attributes)
+
+    def scan(self, step: steps.Scan, x: _Rows, gates: _Rows, rates: _Rows) -> _Rows:
+        settings = ("rule", "heads", "key_heads", "key_size", "value_size", "norm_width")
+        attributes = {name: getattr(step.recurrence, name) for name in settings}
+        attributes |= {"place": self.places[step.name], "epsilon": float(step.recurrence.epsilon)}
+        inputs = {part: self._weights(step.name, part) for part in ("step_bias", "log_rate", "skip")}
+        inputs |= {"gate": gates.values, "rates": rates.values, "settled": self.inputs["settled"]}
+        inputs["norm_weight"] = self._weights(step.name, "gains")
+        return self._mix("Scan", step.name, x, inputs, step.recurrence.widths[-1], attributes)
+
+    def _mix(
+        self, operator: str, name: str, x: _Rows, inputs: _Inputs, width: int, attributes: dict[str, Any]
+    ) -> _Rows:
+        """A step that uses the cache."""
+        self.mixers_left.remove(name)
+        shared = {port: self.inputs[port] for port in ("positions", "slots", "cache", "places")}
+        return self._add(operator, name, {"x": x.values, **shared, **inputs}, self.live, width, attributes)
+
+    def _wanted(self, operands: dict[str, _Rows]) -> tuple[_Inputs, gs.Variable]:
+        """Once every cache is written, only the rows that need logits go further. Also returns their count."""
+        if not self.mixers_left:
+            operands = {role: self._pick(rows) for role, rows in operands.items()}
+        return {role: rows.values for role, rows in operands.items()}, operands["x"].live
+
+    def _pick(self, x: _Rows) -> _Rows:
+        if x.live is not self.live:
             return x
         if (name := x.values.name) not in self.picked:
-            inputs = [x.values, self.inputs["logit_indices"], live := self.inputs["live_logit_rows"]]
+            inputs, live = {"x": x.values, "rows": self.inputs["logit_indices"]}, self.inputs["live_logit_rows"]
             self.picked[name] = self._add("Pick", f"{name}.picked", inputs, live, x.values.shape[1], {})
         return self.picked[name]
 
     def _rotation(self, name: str, rotary: Rotary) -> gs.Variable:
         frequencies = gs.Constant(f"{name}.frequencies", np.array(rotary.frequencies, np.float32))
-        inputs, width = [self.positions, frequencies, self.live], 2 * len(rotary.frequencies)
+        inputs, width = {"positions": self.positions, "frequencies": frequencies}, 2 * len(rotary.frequencies)
         return self._add("Rotation", name, inputs, self.live, width, {"scale": float(rotary.scale)}).values
 
     def _add(
-        self, operator: str, name: str, inputs: list[Any], live: gs.Variable, width: int, attributes: dict[str, Any]
+        self, operator: str, name: str, inputs: _Inputs, live: gs.Variable, width: int, attributes: dict[str, Any]
     ) -> _Rows:
         output = gs.Variable(f"{name}.output", np.float32, ("rows" if live is self.live else "logit_rows", width))
-        self.members.append(Member(operator, name, attributes, inputs, output))
+        given = {port: tensor for port, tensor in inputs.items() if tensor is not None} | {"live": live}
+        self.members.append(Member(operator, name, attributes, given, output))
         return _Rows(output, live)
 
     def _norm_attributes(self) -> dict[str, Any]:
         return {"norm": self.model.norm, "epsilon": float(self.model.norm_epsilon)}
 
-    def _pair(self, module: str | None) -> list[gs.Constant | None]:
-        return [self._weights(module, "weight"), self._weights(module, "bias")]
+    def _pair(self, module: str | None, prefix: str = "") -> _Inputs:
+        return {prefix + part: self._weights(module, part) for part in ("weight", "bias")}
 
-    def _columns(self, module: str) -> list[gs.Constant | None]:
-        return [self._weights(module, "column_scale"), self._weights(module, "column_offset")]
+    def _columns(self, module: str) -> _Inputs:
+        return {part: self._weights(module, part) for part in ("column_scale", "column_offset")}
 
     def _weights(self, module: str | None, part: str) -> gs.Constant | None:
         """A reference into the weights file, or None where the model has no such tensor."""

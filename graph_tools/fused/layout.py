@@ -7,15 +7,17 @@ from typing import Any
 
 from stillshape.errors import StillshapeError
 from stillshape.folder import FUSED_GRAPH_FILE, MANIFEST_FILE, ModelFolder
+from stillshape.graph_tools.fused.places import CACHE_PAGE_BYTES
 from stillshape.graph_tools.ports import Port, Ports
 from stillshape.graph_tools.weights.pack import StoredWeights
-from stillshape.patches.description import Architecture
+from stillshape.patches import steps, wiring
+from stillshape.patches.architecture import Architecture
 
-# Raise the version, here and in kernels/operators/register.c, whenever an operator or the graph's inputs change.
-OPERATOR_DOMAIN = "ai.stillshape.v1"
+OPERATOR_DOMAIN = "ai.stillshape.v1"  # portable folders use its Linear too, so that operator must stay as it is
+GRAPH_VERSION = f"{OPERATOR_DOMAIN}/2"  # raise it whenever another operator or the graph's inputs change
 GRAPH_FILE = FUSED_GRAPH_FILE
 WEIGHTS_FILE = "weights.bin"
-CACHE_PAGE = 16  # positions
+_MIXER_SIZES = ("heads", "kv_heads", "head_size", "key_heads", "key_size", "value_size", "taps")
 
 
 @dataclass(frozen=True)
@@ -42,10 +44,14 @@ class FusedLayout:
         """Those that Python computes with. The operators check the rest."""
         model = self.architecture
         sizes = [model.layers, model.hidden, model.heads, model.kv_heads, model.head_size, model.vocabulary]
+        for layer in model.own_layers:
+            sizes += [getattr(layer.mixer, name, 1) for name in _MIXER_SIZES]
         for tensor in self.tensors.values():
             sizes += [tensor.offset + 1, tensor.length, *tensor.shape]
         if not all(type(size) is int and size > 0 for size in sizes) or model.layers > len(self.tensors):
             raise ValueError("a size is out of range")
+        if len(model.own_layers) not in (0, model.layers) or len(model.windows) not in (0, model.layers):
+            raise ValueError("it gives two numbers of layers")
         if model.vocabulary != vocabulary:
             raise ValueError("it gives two sizes for the vocabulary")
 
@@ -56,12 +62,16 @@ class FusedLayout:
 
     @property
     def inputs(self) -> Ports:
-        model, rows = self.architecture, Port("int32", ("rows",))
+        rows = Port("int32", ("rows",))
         return {
             **dict.fromkeys(("input_ids", "positions", "slots"), rows),
             "logit_indices": Port("int32", ("logit_rows",)),  # the rows that need logits
             **dict.fromkeys(("live_rows", "live_logit_rows"), Port("int32", (1,))),  # how many of each are in use
-            "cache": Port("uint8", (model.layers, "slots", model.kv_heads, "capacity", "position_bytes")),
+            "cache": Port("uint8", ("slots", "pages", CACHE_PAGE_BYTES)),
+            "places": Port("int32", ("places", 3)),  # each one's first page, its positions, and the bytes of one
+            "settled": Port(
+                "int32", ("slots", 2)
+            ),  # positions that the scans have summed up, before the step and after
         }
 
     @property
@@ -75,17 +85,16 @@ class FusedLayout:
 
     @property
     def bytes_per_token(self) -> int:
-        """What one step reads: all but the tables that are only looked up."""
-        tables = {"positions.weight"} | (set() if self.architecture.tied_head else {"embedding.weight"})
-        return sum(tensor.length for name, tensor in self.tensors.items() if name not in tables)
+        """What one step reads: all but the tables that are only looked up, and the experts that are not chosen."""
+        model = self.architecture
+        shares = {f"{step.name}.weight": 0.0 for step in wiring.steps_of(model, steps.Lookup)}
+        shares[f"{wiring.head_of(model).matrix}.weight"] = 1.0
+        for step in wiring.steps_of(model, steps.Experts):
+            share = step.mixture.chosen / step.mixture.experts
+            shares |= {f"{step.name}.{role}.weight": share for role in steps.EXPERT_ROLES}
+        return round(sum(tensor.length * shares.get(name, 1.0) for name, tensor in self.tensors.items()))
 
 
 def checksum(content: object) -> str:
     data = content if isinstance(content, bytes) else json.dumps(content, sort_keys=True).encode()
     return hashlib.sha256(data).hexdigest()
-
-
-def position_bytes(head_size: int, cache_precision: str) -> int:
-    """One position of one cached head: its key and value, each padded to 16 features. int16 adds a scale to each."""
-    padded = -(-head_size // 16) * 16
-    return 2 * (padded * 2 + 4) if cache_precision == "int16" else 2 * padded * 4

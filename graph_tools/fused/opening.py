@@ -8,13 +8,13 @@ from stillshape import cache
 from stillshape.errors import StillshapeError
 from stillshape.files import read_bytes
 from stillshape.folder import ModelFolder
-from stillshape.graph_tools.fused.layout import GRAPH_FILE, OPERATOR_DOMAIN, WEIGHTS_FILE, FusedLayout, checksum
+from stillshape.graph_tools.fused.layout import GRAPH_FILE, GRAPH_VERSION, WEIGHTS_FILE, FusedLayout, checksum
 
 
 def read_graph(folder: ModelFolder, layout: FusedLayout) -> bytes:
-    """The folder's own graph if it is for these operators. Otherwise it is derived again, into the cache."""
+    """The folder's own graph if it is of this version. Otherwise it is derived again, into the cache."""
     record = folder.manifest.details.get("graph")
-    if isinstance(record, dict) and record.get("operators") == OPERATOR_DOMAIN and (folder.path / GRAPH_FILE).exists():
+    if isinstance(record, dict) and record.get("operators") == GRAPH_VERSION and (folder.path / GRAPH_FILE).exists():
         graph = read_bytes(folder.require(GRAPH_FILE))
         if checksum(graph) != record.get("checksum"):
             raise StillshapeError(
@@ -31,7 +31,7 @@ def read_graph(folder: ModelFolder, layout: FusedLayout) -> bytes:
             raise StillshapeError(f"The manifest of {folder.path} is damaged: {error!r}.") from None
         (entry / GRAPH_FILE).write_bytes(graph)
 
-    key = [folder.manifest.details["checksum"], OPERATOR_DOMAIN]
+    key = [folder.manifest.details["checksum"], GRAPH_VERSION]
     return read_bytes(cache.cached(f"{folder.manifest.source}-graph", key, rebuild) / GRAPH_FILE)
 
 

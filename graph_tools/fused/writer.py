@@ -1,29 +1,30 @@
 """Streaming a checkpoint into a fused model's weights file."""
 
 import math
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from stillshape.arrays import Floats
+from stillshape.arrays import Array, Floats
 from stillshape.console import track
 from stillshape.errors import StillshapeError
 from stillshape.graph_tools.checkpoint.reader import Checkpoint
-from stillshape.graph_tools.compression import recipe
 from stillshape.graph_tools.compression.columns import Columns
-from stillshape.graph_tools.compression.compressor import Compressed, Compressor
+from stillshape.graph_tools.compression.compressor import Compressor
+from stillshape.graph_tools.compression.recipe import Recipe
 from stillshape.graph_tools.fused.graph import build_graph
 from stillshape.graph_tools.fused.layout import (
     GRAPH_FILE,
-    OPERATOR_DOMAIN,
+    GRAPH_VERSION,
     WEIGHTS_FILE,
     FusedLayout,
     checksum,
 )
-from stillshape.graph_tools.weights.pack import PackedWeightsFile, pack
+from stillshape.graph_tools.weights.pack import PackedWeightsFile, pack, pack_matrix
 from stillshape.graph_tools.weights.quantize import CODE_BITS, quantize
-from stillshape.patches import steps
+from stillshape.patches import steps, wiring
 
 DEFAULT_PRECISION = "int8"
 
@@ -36,76 +37,112 @@ def write(
     compressor: Compressor | None = None,
 ) -> dict[str, Any]:
     """Lengths are bound at load, so `sequence_length` changes nothing here."""
-    zeros: dict[str, int] = {}
     with (folder / WEIGHTS_FILE).open("wb", buffering=1 << 22) as file:
         weights = PackedWeightsFile(file)
-        for name in track(_in_order_of_use(checkpoint), f"Writing {precision} weights"):
-            if len(checkpoint.shape(name)) == 1:
-                weights.add_vector(name, checkpoint.read(name))
-            elif compressor and (compressed := compressor.take(name.removesuffix(".weight"))):
-                _add_compressed(weights, name, checkpoint.shape(name), compressed)
-            else:
-                zeros[name] = _add_matrix(weights, checkpoint, name, recipe.encoding_for(checkpoint, name, precision))
+        writer = _WeightsWriter(weights, checkpoint, Recipe(checkpoint, precision), compressor)
+        for name, members in track(_in_order_of_use(checkpoint), f"Writing {precision} weights"):
+            writer.add(name, members)
     layout = FusedLayout(checkpoint.architecture, weights.tensors)
     graph = build_graph(layout)
     (folder / GRAPH_FILE).write_bytes(graph)
     return {
         **layout.to_json(),
-        "graph": {"operators": OPERATOR_DOMAIN, "checksum": checksum(graph)},
-        "sparsity": compressor.sparsity if compressor else _share_of_layers(checkpoint, zeros),
+        "graph": {"operators": GRAPH_VERSION, "checksum": checksum(graph)},
+        "sparsity": compressor.sparsity if compressor else writer.sparsity,
     }
 
 
-def _share_of_layers(checkpoint: Checkpoint, counts: dict[str, int]) -> float:
-    names = [name for name in counts if name.startswith("layers.")]
-    return sum(counts[name] for name in names) / sum(math.prod(checkpoint.shape(name)) for name in names)
+def _in_order_of_use(checkpoint: Checkpoint) -> list[tuple[str, list[str]]]:
+    """Each stored tensor, with the checkpoint's that it holds: itself, or a stack's experts.
 
-
-def _in_order_of_use(checkpoint: Checkpoint) -> list[str]:
-    """The layers' tensors and then the rest. A norm that stands alone lies before the steps whose result it takes."""
+    The layers' come first. A norm that stands alone lies before the steps whose result it takes.
+    """
     modules: list[str | None] = []
-    for stage in steps.stages(checkpoint.architecture)[1:-1]:
+    for stage in wiring.stages(checkpoint.architecture)[1:-1]:
         start = len(modules)
         for step in stage:
-            if isinstance(step, steps.Linear):
-                modules += [step.norm, *step.group]
-            elif isinstance(step, steps.Attend):
-                modules += [step.q_norm, step.k_norm]
-            else:
-                modules.insert(start, step.name)
-                start = len(modules)
+            match step:
+                case steps.Linear():
+                    modules += [step.norm, *step.group]
+                case steps.Attend():
+                    modules += [step.q_norm, step.k_norm, step.v_norm, step.name]
+                case steps.Experts():
+                    modules += [step.norm, step.name, *(f"{step.name}.{role}" for role in steps.EXPERT_ROLES)]
+                case steps.Norm():
+                    modules.insert(start, step.name)
+                    start = len(modules)
+                case _:
+                    modules.append(step.name)
     places = {module: place for place, module in enumerate(dict.fromkeys(modules))}
-    return sorted(checkpoint.names, key=lambda name: places.get(name.rpartition(".")[0], len(places)))
+    stored: dict[str, list[str]] = {}
+    for name in checkpoint.names:
+        stored.setdefault(steps.stack_name(name), []).append(name)
+    return sorted(stored.items(), key=lambda entry: places.get(entry[0].rpartition(".")[0], len(places)))
 
 
-def _add_columns(weights: PackedWeightsFile, module: str, columns: Columns) -> None:
-    if not module.endswith(".gate"):  # it shares those of `up`
-        weights.add_vector(f"{module}.column_scale", columns.scale)
-        weights.add_vector(f"{module}.column_offset", columns.offset)
+class _WeightsWriter:
+    def __init__(
+        self, weights: PackedWeightsFile, checkpoint: Checkpoint, recipe: Recipe, compressor: Compressor | None
+    ) -> None:
+        self._weights, self._checkpoint, self._recipe, self._compressor = weights, checkpoint, recipe, compressor
+        self._tables = {step.name for step in wiring.steps_of(checkpoint.architecture, steps.Lookup)}
+        self._zeros: dict[str, int] = {}
 
+    @property
+    def sparsity(self) -> float:
+        """The share of zeros in the layers' plainly rounded matrices."""
+        modules = [module for module in self._zeros if module.startswith("layers.") and module not in self._tables]
+        sizes = [math.prod(self._checkpoint.shape(f"{module}.weight")) for module in modules]
+        return sum(self._zeros[module] for module in modules) / sum(sizes)
 
-def _add_compressed(weights: PackedWeightsFile, name: str, shape: tuple[int, ...], matrix: Compressed) -> None:
-    _add_columns(weights, name.removesuffix(".weight"), matrix.columns)
-    weights.add_quantized(name, shape, [matrix.quantized], matrix.bits)
+    def add(self, name: str, members: list[str]) -> None:
+        shape, module = self._checkpoint.shape(members[0]), name.removesuffix(".weight")
+        try:
+            if len(shape) == 1:
+                self._weights.add_vector(name, np.concatenate([self._checkpoint.read(member) for member in members]))
+            elif members == [name]:
+                columns, encoding, pieces = self._pack(module)
+                self._add_columns(module, columns)
+                self._weights.add(name, encoding, shape, pieces)
+            else:
+                self._add_stack(module, (len(members), *shape), members)
+        except StillshapeError as error:
+            if len(shape) == 1 or self._compressor:
+                raise
+            encoding = self._recipe.encoding(members[0].removesuffix(".weight"))
+            raise StillshapeError(f"Cannot convert {name} to {encoding}: {error}") from None
 
+    def _add_stack(self, module: str, shape: tuple[int, ...], members: list[str]) -> None:
+        scales = []
 
-def _add_matrix(weights: PackedWeightsFile, checkpoint: Checkpoint, name: str, encoding: str) -> int:
-    """Returns how many of its weights are zero."""
-    module, zeros = name.removesuffix(".weight"), []
-    bits = CODE_BITS.get(encoding)
-    columns = recipe.columns_for(checkpoint, module, bits) if bits else Columns()
-    _add_columns(weights, module, columns)
+        def one_at_a_time() -> Iterator[tuple[str, Iterable[Array]]]:
+            for member in members:
+                columns, encoding, pieces = self._pack(member.removesuffix(".weight"))
+                if columns.scale is not None:
+                    scales.append(columns.scale)
+                yield encoding, pieces
 
-    def counted(band: Floats) -> Floats:
-        zeros.append(int(np.count_nonzero(band == 0)))
-        return columns.to_stored(band)
+        self._weights.add_stack(f"{module}.weight", shape, one_at_a_time())
+        self._add_columns(module, Columns(np.concatenate(scales) if scales else None))
 
-    shape, bands = checkpoint.shape(name), map(counted, checkpoint.bands(name))
-    try:
+    def _add_columns(self, module: str, columns: Columns) -> None:
+        if not module.endswith(".gate"):  # it shares those of `up`
+            self._weights.add_vector(f"{module}.column_scale", columns.scale)
+            self._weights.add_vector(f"{module}.column_offset", columns.offset)
+
+    def _pack(self, module: str) -> tuple[Columns, str, Iterable[Array]]:
+        sparse = False if module in self._tables else None  # a sparse layout cannot give one row at a time
+        if self._compressor and (compressed := self._compressor.take(module)):
+            return compressed.columns, *pack_matrix([compressed.quantized], compressed.bits, sparse=sparse)
+        encoding, self._zeros[module] = self._recipe.encoding(module), 0
+        bits = CODE_BITS.get(encoding)
+        columns = self._recipe.columns(module, bits) if bits else Columns()
+
+        def counted(band: Floats) -> Floats:
+            self._zeros[module] += int(np.count_nonzero(band == 0))
+            return columns.to_stored(band)
+
+        bands = map(counted, self._checkpoint.bands(f"{module}.weight"))
         if bits:
-            weights.add_quantized(name, shape, (quantize(band, bits) for band in bands), bits)
-        else:
-            weights.add(name, encoding, shape, (pack(band, encoding) for band in bands))
-    except StillshapeError as error:
-        raise StillshapeError(f"Cannot convert {name} to {encoding}: {error}") from None
-    return sum(zeros)
+            return columns, *pack_matrix((quantize(band, bits) for band in bands), bits, sparse=sparse)
+        return columns, encoding, (pack(band, encoding) for band in bands)

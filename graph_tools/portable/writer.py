@@ -27,8 +27,8 @@ from stillshape.graph_tools.passes.cache_outputs import new_rows
 from stillshape.graph_tools.passes.editing import Builder
 from stillshape.graph_tools.passes.int8_matrix import Int8Matrix, store_int8
 from stillshape.graph_tools.portable.sparse_int8 import integer_product
-from stillshape.patches import steps
-from stillshape.patches.description import Activation, Rotary
+from stillshape.patches import steps, wiring
+from stillshape.patches.layers import Activation, Attention, Rotary
 
 DEFAULT_PRECISION = "float32"
 PRECISIONS = ("float32", "int8")
@@ -45,6 +45,7 @@ def write(
     compressor: Compressor | None = None,
 ) -> dict[str, Any]:
     check_precision(precision)
+    steps.require_methods(wiring.stages(checkpoint.architecture), _PortableForm, "portable")
     length = sequence_length or min(checkpoint.architecture.max_positions, DEFAULT_SEQUENCE_LENGTH)
     lengths, weights = Lengths(length, default_chunk_length(length)), ExternalDataFile(folder)
     save(_PortableForm(checkpoint, weights, precision, lengths, compressor).write(), weights, lengths)
@@ -77,6 +78,7 @@ class _PortableForm:
         self.masks: dict[int, gs.Variable] = {}  # by window
         self.angles: dict[Rotary, tuple[gs.Variable, gs.Variable]] = {}
         self.norms: dict[str, gs.Variable] = {}  # two steps may share one
+        self.caches: dict[int, tuple[gs.Variable, gs.Variable]] = {}  # each layer's keys and values, past and new
 
         self.ids, self.mask, self.positions = (
             self.input(name, "int64") for name in (INPUT_IDS, ATTENTION_MASK, POSITION_IDS)
@@ -84,10 +86,11 @@ class _PortableForm:
         self.batch_and_tokens = self.op("Shape", self.ids)
 
     def write(self) -> gs.Graph:
-        x = None
-        for stage in track(steps.stages(self.model), "Writing layers"):
+        x = embedded = None
+        for stage in track(wiring.stages(self.model), "Writing layers"):
             self.op.scope = stage[0].name.rpartition(".")[0] or stage[0].name
-            x = steps.run(stage, self, x)
+            x = steps.run(stage, self, x, embedded)
+            embedded = x if embedded is None else embedded
         self.output(LOGITS, self.by_token(x, self.model.vocabulary), (self.model.vocabulary,))
         self.graph.outputs.insert(0, self.graph.outputs.pop())
         return self.graph
@@ -100,42 +103,62 @@ class _PortableForm:
         return self.added(residual, y if step.scale == 1 else op("Mul", y, step.scale))
 
     def norm(self, step: steps.Norm, x: gs.Variable, residual: gs.Variable | None = None) -> gs.Variable:
-        return self.added(residual, self.normed(step.name, x))
+        y = self.added(residual, self.normed(step.name, x))
+        return self.op("Mul", y, self.vector(f"{step.scale}.weight")) if step.scale else y
 
-    def linear(self, step: steps.Linear, x: gs.Variable, residual: gs.Variable | None = None) -> gs.Variable:
+    def linear(
+        self, step: steps.Linear, x: gs.Variable, residual: gs.Variable | None = None, times: gs.Variable | None = None
+    ) -> gs.Variable:
         x = self.normed(step.norm, x)
         y = self.product(step.name, x, step.matrix)
         if step.gate:
             y = self.op("Mul", self.activate(step.activation, self.product(step.gate, x, step.gate)), y)
-        return self.added(residual, y if step.gate else self.activate(step.activation, y))
+        else:
+            y = self.activate(step.activation, y, step.limit)
+        return self.added(residual, y if times is None else self.op("Mul", y, times))
 
     def attend(self, step: steps.Attend, x: gs.Variable) -> gs.Variable:
-        model, op, edges = self.model, self.op, np.cumsum([0, *self.model.qkv_widths]).tolist()
+        attention, op, edges = step.attention, self.op, np.cumsum([0, *step.attention.widths]).tolist()
 
         def heads(part: int, norm: str | None, rotary: Rotary | None) -> gs.Variable:
             """[batch, heads, tokens, head size]"""
-            rows = self.by_token(op("Slice", x, [edges[part]], [edges[part + 1]], [1]), -1, model.head_size)
-            return self.rotate(rotary, op("Transpose", self.normed(norm, rows), perm=[0, 2, 1, 3]))
+            rows = op("Slice", x, [edges[part]], [edges[part + 1]], [1])
+            if attention.qk_norm == "all_heads":
+                rows = self.by_token(self.normed(norm, rows), -1, attention.head_size)
+            else:
+                rows = self.normed(norm, self.by_token(rows, -1, attention.head_size))
+            return self.rotate(rotary, op("Transpose", rows, perm=[0, 2, 1, 3]), attention.head_size)
 
-        queries = op("Mul", heads(0, step.q_norm, step.rotary), step.scale)
-        keys = self.cached(step.cache, "key", heads(1, step.k_norm, step.rotary))
-        values = self.cached(step.cache, "value", heads(2, None, None))
+        def regroup(x: gs.Variable, count: int) -> gs.Variable:
+            return x if attention.heads == attention.kv_heads else op("Reshape", x, [0, count, -1, 0])
+
+        queries = op("Mul", heads(0, step.q_norm, attention.rotary), self.score_scale(attention))
+        if attention.keys_of is None:
+            keys = self.cached(step, "key", heads(1, step.k_norm, attention.rotary))
+            self.caches[step.cache] = keys, self.cached(step, "value", heads(2, step.v_norm, None))
+        keys, values = self.caches[step.cache]
         # The query heads that share a key head are stacked as rows, so keys and values are never repeated.
-        scores = op("MatMul", self.regroup(queries, model.kv_heads), op("Transpose", keys, perm=[0, 1, 3, 2]))
-        scores = op("Add", self.regroup(scores, model.heads), self.attention_bias(step.window))
-        mixed = op("MatMul", self.regroup(op("Softmax", scores, axis=-1), model.kv_heads), values)
-        mixed = op("Transpose", self.regroup(mixed, model.heads), perm=[0, 2, 1, 3])
-        return op("Reshape", mixed, [-1, model.qkv_widths[0]])
+        scores = op("MatMul", regroup(queries, attention.kv_heads), op("Transpose", keys, perm=[0, 1, 3, 2]))
+        scores = self.activate("soft_cap" if attention.soft_cap else None, scores, attention.soft_cap)
+        scores = op("Add", regroup(scores, attention.heads), self.attention_bias(attention.window))
+        mixed = op("MatMul", regroup(op("Softmax", scores, axis=-1), attention.kv_heads), values)
+        mixed = op("Transpose", regroup(mixed, attention.heads), perm=[0, 2, 1, 3])
+        return op("Reshape", mixed, [-1, attention.widths[0]])
+
+    def score_scale(self, attention: Attention) -> gs.Variable | float:
+        if not attention.growth:
+            return attention.scale
+        op = self.op
+        periods = op.cast(op("Div", op("Unsqueeze", self.positions, [1, 3]), attention.growth_period), np.float32)
+        return op(
+            "Add", op("Mul", op("Log", op("Add", periods, 1.0)), attention.growth * attention.scale), attention.scale
+        )
 
     def added(self, residual: gs.Variable | None, y: gs.Variable) -> gs.Variable:
         return y if residual is None else self.op("Add", residual, y)
 
-    def regroup(self, x: gs.Variable, heads: int) -> gs.Variable:
-        grouped = self.model.heads != self.model.kv_heads
-        return self.op("Reshape", x, [0, heads, -1, 0]) if grouped else x
-
-    def cached(self, index: int, kind: str, rows: gs.Variable) -> gs.Variable:
-        name, sizes = f"past_key_values.{index}.{kind}", (0, self.model.kv_heads, 0, self.model.head_size)
+    def cached(self, step: steps.Attend, kind: str, rows: gs.Variable) -> gs.Variable:
+        name, sizes = f"past_key_values.{step.cache}.{kind}", (0, step.attention.kv_heads, 0, step.attention.head_size)
         past = self.input(name, "float32", sizes)
         joined = self.op("Concat", past, rows, axis=CACHE_AXIS)
         self.output(present_name(name), new_rows(self.op, past, joined), sizes)
@@ -167,12 +190,12 @@ class _PortableForm:
         signs = np.repeat(np.array([-rotary.scale, rotary.scale], np.float32), len(rotary.frequencies))
         return op("Mul", op("Cos", angles), float(rotary.scale)), op("Mul", op("Sin", angles), signs)
 
-    def rotate(self, rotary: Rotary | None, x: gs.Variable) -> gs.Variable:
+    def rotate(self, rotary: Rotary | None, x: gs.Variable, size: int) -> gs.Variable:
         if rotary is None:
             return x
         if rotary not in self.angles:
             self.angles[rotary] = self.rotary_angles(rotary)
-        op, half, size, (cos, sin) = self.op, len(rotary.frequencies), self.model.head_size, self.angles[rotary]
+        op, half, (cos, sin) = self.op, len(rotary.frequencies), self.angles[rotary]
 
         def features(start: int, stop: int) -> gs.Variable:
             return x if (start, stop) == (0, size) else op("Slice", x, [start], [stop], [3])
@@ -181,11 +204,15 @@ class _PortableForm:
         turned = op("Add", op("Mul", features(0, 2 * half), cos), op("Mul", swapped, sin))
         return turned if 2 * half == size else op("Concat", turned, features(2 * half, size), axis=3)
 
-    def activate(self, activation: Activation | None, x: gs.Variable) -> gs.Variable:
+    def activate(self, activation: Activation | None, x: gs.Variable, limit: float = 0.0) -> gs.Variable:
         op = self.op
         match activation:
             case None:
                 return x
+            case "sigmoid":
+                return op("Sigmoid", x)
+            case "soft_cap":
+                return op("Mul", op("Tanh", op("Div", x, limit)), limit)
             case "relu":
                 return op("Relu", x)
             case "relu2":

@@ -1,6 +1,6 @@
 """The bytes of a fused model's weights, in panels of 16 rows as the kernels read them. See docs/model-format.md."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import BinaryIO
 
@@ -33,21 +33,37 @@ class PackedWeightsFile:
         self.tensors: dict[str, StoredWeights] = {}
 
     def add(self, name: str, encoding: str, shape: tuple[int, ...], pieces: Iterable[Array]) -> None:
-        self._file.write(bytes(-self._file.tell() % ALIGNMENT))
-        offset = self._file.tell()
-        for piece in pieces:
-            self._file.write(piece.data)
-        block_size = BLOCK if encoding.removeprefix("sparse_") in CODE_BITS else None
-        self.tensors[name] = StoredWeights(encoding, list(shape), block_size, offset, self._file.tell() - offset)
+        self._record(name, encoding, shape, self._write(pieces))
 
-    def add_quantized(self, name: str, shape: tuple[int, ...], bands: Iterable[Quantized], bits: int) -> None:
-        # Rows of a table are looked up one at a time, which a sparse layout cannot do.
-        encoding, pieces = pack_matrix(bands, bits, sparse=False if name == "embedding.weight" else None)
-        self.add(name, encoding, shape, pieces)
+    def add_stack(self, name: str, shape: tuple[int, ...], matrices: Iterable[tuple[str, Iterable[Array]]]) -> None:
+        """Matrices, each an encoding and its pieces, and then where each ends. It is sparse if any of them is."""
+        encodings = set()
+
+        def stacked() -> Iterator[Array]:
+            start, ends = self._file.tell(), []
+            for encoding, pieces in matrices:
+                encodings.add(encoding)
+                yield from pieces
+                ends.append(self._file.tell() - start)
+            yield np.array(ends, np.uint64)
+
+        offset = self._write(stacked())
+        self._record(name, max(encodings, key=lambda encoding: encoding.startswith("sparse_")), shape, offset)
 
     def add_vector(self, name: str, values: Floats | None) -> None:
         if values is not None:
             self.add(name, VECTOR, values.shape, [np.ascontiguousarray(values, np.float32)])
+
+    def _write(self, pieces: Iterable[Array]) -> int:
+        self._file.write(bytes(-self._file.tell() % ALIGNMENT))
+        offset = self._file.tell()
+        for piece in pieces:
+            self._file.write(piece.data)
+        return offset
+
+    def _record(self, name: str, encoding: str, shape: tuple[int, ...], offset: int) -> None:
+        block_size = BLOCK if encoding.removeprefix("sparse_") in CODE_BITS else None
+        self.tensors[name] = StoredWeights(encoding, list(shape), block_size, offset, self._file.tell() - offset)
 
 
 def dense_bytes(rows: int, width: int, bits: int) -> int:

@@ -18,6 +18,15 @@ INLINE Floats normal_distribution(Floats x) {
   return choose(x < 0.0f, tail, 1.0f - tail);
 }
 
+/* limit * tanh(x / limit) */
+INLINE Floats soft_cap(Floats x, float limit) {
+  const Floats small = exponential(magnitude(x) * (-2 / limit)), size = limit * (1.0f - small) / (1.0f + small);
+  return choose(x < 0.0f, -size, size);
+}
+
+INLINE Floats at_most(Floats x, float limit) { return choose(x > limit, splat(limit), x); }
+
+/* Those without a limit. */
 INLINE Floats activate(Activation activation, Floats x) {
   switch (activation) {
     case GELU: return x * normal_distribution(x);
@@ -26,6 +35,16 @@ INLINE Floats activate(Activation activation, Floats x) {
     case RELU: return keep(~(x < 0.0f), x);
     case RELU2: return keep(~(x < 0.0f), x * x);
     case SILU: return x * sigmoid(x);
+    case SIGMOID: return sigmoid(x);
     default: return x;
   }
+}
+
+INLINE Floats activate_alone(Activation activation, float limit, Floats x) {
+  return activation == SOFT_CAP ? soft_cap(x, limit) : activate(activation, x);
+}
+
+INLINE Floats activate_gated(Activation activation, float limit, Floats gate, Floats x) {
+  if (activation != CLAMPED_SWIGLU) return x * activate_alone(activation, limit, gate);
+  return (1.0f - at_most(-at_most(x, limit), limit)) * activate(QUICK_GELU, at_most(gate, limit));
 }

@@ -20,6 +20,8 @@
 #include "generic/bandwidth.h"
 #include "generic/linear.h"
 #include "generic/prepare.h"
+#include "generic/recurrence.h"
 
-const Kernels KERNELS = {NAME,   widest_strip, normalize,   prepare,      multiply,   store,
-                         attend, attend_span,  merge_spans, warm_weights, warm_cache, read_memory};
+const Kernels KERNELS = {NAME,       widest_strip, normalize,    prepare,      multiply,    store,
+                         attend,     attend_span,  merge_spans,  warm_weights, warm_cache,  add_scaled,
+                         convolve,   prepare_scan, advance_scan, finish_scan,  read_memory};

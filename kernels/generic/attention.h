@@ -21,6 +21,10 @@ INLINE size_t head_of(const Attention *job, size_t query, size_t kv_head) {
   return kv_head * group_size(job) + query % group_size(job);
 }
 
+INLINE float scale_at(const Attention *job, size_t position) {
+  return job->growth ? job->scale * (1 + job->growth * logf(1 + (float)(position / job->growth_period))) : job->scale;
+}
+
 INLINE float *result_of(const Attention *job, size_t query, size_t kv_head) {
   return job->y + (query / group_size(job) * job->heads + head_of(job, query, kv_head)) * job->head_size;
 }
@@ -33,7 +37,7 @@ INLINE bool comes_first(const Attention *job, QueryTile tile) {
 /* Also starts to fetch the keys of the span that comes first. */
 static void read_queries(const Attention *job, QueryTile tile, size_t span, Queries *queries) {
   const size_t group = group_size(job);
-  const CachedHead head = queries->head = cached_head(job, tile.first / group, tile.kv_head);
+  const CachedHead head = queries->head = around(job, cached_head(job, tile.first / group, tile.kv_head), span * SPAN);
   for (size_t q = 0, query = tile.first; q < tile.count; q++, query++) {
     queries->sights[q] = sight_of(job, query);
     prefetch_head(job, query / group, head_of(job, query, tile.kv_head));
@@ -48,7 +52,7 @@ static void read_queries(const Attention *job, QueryTile tile, size_t span, Quer
   }
   for (size_t q = 0; q < tile.count; q++) { /* apart, so that the queries' waits overlap */
     float *features = queries->features + q * FEATURE_STRIDE;
-    features[FEATURE_SCALE] = job->scale * (job->quantized_cache ? quantize_head(features, head.padded, true) : 1);
+    features[FEATURE_SCALE] = scale_at(job, queries->sights[q].last) * (job->quantized_cache ? quantize_head(features, head.padded, true) : 1);
   }
 }
 
@@ -69,8 +73,11 @@ INLINE void merge(float *merged, const float *partial, size_t padded, Sight sigh
   merged[PARTIAL_TOP] = partial[PARTIAL_TOP] > merged[PARTIAL_TOP] ? partial[PARTIAL_TOP] : merged[PARTIAL_TOP];
 }
 
-INLINE void save_result(const float *merged, size_t size, float *y) {
-  const float inverse = 1 / merged[PARTIAL_TOTAL];
+INLINE void save_result(const Attention *job, const float *merged, size_t query, size_t kv_head) {
+  const size_t size = job->head_size;
+  const float sink = job->sinks ? expf(job->sinks[head_of(job, query, kv_head)] - merged[PARTIAL_TOP]) : 0;
+  const float inverse = 1 / (merged[PARTIAL_TOTAL] + sink);
+  float *y = result_of(job, query, kv_head);
   for (size_t i = 0; i < size; i += LANES) save_some(y + i, load(merged + PARTIAL_SUMS + i) * inverse, size - i);
 }
 
@@ -79,10 +86,9 @@ static void attend(const Attention *job, QueryTile tile) {
   _Alignas(64) float merged[TILE_QUERIES * MOST_PARTIAL_FLOATS], partials[MOST_QUERIES * MOST_PARTIAL_FLOATS];
   const Spans spans = spans_of(job, tile);
   read_queries(job, tile, spans.first, &queries);
-  float *results[TILE_QUERIES];
   for (size_t q = 0; q < tile.count; q++) {
-    results[q] = result_of(job, tile.first + q, tile.kv_head);
-    for (size_t i = 0; i < job->head_size; i += LINE / sizeof(float)) prefetch_to_write((uintptr_t)(results[q] + i));
+    const float *result = result_of(job, tile.first + q, tile.kv_head);
+    for (size_t i = 0; i < job->head_size; i += LINE / sizeof(float)) prefetch_to_write((uintptr_t)(result + i));
   }
   const bool prefetching = comes_first(job, tile);
   const size_t padded = queries.head.padded, stride = partial_floats(padded);
@@ -94,7 +100,7 @@ static void attend(const Attention *job, QueryTile tile) {
       for (size_t q = 0; q < count; q++)
         merge(merged + (first + q) * stride, partials + q * stride, padded, queries.sights[first + q], span);
     }
-  for (size_t q = 0; q < tile.count; q++) save_result(merged + q * stride, job->head_size, results[q]);
+  for (size_t q = 0; q < tile.count; q++) save_result(job, merged + q * stride, tile.first + q, tile.kv_head);
 }
 
 static void attend_span(const Attention *job, QueryTile tile, size_t span, float *partials) {
@@ -112,12 +118,12 @@ static void merge_spans(const Attention *job, QueryTile tile, size_t q, const fl
   const Sight sight = sight_of(job, tile.first + q);
   for (size_t i = 0; i < spans.count; i++)
     merge(merged, partials + (i * tile.count + q) * partial_floats(padded), padded, sight, spans.first + i);
-  save_result(merged, job->head_size, result_of(job, tile.first + q, tile.kv_head));
+  save_result(job, merged, tile.first + q, tile.kv_head);
 }
 
 static void warm_cache(const Attention *job, QueryTile tile, size_t span, size_t piece) {
-  const CachedHead head = cached_head(job, tile.first / group_size(job), tile.kv_head);
   const Sight sight = sight_of(job, tile.first);
   const size_t position = larger(sight.first, span * SPAN) + piece * PAGE;
+  const CachedHead head = around(job, cached_head(job, tile.first / group_size(job), tile.kv_head), position);
   if (position <= sight.last) prefetch_range((uintptr_t)page_of(&head, position), head.page_bytes);
 }

@@ -39,11 +39,6 @@ INLINE void prefetch_block(const uint8_t *at, const Encoding encoding, const siz
   UNROLL for (size_t line = 0; line < bytes; line += LINE) prefetch((uintptr_t)at + ahead + line);
 }
 
-/* The layout of an encoding's lines once they are spread. */
-INLINE Encoding dense_layout(Encoding encoding) {
-  return encoding == SPARSE_INT8 ? INT8 : encoding == SPARSE_INT4 ? INT4 : encoding;
-}
-
 /* The next block in its dense layout: where it lies, or else spread into `spare`. */
 INLINE const uint8_t *read_block(Reader *reader, const Encoding encoding, uint8_t *spare) {
   const uint8_t *block = reader->at;

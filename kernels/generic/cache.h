@@ -11,29 +11,51 @@ INLINE size_t per_word(const bool quantized) { return quantized ? 2 : 1; }
 typedef struct {
   uint8_t *pages;
   size_t padded, page_bytes, values_at, scales_at; /* the last two are offsets within a page */
+  size_t origin;                                   /* the position at the first page: see around() */
 } CachedHead;
 
 INLINE CachedHead cached_head(const Attention *job, size_t row, size_t kv_head) {
   const size_t padded = padded_head(job->head_size), bytes = position_bytes(job->head_size, job->quantized_cache);
   const size_t half = PAGE * padded * (job->quantized_cache ? 2 : 4);
-  uint8_t *pages = job->cache + ((size_t)job->slots[row] * job->kv_heads + kv_head) * job->capacity * bytes;
-  return (CachedHead){pages, padded, PAGE * bytes, half, 2 * half};
+  uint8_t *pages = job->cache + (size_t)job->slots[row] * job->slot_bytes + kv_head * job->capacity * bytes;
+  return (CachedHead){pages, padded, PAGE * bytes, half, 2 * half, 0};
+}
+
+/* The head as it is for all positions in the span of this one. */
+INLINE CachedHead around(const Attention *job, CachedHead head, size_t position) {
+  head.origin = position < job->capacity ? 0 : position - position % job->capacity;
+  return head;
+}
+
+INLINE uint8_t *page_of(const CachedHead *head, size_t position) {
+  return head->pages + (position - head->origin) / PAGE * head->page_bytes;
 }
 
 /* Head number `head` of a row's queries, keys and values. */
 INLINE const float *projected_head(const Attention *job, size_t row, size_t head) {
-  return job->qkv + (row * (job->heads + 2 * job->kv_heads) + head) * job->head_size;
+  return job->qkv + (row * projected_heads(job) + head) * job->head_size;
 }
 
 INLINE void prefetch_head(const Attention *job, size_t row, size_t head) {
   prefetch_range((uintptr_t)projected_head(job, row, head), job->head_size * sizeof(float));
 }
 
+/* One head's part of a norm over all the query heads, or all the key heads. */
+static void normalize_among_heads(const Attention *job, const Norm *norm, size_t row, size_t head, float *to) {
+  const size_t size = job->head_size, first = head < job->heads ? 0 : job->heads;
+  const float *x = projected_head(job, row, first);
+  const Moments moments = measure(norm, x, (first ? job->kv_heads : job->heads) * size);
+  for (size_t i = 0; i < size; i += LANES) save_some(to + i, normalized(norm, moments, x, (head - first) * size + i, size - i), size - i);
+}
+
 /* A query or key, normalized and rotated, and padded with zeros. */
 static void position_head(const Attention *job, const Norm *norm, size_t row, size_t head, float *to) {
   const size_t size = job->head_size, pairs = job->pairs;
   for (size_t i = size / LANES * LANES; i < padded_head(size); i += LANES) save(to + i, (Floats){0});
-  normalize(norm, projected_head(job, row, head), to, size);
+  if (job->norms_all_heads)
+    normalize_among_heads(job, norm, row, head, to);
+  else
+    normalize(norm, projected_head(job, row, head), to, size);
   for (size_t i = 0; i < pairs; i += LANES) {
     const float *turn = job->rotation + row * 2 * pairs + i;
     const Floats cosine = load_some(turn, pairs - i), sine = load_some(turn + pairs, pairs - i);
@@ -62,9 +84,9 @@ INLINE float quantize_head(float *head, size_t padded, const bool is_query) {
 }
 
 static void store(const Attention *job, size_t row, size_t kv_head) {
-  const CachedHead head = cached_head(job, row, kv_head);
   const size_t position = (size_t)job->positions[row], lane = position % PAGE, size = job->head_size;
-  uint8_t *page = head.pages + position / PAGE * head.page_bytes, *values = page + head.values_at;
+  const CachedHead head = around(job, cached_head(job, row, kv_head), position);
+  uint8_t *page = page_of(&head, position), *values = page + head.values_at;
   _Alignas(64) float key[MAX_HEAD], value[MAX_HEAD];
   const size_t key_head = job->heads + kv_head, value_head = key_head + job->kv_heads;
   if (row + 2 < job->rows) prefetch_head(job, row + 2, key_head), prefetch_head(job, row + 2, value_head);
@@ -72,6 +94,7 @@ static void store(const Attention *job, size_t row, size_t kv_head) {
   const float *projected = projected_head(job, row, value_head);
   for (size_t i = 0; i < head.padded; i += LANES)
     save(value + i, i < size ? load_some(projected + i, size - i) : (Floats){0});
+  if (job->v_norm.weight) normalize(&job->v_norm, projected, value, size);
 
   size_t key_words = head.padded;
   if (job->quantized_cache) {

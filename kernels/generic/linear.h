@@ -57,16 +57,19 @@ static void multiply_strip(const Linear *job, const Matrix *matrix, size_t strip
 
 /* Bias, activation, gate and residual for one vector of outputs, of which `count` exist, in every row of a band. */
 INLINE void finish_column(const Linear *job, Band band, size_t output, const size_t count, const float *sums,
-                          const float *gates, const Activation activation) {
+                          const float *gates, const Activation activation, const float *const times) {
   const Floats bias = job->matrix.bias ? load_some(job->matrix.bias + output, count) : (Floats){0};
   const Floats gate_bias = job->gate.bias ? load_some(job->gate.bias + output, count) : (Floats){0};
   const float *const shifts = job->shifts + band.first, *const residual = job->residual;
   const size_t width = job->outputs;
   const bool gated = job->gate.data;
+  const float limit = job->limit;
   float *const y = job->y;
   for (size_t r = 0, at = band.first * width + output; r < band.rows; r++, at += width) {
     Floats v = load(sums + r * TILE_WIDTH) + shifts[r] + bias;
-    v = gated ? v * activate(activation, load(gates + r * TILE_WIDTH) + shifts[r] + gate_bias) : activate(activation, v);
+    v = gated ? activate_gated(activation, limit, load(gates + r * TILE_WIDTH) + shifts[r] + gate_bias, v)
+              : activate_alone(activation, limit, v);
+    if (times) v *= job->times_width == 1 ? splat(times[band.first + r]) : load_some(times + at, count);
     if (residual) v += load_some(residual + at, count);
     if (residual) prefetch((uintptr_t)(residual + at) + LINE); /* for the next strip */
     prefetch_to_write((uintptr_t)(y + at) + LINE);
@@ -78,13 +81,13 @@ static void finish(const Linear *job, size_t strip, Band band, const float *sums
   for (size_t i = 0; i < panels_in(job, strip) * PANEL; i += LANES) {
     const size_t output = panel_of(job, strip, i / PANEL) * PANEL + i % PANEL;
     if (output >= job->outputs) return;
-    const bool whole = output + LANES <= job->outputs;
-    if (whole && job->activation == IDENTITY) /* the commonest cases get loops of their own */
-      finish_column(job, band, output, LANES, sums + i, gates + i, IDENTITY);
-    else if (whole && job->activation == SILU)
-      finish_column(job, band, output, LANES, sums + i, gates + i, SILU);
+    const bool plain = output + LANES <= job->outputs && !job->times;
+    if (plain && job->activation == IDENTITY) /* the commonest cases get loops of their own */
+      finish_column(job, band, output, LANES, sums + i, gates + i, IDENTITY, NULL);
+    else if (plain && job->activation == SILU)
+      finish_column(job, band, output, LANES, sums + i, gates + i, SILU, NULL);
     else
-      finish_column(job, band, output, job->outputs - output, sums + i, gates + i, job->activation);
+      finish_column(job, band, output, job->outputs - output, sums + i, gates + i, job->activation, job->times);
   }
 }
 

@@ -21,16 +21,18 @@ INLINE Floats prepare_piece(const Linear *job, Moments moments, const float *x, 
   return shift;
 }
 
+INLINE const float *input_row(const Linear *job, size_t row) { return job->x + (job->picked ? job->picked[row] : row) * job->inputs; }
+
 static void prepare(const Linear *job, size_t row) {
   const size_t width = job->inputs, depth = divide_up(width, BLOCK);
   const Band band = band_of(job, row / job->split.band_rows);
-  const float *x = job->x + row * width;
+  const float *x = input_row(job, row), *next = row + 1 < job->rows ? input_row(job, row + 1) : NULL;
   const Moments moments = measure(&job->norm, x, width);
   Floats shift = {0};
   for (size_t at = 0; at < width; at += PIECE) {
     _Alignas(64) float values[PIECE];
     const size_t count = smaller(PIECE, width - at);
-    if (row + 1 < job->rows) prefetch_range((uintptr_t)(x + width + at), count * sizeof(float));
+    if (next) prefetch_range((uintptr_t)(next + at), count * sizeof(float));
     shift = count == PIECE ? prepare_piece(job, moments, x, at, PIECE, values, shift)
                            : prepare_piece(job, moments, x, at, count, values, shift);
     if (is_quantized(job->matrix.encoding)) {

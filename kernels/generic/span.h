@@ -2,6 +2,7 @@
  * A position that a query may not see adds an exact zero to its sums, so its result does not depend on the others. */
 #pragma once
 
+#include "generic/activation.h"
 #include "generic/cache.h"
 
 enum { MOST_QUERIES = 6, MOST_WIDE = 4 };
@@ -20,11 +21,8 @@ typedef struct {
   size_t head_size, start; /* the span's first position */
   size_t from, to;         /* the part of it that any of the queries sees */
   bool prefetching, goes_on; /* scoring then fetches the span's values, and gathering them the next span's keys */
+  float soft_cap;
 } Span;
-
-INLINE const uint8_t *page_of(const CachedHead *head, size_t position) {
-  return head->pages + position / PAGE * head->page_bytes;
-}
 
 INLINE int vectors_at_once(const int Q) { return MANY_REGISTERS || Q <= 3 ? MOST_WIDE : 2; }
 
@@ -98,6 +96,12 @@ INLINE void score(const Span *span, size_t position, const float *features, floa
 INLINE Ints visible(Sight sight, size_t position) {
   const Ints positions = lane_numbers() + (int32_t)position;
   return (positions >= (int32_t)sight.first) & (positions <= (int32_t)sight.last);
+}
+
+static void cap_scores(const Span *span, float *weights, size_t queries) {
+  for (size_t q = 0; q < queries; q++, weights += WEIGHT_STRIDE)
+    for (size_t i = span->from / PAGE * PAGE - span->start; i < span->to - span->start; i += LANES)
+      save(weights + i, soft_cap(load(weights + i), span->soft_cap));
 }
 
 /* Turns scores into the weights of the values, e^(score - top), and notes each query's top and total. */
@@ -192,6 +196,7 @@ INLINE void attend_queries(const Span *span, const Sight *sights, const float *f
   for (; position + W / 2 * LANES < span->to; position += W * LANES)
     score(span, position, features, weights, Q, W, quantized);
   if (position < span->to) score(span, position, features, weights, Q, W / 2, quantized);
+  if (span->soft_cap) cap_scores(span, weights, Q);
   weigh(span, sights, weights, partials, Q);
   if (quantized) quantize_weights(span, weights, Q);
   for (; feature + W * LANES <= span->head.padded; feature += W * LANES)
@@ -218,7 +223,7 @@ static void attend_in_span(const Attention *job, CachedHead head, size_t number,
   const size_t start = number * SPAN, last = sights[count - 1].last;
   const size_t from = larger(start, sights[0].first), to = smaller(start + SPAN, last + 1);
   if (from >= to) return;
-  const Span span = {head, job->head_size, start, from, to, prefetching, start + SPAN <= last};
+  const Span span = {around(job, head, start), job->head_size, start, from, to, prefetching, start + SPAN <= last, job->soft_cap};
   if (job->quantized_cache)
     attend_some(&span, sights, features, count, partials, true);
   else

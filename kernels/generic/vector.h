@@ -78,6 +78,11 @@ INLINE float max_lane(Floats v) {
   return v[0];
 }
 
+static void add_scaled(float *y, const float *x, float scale, size_t width) {
+  for (size_t i = 0; i < width; i += LANES)
+    save_some(y + i, multiply_add(load_some(x + i, width - i), splat(scale), load_some(y + i, width - i)), width - i);
+}
+
 /* e^x for x <= 0, to about 2e-7. Zero below -60, so that no later product is subnormal and slow. NaN stays NaN. */
 INLINE Floats exponential(Floats x) {
   x = maximum(splat(-61.0f), x);

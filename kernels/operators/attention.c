@@ -1,12 +1,11 @@
 /* Attention: writes each row's key and value into its slot of the cache, in place, and attends to that slot. */
-#include "operators/operator.h"
+#include "operators/cache.h"
 
-enum { QKV, POSITIONS, SLOTS, CACHE, LIVE, ROTATION, Q_NORM_WEIGHT, Q_NORM_BIAS, K_NORM_WEIGHT, K_NORM_BIAS };
+enum { LIVE = OWN_PORTS, ROTATION, Q_NORM_WEIGHT, Q_NORM_BIAS, K_NORM_WEIGHT, K_NORM_BIAS, V_NORM_WEIGHT, SINKS };
 static const Port inputs[] = {
-    {"qkv", FLOAT_TENSOR},           {"positions", INT32_TENSOR},   {"slots", INT32_TENSOR},
-    {"cache", UINT8_TENSOR},         {"live", INT32_TENSOR},        {"rotation", FLOAT_TENSOR},
-    {"q_norm_weight", FLOAT_TENSOR}, {"q_norm_bias", FLOAT_TENSOR}, {"k_norm_weight", FLOAT_TENSOR},
-    {"k_norm_bias", FLOAT_TENSOR},
+    CACHE_PORTS,
+    {"live", INT32_TENSOR},          {"rotation", FLOAT_TENSOR},    {"q_norm_weight", FLOAT_TENSOR}, {"q_norm_bias", FLOAT_TENSOR},
+    {"k_norm_weight", FLOAT_TENSOR}, {"k_norm_bias", FLOAT_TENSOR}, {"v_norm_weight", FLOAT_TENSOR}, {"sinks", FLOAT_TENSOR},
 };
 static const Port outputs[] = {{"y", FLOAT_TENSOR}, {"cache", UINT8_TENSOR}};
 
@@ -19,7 +18,7 @@ typedef struct {
 typedef struct {
   const Kernels *kernels;
   Attention attention;
-  size_t layer, tile_count;
+  size_t place_index, tile_count;
   Tile *tiles;      /* with one more at the end, which holds the totals */
   bool independent; /* no tile needs another's keys, so each task stores its own and a stage is saved */
 } Job;
@@ -28,14 +27,19 @@ static void configure(Call *call, void *memory) {
   Job *job = memory;
   Attention *settings = &job->attention;
   job->kernels = call->kernels;
-  job->layer = size_attribute(call, "layer", 0, 0);
+  job->place_index = size_attribute(call, "place", 0, 0);
   settings->heads = size_attribute(call, "heads", 1, -1);
   settings->kv_heads = size_attribute(call, "kv_heads", 1, -1);
   settings->head_size = size_attribute(call, "head_size", 1, -1);
   settings->window = size_attribute(call, "window", 0, 0);
   settings->pairs = size_attribute(call, "rotary_pairs", 0, 0);
   settings->scale = float_attribute(call, "scale", -1);
-  settings->q_norm = settings->k_norm = norm_attributes(call);
+  settings->growth = float_attribute(call, "growth", 0);
+  settings->growth_period = size_attribute(call, "growth_period", 1, 1);
+  settings->soft_cap = float_attribute(call, "soft_cap", 0);
+  settings->reads_only = size_attribute(call, "reads_only", 0, 0);
+  settings->norms_all_heads = size_attribute(call, "norms_all_heads", 0, 0);
+  settings->q_norm = norm_attributes(call);
   require(call, settings->heads % settings->kv_heads == 0, "kv_heads must divide heads");
   require(call, settings->head_size <= MAX_HEAD, "head_size is past the limit of %d", MAX_HEAD);
   require(call, 2 * settings->pairs <= settings->head_size, "rotary_pairs is more than half of head_size");
@@ -58,8 +62,9 @@ static QueryTile tile_task(const Job *job, size_t task) {
 
 /* Stores the tile's keys and values that lie in these spans, unless an earlier stage has. */
 static void store_own(const Job *job, QueryTile tile, Spans spans) {
+  if (!job->independent || job->attention.reads_only) return;
   const size_t group = group_size(&job->attention);
-  for (size_t row = tile.first / group; job->independent && row < (tile.first + tile.count) / group; row++)
+  for (size_t row = tile.first / group; row < (tile.first + tile.count) / group; row++)
     if ((size_t)job->attention.positions[row] / SPAN - spans.first < spans.count)
       job->kernels->store(&job->attention, row, tile.kv_head);
 }
@@ -141,25 +146,20 @@ static void add_tile(Job *job, size_t first, size_t count) {
 }
 
 /* Cuts each run of consecutive positions in one slot into tiles of queries. */
-static void plan_tiles(Call *call, Job *job) {
-  const int32_t *slots = job->attention.slots, *positions = job->attention.positions;
+static void plan_tiles(Job *job, const Place *place) {
   const size_t group = group_size(&job->attention);
   job->independent = true;
-  for (size_t start = 0, end; start < job->attention.rows; start = end) {
-    end = start + 1;
-    while (end < job->attention.rows && slots[end] == slots[start] && positions[end] == positions[end - 1] + 1) end++;
-    for (size_t earlier = 0; earlier < job->tile_count; earlier++)
-      require(call, slots[job->tiles[earlier].first / group] != slots[start],
-              "the rows of slot %d must be adjacent and have consecutive positions", slots[start]);
-    for (size_t first = start * group; first < end * group; first += TILE_QUERIES)
-      add_tile(job, first, smaller(TILE_QUERIES, end * group - first));
-    job->independent &= (end - start) * group <= TILE_QUERIES;
+  for (const Run *run = place->runs; run < place->runs + place->run_count; run++) {
+    const size_t end = (run->first_row + run->rows) * group;
+    for (size_t first = run->first_row * group; first < end; first += TILE_QUERIES)
+      add_tile(job, first, smaller(TILE_QUERIES, end - first));
+    job->independent &= run->rows * group <= TILE_QUERIES;
   }
 }
 
 static void add_stages(Call *call, const Job *job) {
   const size_t kv_heads = job->attention.kv_heads;
-  const size_t stores = job->independent ? 0 : kv_heads * divide_up(job->attention.rows, PAGE);
+  const size_t stores = job->independent || job->attention.reads_only ? 0 : kv_heads * divide_up(job->attention.rows, PAGE);
   add_stage(call, (Stage){.tasks = stores, .job = job, .run = store_pages}, sizeof *job);
   const Tile *totals = job->tiles + job->tile_count;
   const size_t tiles = kv_heads * job->tile_count, spans = kv_heads * totals->spans_before;
@@ -174,48 +174,55 @@ static void add_stages(Call *call, const Job *job) {
   add_stage(call, (Stage){.tasks = job->attention.rows * job->attention.heads, .job = job, .run = merge_spans}, sizeof *job);
 }
 
-static void bind_cache(Call *call, Job *job) {
-  Attention *attention = &job->attention;
-  const Tensor cache = shaped_input(call, CACHE);
-  attention->quantized_cache = cache.width == position_bytes(attention->head_size, true);
-  if (!require(call,
-               cache.rank == 5 && (size_t)cache.shape[0] > job->layer && (size_t)cache.shape[2] == attention->kv_heads &&
-                   cache.shape[3] % PAGE == 0 && cache.width == position_bytes(attention->head_size, attention->quantized_cache),
-               "the cache must be [layers, slots, kv_heads, a multiple of %d positions, bytes a position]", PAGE))
-    return;
-  attention->cache = (uint8_t *)cache.data + cache.rows / (size_t)cache.shape[0] * job->layer * cache.width;
-  attention->capacity = (size_t)cache.shape[3];
-  const void *updated = output_like(call, 1, &cache, cache.width);
-  require(call, updated == cache.data, "the cache's input and output must be bound to one buffer");
-  for (size_t row = 0; row < job->attention.rows && !call->fault; row++) {
-    const int32_t slot = attention->slots[row], position = attention->positions[row];
-    require(call, slot >= 0 && slot < cache.shape[1], "slot %d is outside the cache", slot);
-    require(call, position >= 0 && position < cache.shape[3], "position %d is outside the cache", position);
+static void use_place(Call *call, Attention *attention, const Place *place) {
+  const size_t kv_heads = attention->kv_heads, capacity = place->capacity;
+  attention->quantized_cache = place->position_bytes == kv_heads * position_bytes(attention->head_size, true);
+  require(call, capacity % PAGE == 0 && place->position_bytes == kv_heads * position_bytes(attention->head_size, attention->quantized_cache),
+          "its place must have a multiple of %d positions, each with every head's key and value", PAGE);
+  attention->cache = place->data;
+  attention->slot_bytes = place->slot_bytes;
+  attention->capacity = capacity;
+  attention->positions = place->positions;
+  attention->slots = place->slots;
+  for (size_t i = 0; i < place->run_count; i++) {
+    const Run run = place->runs[i];
+    /* In a ring, no new key may share a page with one that the run's first row still sees. */
+    const bool fits_ring = attention->window && capacity % SPAN == 0 && attention->window + run.rows + PAGE <= capacity;
+    require(call, run.start + run.rows <= capacity || fits_ring, "position %zu is outside the cache", run.start + run.rows - 1);
   }
+}
+
+static void bind_norms(Call *call, Attention *attention) {
+  const size_t size = attention->head_size;
+  const Norm norm = attention->q_norm;
+  const bool all = attention->norms_all_heads;
+  attention->q_norm = norm_inputs(call, norm, Q_NORM_WEIGHT, all ? attention->heads * size : size);
+  if (attention->reads_only) return;
+  attention->k_norm = norm_inputs(call, norm, K_NORM_WEIGHT, all ? attention->kv_heads * size : size);
+  attention->v_norm = (Norm){norm.kind, norm.epsilon, sized_input(call, V_NORM_WEIGHT, size), NULL};
 }
 
 static void plan(Call *call, const void *settings) {
   Job job = *(const Job *)settings;
   Attention *attention = &job.attention;
-  const Tensor qkv = shaped_input(call, QKV);
-  const size_t size = attention->head_size, width = (attention->heads + 2 * attention->kv_heads) * size;
-  require(call, qkv.width == width, "input qkv is %zu wide, not %zu", qkv.width, width);
-  attention->rows = live_rows(call, LIVE, qkv.rows);
-  attention->qkv = qkv.data;
-  attention->positions = sized_input(call, POSITIONS, qkv.rows);
-  attention->slots = sized_input(call, SLOTS, qkv.rows);
-  attention->rotation = sized_input(call, ROTATION, qkv.rows * 2 * attention->pairs);
+  const Tensor x = shaped_input(call, X);
+  const size_t width = projected_heads(attention) * attention->head_size;
+  require(call, x.width == width, "input x is %zu wide, not %zu", x.width, width);
+  attention->rows = live_rows(call, LIVE, x.rows);
+  attention->qkv = x.data;
+  attention->rotation = sized_input(call, ROTATION, x.rows * 2 * attention->pairs);
   require(call, attention->rotation || !attention->pairs, "input rotation is missing");
-  attention->q_norm = norm_inputs(call, attention->q_norm, Q_NORM_WEIGHT, size);
-  attention->k_norm = norm_inputs(call, attention->k_norm, K_NORM_WEIGHT, size);
-  attention->y = output_like(call, 0, &qkv, attention->heads * size);
-  bind_cache(call, &job);
+  attention->sinks = sized_input(call, SINKS, attention->heads);
+  bind_norms(call, attention);
+  attention->y = output_like(call, 0, &x, attention->heads * attention->head_size);
+  const Place place = bind_place(call, job.place_index, 0, &x, attention->rows);
+  use_place(call, attention, &place);
   if (call->fault || !attention->rows) return;
 
   const size_t most_tiles = attention->rows * divide_up(group_size(attention), TILE_QUERIES);
   job.tiles = call_memory(call, (most_tiles + 1) * sizeof *job.tiles);
   if (!job.tiles) return;
-  plan_tiles(call, &job);
+  plan_tiles(&job, &place);
   add_stages(call, &job);
 }
 

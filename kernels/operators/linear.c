@@ -1,12 +1,12 @@
-/* Linear: a norm, a packed matrix, a bias, an activation, a gate and a residual, for x of any rank. */
+/* Linear: a norm, a packed matrix, a bias, an activation, a gate, a factor and a residual, for x of any rank. */
 #include "operators/operator.h"
 
-enum { X, WEIGHTS, LIVE, BIAS, RESIDUAL, NORM_WEIGHT, NORM_BIAS, COLUMN_SCALE, COLUMN_OFFSET, GATE, GATE_BIAS };
+enum { X, WEIGHTS, LIVE, BIAS, RESIDUAL, NORM_WEIGHT, NORM_BIAS, COLUMN_SCALE, COLUMN_OFFSET, GATE, GATE_BIAS, TIMES };
 static const Port inputs[] = {
     {"x", FLOAT_TENSOR},         {"weights", UINT8_TENSOR},      {"live", INT32_TENSOR},
     {"bias", FLOAT_TENSOR},      {"residual", FLOAT_TENSOR},     {"norm_weight", FLOAT_TENSOR},
     {"norm_bias", FLOAT_TENSOR}, {"column_scale", FLOAT_TENSOR}, {"column_offset", FLOAT_TENSOR},
-    {"gate", UINT8_TENSOR},      {"gate_bias", FLOAT_TENSOR},
+    {"gate", UINT8_TENSOR},      {"gate_bias", FLOAT_TENSOR},    {"times", FLOAT_TENSOR},
 };
 static const Port outputs[] = {{"y", FLOAT_TENSOR}};
 
@@ -17,6 +17,8 @@ typedef struct {
   Encoding encoding, gate_encoding;
   Norm norm;
   Activation activation;
+  float limit;
+  size_t times_width;
 } Settings;
 
 typedef struct {
@@ -26,19 +28,16 @@ typedef struct {
 } Job;
 
 static void configure(Call *call, void *memory) {
-  static const char *const activations[] = {
-      [IDENTITY] = "none", [GELU] = "gelu",   [GELU_TANH] = "gelu_tanh", [QUICK_GELU] = "quick_gelu",
-      [RELU] = "relu",     [RELU2] = "relu2", [SILU] = "silu",
-  };
   Settings *settings = memory;
   settings->inputs = size_attribute(call, "inputs", 1, -1);
   settings->outputs = size_attribute(call, "outputs", 1, -1);
   settings->encoding = encoding_attribute(call, "encoding", -1);
-  const Encoding gate = settings->gate_encoding = encoding_attribute(call, "gate_encoding", (int)settings->encoding);
-  require(call, is_quantized(gate) == is_quantized(settings->encoding) && code_bits(gate) == code_bits(settings->encoding),
-          "the gate must have as many bits as the weights");
+  settings->gate_encoding = gate_encoding_attribute(call, settings->encoding);
   settings->norm = norm_attributes(call);
-  settings->activation = (Activation)choice_attribute(call, "activation", activations, COUNT(activations), IDENTITY);
+  settings->activation = activation_attribute(call);
+  settings->limit = float_attribute(call, "limit", 0);
+  settings->times_width = size_attribute(call, "times_width", 1, (int64_t)settings->outputs);
+  require(call, settings->times_width == 1 || settings->times_width == settings->outputs, "times_width must be 1 or outputs");
 }
 
 static Linear prepared_in(const Job *job, Scratch scratch) {
@@ -80,6 +79,9 @@ static void plan(Call *call, const void *memory) {
   linear->gate = matrix_input(call, GATE, settings->gate_encoding, width, depth);
   linear->gate.bias = sized_input(call, GATE_BIAS, width);
   linear->residual = sized_input(call, RESIDUAL, x.rows * width);
+  linear->times = sized_input(call, TIMES, x.rows * settings->times_width);
+  linear->times_width = settings->times_width;
+  linear->limit = settings->limit;
   linear->norm = norm_inputs(call, settings->norm, NORM_WEIGHT, depth);
   linear->column_scale = sized_input(call, COLUMN_SCALE, depth);
   linear->column_offset = sized_input(call, COLUMN_OFFSET, depth);
@@ -88,9 +90,7 @@ static void plan(Call *call, const void *memory) {
   if (!linear->rows) return;
   linear->split = stillshape_split_linear(linear->rows, width, call->kernels->widest_strip(linear), call->threads);
 
-  const size_t row_bytes =
-      is_quantized(settings->encoding) ? divide_up(depth, BLOCK) * sizeof(InputBlock) : depth * sizeof(float);
-  const size_t bytes = linear->rows * (sizeof(float) + row_bytes);
+  const size_t bytes = linear->rows * (sizeof(float) + prepared_bytes(linear));
   job.each_prepares = linear->rows <= FEW_ROWS && bytes <= OWN_BYTES;
   if (!job.each_prepares)
     add_stage(call, (Stage){.tasks = linear->rows, .shared_bytes = bytes, .job = &job, .run = prepare_rows}, sizeof job);

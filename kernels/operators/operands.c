@@ -78,6 +78,12 @@ const void *sized_input(Call *call, size_t index, size_t count) {
   return require(call, actual == count, "input %s has %zu elements, not %zu", name, actual, count) ? tensor->data : NULL;
 }
 
+const void *bytes_input(Call *call, size_t index, size_t *bytes) {
+  const Tensor *tensor = input(call, index);
+  *bytes = tensor ? tensor->bytes : 0;
+  return tensor ? tensor->data : NULL;
+}
+
 size_t live_rows(Call *call, size_t index, size_t rows) {
   const int32_t *live = sized_input(call, index, 1);
   if (!live) return call->fault ? 0 : rows;
@@ -93,12 +99,9 @@ Norm norm_inputs(Call *call, Norm norm, size_t index, size_t width) {
 }
 
 Matrix matrix_input(Call *call, size_t index, Encoding encoding, size_t outputs, size_t inputs) {
-  const size_t panels = divide_up(outputs, PANEL);
-  size_t bytes = panels * panel_bytes(encoding, inputs);
-  const Tensor *sparse = is_sparse(encoding) ? input(call, index) : NULL;
-  if (sparse) /* the kernels check the rest as they read */
-    require(call, (bytes = sparse->bytes) >= (panels + 1) * sizeof(uint64_t) + SPARSE_SLACK, "input %s is too short for its offsets",
-            call->definition->inputs[index].name);
+  size_t bytes = divide_up(outputs, PANEL) * panel_bytes(encoding, inputs);
+  if (is_sparse(encoding) && bytes_input(call, index, &bytes))
+    require(call, bytes >= least_sparse_bytes(outputs), "input %s is too short for its offsets", call->definition->inputs[index].name);
   return (Matrix){.data = sized_input(call, index, bytes), .bytes = bytes, .encoding = encoding};
 }
 

@@ -75,6 +75,21 @@ Encoding encoding_attribute(Call *call, const char *name, int fallback) {
   return (Encoding)choice_attribute(call, name, names, COUNT(names), fallback);
 }
 
+Encoding gate_encoding_attribute(Call *call, Encoding matrix) {
+  const Encoding gate = encoding_attribute(call, "gate_encoding", (int)matrix);
+  require(call, is_quantized(gate) == is_quantized(matrix) && code_bits(gate) == code_bits(matrix),
+          "the gate must have as many bits as the weights");
+  return gate;
+}
+
+Activation activation_attribute(Call *call) {
+  static const char *const names[] = {
+      [IDENTITY] = "none", [GELU] = "gelu", [GELU_TANH] = "gelu_tanh", [QUICK_GELU] = "quick_gelu", [RELU] = "relu",
+      [RELU2] = "relu2",   [SILU] = "silu", [SIGMOID] = "sigmoid",     [SOFT_CAP] = "soft_cap",     [CLAMPED_SWIGLU] = "clamped_swiglu",
+  };
+  return (Activation)choice_attribute(call, "activation", names, COUNT(names), IDENTITY);
+}
+
 Norm norm_attributes(Call *call) {
   static const char *const names[] = {[NO_NORM] = "none", [LAYER_NORM] = "layer", [RMS_NORM] = "rms"};
   const NormKind kind = (NormKind)choice_attribute(call, "norm", names, COUNT(names), NO_NORM);

@@ -10,7 +10,7 @@
 
 enum { MAX_RANK = 8, MAX_SIZE = 1 << 24 }; /* products of two sizes, and sums of a few, cannot overflow */
 
-enum { MOST_INPUTS = 11, MOST_OUTPUTS = 2 };
+enum { MOST_INPUTS = 16, MOST_OUTPUTS = 2 };
 
 typedef struct Operator Operator;
 
@@ -57,10 +57,10 @@ struct Operator {
   void (*release)(void *settings); /* optional */
 };
 
-extern const Operator attention_operator, chain_operator, embedding_operator, linear_operator, norm_operator,
-    pick_operator, rotation_operator;
+extern const Operator attention_operator, chain_operator, embedding_operator, experts_operator, linear_operator,
+    norm_operator, pick_operator, rotation_operator, scan_operator, short_conv_operator;
 
-enum { MEMBER_KINDS = 6 };
+enum { MEMBER_KINDS = 9 };
 extern const Operator *const member_operators[MEMBER_KINDS]; /* all but Chain */
 
 #define COUNT(array) (sizeof(array) / sizeof *(array))
@@ -76,6 +76,8 @@ size_t size_attribute(Call *, const char *name, int64_t minimum, int64_t fallbac
 float float_attribute(Call *, const char *name, float fallback);
 int choice_attribute(Call *, const char *name, const char *const *choices, size_t count, int fallback);
 Encoding encoding_attribute(Call *, const char *name, int fallback);
+Encoding gate_encoding_attribute(Call *, Encoding matrix);
+Activation activation_attribute(Call *);
 Norm norm_attributes(Call *);
 
 /* The node's operands, with only its constant inputs filled in. The caller frees them. Sets `operand_count`. */
@@ -85,6 +87,8 @@ Tensor shaped_input(Call *, size_t index);
 Tensor rows_input(Call *, size_t index); /* the same, but it may have no rows */
 /* An input that must have `count` elements, whatever its shape. NULL if it is optional and absent. */
 const void *sized_input(Call *, size_t index, size_t count);
+/* An input of any size. Sets `bytes`. */
+const void *bytes_input(Call *, size_t index, size_t *bytes);
 /* How many of `rows` rows are in use, by the optional input at `index`. The others are neither read nor written. */
 size_t live_rows(Call *, size_t index, size_t rows);
 /* Completes a norm from its weight at `index` and its bias at `index + 1`. */

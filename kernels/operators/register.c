@@ -4,12 +4,14 @@
 
 #include "operators/operator.h"
 
-/* The name holds the operators' version: OPERATOR_DOMAIN in graph_tools/fused/layout.py. */
+/* OPERATOR_DOMAIN in graph_tools/fused/layout.py. */
 #define DOMAIN_NAME "ai.stillshape.v1"
 
 Runtime ort;
-const Operator *const member_operators[MEMBER_KINDS] = {&attention_operator, &embedding_operator, &linear_operator,
-                                                        &norm_operator,      &pick_operator,      &rotation_operator};
+const Operator *const member_operators[MEMBER_KINDS] = {
+    &attention_operator, &embedding_operator, &experts_operator, &linear_operator,     &norm_operator,
+    &pick_operator,      &rotation_operator,  &scan_operator,    &short_conv_operator,
+};
 
 typedef struct {
   CustomOp table;

@@ -29,6 +29,7 @@ class DraftModel:
         self._owners: list[weakref.ref[Request] | None] = [None for _ in slots]
         self._shareable = [False for _ in slots]
         self._settled = [0 for _ in slots]  # how many of the cached tokens are known to be the owner's
+        self._known = [0 for _ in slots]  # how many tokens the owner has; any after those are guesses
         rows = min(_TRIAL_ROWS, engine.capacity.rows, engine.capacity.sequence_length)
         for count in 1, rows, 1:  # so that the first decision knows what reading a prompt would cost
             self._step([Segment(0, 0, [0] * count, 1)])
@@ -40,7 +41,7 @@ class DraftModel:
             self._hand_over(slot, request)
         token_ids, held = request.token_ids, self._cache.held[slot]
         self._cache.cut_back(slot, shared_length(held, token_ids, len(token_ids) - 1, self._settled[slot]))
-        self._settled[slot] = len(held)
+        self._settled[slot], self._known[slot] = len(held), len(token_ids)
         return token_ids[len(held) :]
 
     def read(self, tokens: Mapping[int, list[int]]) -> dict[int, Floats]:
@@ -51,7 +52,9 @@ class DraftModel:
             for slot, token_ids in list(left.items()):
                 if room:
                     chunk, left[slot] = token_ids[:room], token_ids[room:]
-                    segments.append(Segment(slot, len(self._cache.held[slot]), chunk, 0 if left[slot] else 1))
+                    start = len(self._cache.held[slot])
+                    guesses = max(start + len(chunk) - self._known[slot], 0)
+                    segments.append(Segment(slot, start, chunk, 0 if left[slot] else 1, guesses))
                     room -= len(chunk)
             rows = iter(self._step(segments))
             self._cache.record(segments)
@@ -68,7 +71,8 @@ class DraftModel:
 
     def _hand_over(self, slot: int, request: Request) -> None:
         """The slot starts from the longest prefix that any slot may share with it."""
-        lengths = self._cache.reusable(request.token_ids, len(request.token_ids) - 1 if request.reuse_prefix else 0)
+        shared = self._cache.shared(request.token_ids, len(request.token_ids) - 1 if request.reuse_prefix else 0)
+        lengths = self._cache.reusable(shared)
         reusable = [length if shareable else 0 for length, shareable in zip(lengths, self._shareable, strict=True)]
         self._settled[slot], self._shareable[slot] = self._cache.start(slot, reusable), request.reuse_prefix
         self._owners[slot] = weakref.ref(request)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from stillshape.errors import StillshapeError
 from stillshape.pipelines.drafts.draft_model import DraftModel
 from stillshape.pipelines.drafts.estimates import HitRates, StepCost
+from stillshape.pipelines.engines.protocol import REWIND
 from stillshape.pipelines.scheduling.requests import GenerationRequest
 
 # The draft model runs on credit, in seconds: what it has saved, and a small share of the large model's time.
@@ -144,8 +145,8 @@ class Proposer:
                     yield draft.slot, unread
 
     def _has_room(self, draft: Draft) -> bool:
-        count = len(draft.token_ids)
-        return count < draft.request.draft_room and draft.start + count <= self.model.engine.capacity.sequence_length
+        count, room = len(draft.token_ids), min(draft.request.draft_room, REWIND)
+        return count < room and draft.start + count <= self.model.engine.capacity.sequence_length
 
     def _worth_a_row(
         self, drafts: list[Draft], rows: int, most_rows: int, rate: float, trial: bool

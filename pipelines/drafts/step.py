@@ -30,7 +30,8 @@ def make_drafts(step: list[tuple[Request, Segment]], capacity: Capacity, propose
 
 def with_drafts(segments: list[Segment], drafts: list[Draft]) -> list[Segment]:
     extra = {draft.slot: draft.token_ids for draft in drafts}
-    return [
-        Segment(slot, start, [*token_ids, *extra.get(slot, ())], logit_rows + len(extra.get(slot, ())))
-        for slot, start, token_ids, logit_rows in segments
-    ]
+    extended = []
+    for slot, start, token_ids, logit_rows, unsettled in segments:
+        added = extra.get(slot, [])
+        extended.append(Segment(slot, start, [*token_ids, *added], logit_rows + len(added), unsettled + len(added)))
+    return extended

@@ -1,21 +1,20 @@
 """A fused model on ONNX Runtime: one session, with every buffer bound once."""
 
-import contextlib
-import math
-import mmap
 from collections.abc import Sequence
 
 import numpy as np
 import onnxruntime as ort
 
-from stillshape.arrays import Array, Floats
+from stillshape.arrays import Floats
 from stillshape.errors import StillshapeError, check_choice, check_integer
 from stillshape.folder import ModelFolder
-from stillshape.graph_tools.fused.layout import CACHE_PAGE, WEIGHTS_FILE, FusedLayout, position_bytes
+from stillshape.graph_tools.fused.layout import WEIGHTS_FILE, FusedLayout
 from stillshape.graph_tools.fused.opening import map_weights, read_graph
+from stillshape.graph_tools.fused.places import plan_places
 from stillshape.pipelines.engines import native
+from stillshape.pipelines.engines.fused_cache import FusedCache, slot_bytes
 from stillshape.pipelines.engines.memory import plan_slots
-from stillshape.pipelines.engines.protocol import Capacity, Engine, EngineSettings, Segment
+from stillshape.pipelines.engines.protocol import Capacity, Engine, EngineSettings, Landmark, Segment
 
 _OPTIONS = ("cache_precision", "chunk_length", "providers")
 _PROVIDERS = ["CPUExecutionProvider"]
@@ -38,24 +37,21 @@ class FusedSizes:
             "cache_precision", options.get("cache_precision", default_cache), ("int16", "float32")
         )
         self.layout = FusedLayout.of(folder)
-        model = self.layout.architecture
-        positions = -(-settings.sequence_length // CACHE_PAGE) * CACHE_PAGE
-        slot_shape = (model.kv_heads, positions, position_bytes(model.head_size, self.cache_precision))
-        slot_bytes = model.layers * math.prod(slot_shape)
-        slots = plan_slots(settings, slot_bytes, self.layout.weights_bytes)
         chunk = check_integer("chunk_length", options.get("chunk_length", _DEFAULT_CHUNK))
         if chunk > _LONGEST_CHUNK:
             raise StillshapeError(f"chunk_length {chunk} is past the limit of {_LONGEST_CHUNK}.")
+        self.places = plan_places(self.layout.architecture, settings.sequence_length, chunk, self.cache_precision)
+        slots = plan_slots(settings, slot_bytes(self.places), self.layout.weights_bytes)
         self.capacity = Capacity(
             slots=slots,
             sequence_length=settings.sequence_length,
             rows=chunk,
             logit_rows=max(slots, _LEAST_LOGIT_ROWS),
             exact=True,
-            cache_bytes=slots * slot_bytes,
+            cache_bytes=slots * slot_bytes(self.places),
         )
         self.dimensions = {"rows": chunk, "logit_rows": self.capacity.logit_rows, "slots": slots}
-        self.dimensions |= {"capacity": positions, "position_bytes": slot_shape[-1]}
+        self.dimensions |= {"places": len(self.places), "pages": sum(place.pages for place in self.places)}
         self.inputs, self.outputs = (
             {name: port.bound(self.dimensions) for name, port in ports.items()}
             for ports in (self.layout.inputs, self.layout.outputs)
@@ -69,11 +65,12 @@ class FusedEngine(Engine):
         self._weights = np.frombuffer(map_weights(folder, sizes.layout), np.uint8)  # must outlive the session
         self._session = self._open_session(folder, sizes, settings)
         self._counting = np.arange(max(capacity.sequence_length, capacity.rows), dtype=np.int32)
-        self._buffers = {
-            name: _untouched_memory(port.shape) if name == "cache" else np.zeros(port.shape, port.dtype)
-            for name, port in {**sizes.inputs, "logits": sizes.outputs["logits"]}.items()
-        }
-        self._buffers["updated_cache"] = self._buffers["cache"]
+        self._cache = cache = FusedCache(sizes.places, capacity.slots)
+        self._buffers = {"cache": cache.memory, "updated_cache": cache.memory}
+        self._buffers |= {"places": cache.places, "settled": cache.settled}
+        for name, port in {**sizes.inputs, **sizes.outputs}.items():
+            if name not in self._buffers:
+                self._buffers[name] = np.zeros(port.shape, port.dtype)
         self._binding = self._session.io_binding()
         for bind, ports in (self._binding.bind_input, sizes.inputs), (self._binding.bind_output, sizes.outputs):
             for name in ports:
@@ -101,7 +98,7 @@ class FusedEngine(Engine):
 
     def step(self, segments: Sequence[Segment]) -> Floats:
         buffers, rows, chosen = self._buffers, 0, 0
-        for slot, start, token_ids, wanted in segments:
+        for slot, start, token_ids, wanted, _ in segments:
             end = rows + len(token_ids)
             buffers["input_ids"][rows:end] = token_ids
             buffers["positions"][rows:end] = self._counting[start : start + end - rows]
@@ -109,29 +106,26 @@ class FusedEngine(Engine):
             buffers["logit_indices"][chosen : chosen + wanted] = self._counting[end - wanted : end]
             rows, chosen = end, chosen + wanted
         buffers["live_rows"][0], buffers["live_logit_rows"][0] = rows, chosen
+        self._cache.begin(segments)
         try:
             self._session.run_with_iobinding(self._binding)
         except Exception as error:
             raise StillshapeError(f"The model failed to run: {error}") from None
+        self._cache.finish(segments)
         return buffers["logits"][:chosen]
 
+    def resume_point(self, slot: int, length: int) -> int:
+        return self._cache.resume_point(slot, length)
+
+    def keep(self, slot: int, landmark: Landmark) -> None:
+        self._cache.keep(slot, landmark)
+
     def copy_prefix(self, source: int, target: int, length: int) -> None:
-        whole_pages = -(-length // CACHE_PAGE) * CACHE_PAGE
-        # A layer at a time, numpy sees that the two do not overlap and needs no copy.
-        for layer in self._buffers["cache"]:
-            layer[target, :, :whole_pages] = layer[source, :, :whole_pages]
+        self._cache.copy_prefix(source, target, length)
+
+    def claim_cache(self) -> None:
+        self._cache.claim()
 
     def close(self) -> None:
         vars(self).pop("_binding", None)
         vars(self).pop("_session", None)
-
-
-def _untouched_memory(shape: tuple[int, ...]) -> Array:
-    """Bytes that cost nothing until they are written, a small page at a time."""
-    try:
-        memory = mmap.mmap(-1, math.prod(shape), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    except OSError as error:
-        raise StillshapeError(f"Cannot reserve {math.prod(shape)} bytes for the cache: {error.strerror}.") from None
-    with contextlib.suppress(AttributeError, OSError):
-        memory.madvise(mmap.MADV_NOHUGEPAGE)
-    return np.frombuffer(memory, np.uint8).reshape(shape)

@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import Any, NamedTuple, Protocol
 
 from stillshape.arrays import Floats
+from stillshape.graph_tools.fused.places import REWIND as REWIND
 
 
 class Segment(NamedTuple):
@@ -18,6 +20,14 @@ class Segment(NamedTuple):
     start: int
     token_ids: Sequence[int]
     logit_rows: int  # logits are wanted after each of this many last tokens
+    unsettled: int = 0  # so many last tokens may be taken back; up to REWIND of them cost nothing to take back
+
+
+class Landmark(IntEnum):
+    """A place in a slot's sequence that a later one is likely to resume from."""
+
+    PROMPT_END = 0
+    BRANCH = 1  # where it parted from another
 
 
 @dataclass(frozen=True)
@@ -60,7 +70,16 @@ class Engine(Protocol):
         """
         return length
 
+    def keep(self, slot: int, landmark: Landmark) -> None:
+        """Let the slot resume from where it can now, after it has moved on. A landmark holds one place."""
+        return None
+
     def copy_prefix(self, source: int, target: int, length: int) -> None:
         """Give slot `target` the first `length` positions of slot `source`."""
+
+    def claim_cache(self) -> None:
+        """Write to the whole cache, before any step, so that its memory is taken now and never grows."""
+        for slot in range(self.capacity.slots):
+            self.copy_prefix((slot + 1) % self.capacity.slots, slot, self.capacity.sequence_length)
 
     def close(self) -> None: ...

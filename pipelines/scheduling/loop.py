@@ -79,9 +79,7 @@ class GenerationLoop:
     def claim_cache(self) -> None:
         """Write to the whole cache before any request, so that memory is taken now and never grows."""
         for engine in self.engines:
-            slots = engine.capacity.slots
-            for slot in range(slots):
-                engine.copy_prefix((slot + 1) % slots, slot, engine.capacity.sequence_length)
+            engine.claim_cache()
 
     def close(self) -> None:
         with self._turn_ended:

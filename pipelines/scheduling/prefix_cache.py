@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 
-from stillshape.pipelines.engines.protocol import Engine, Segment
+from stillshape.pipelines.engines.protocol import REWIND, Engine, Landmark, Segment
+
+WORTH_KEEPING = 32  # tokens of a prefix
 
 
 class PrefixCache:
@@ -11,23 +13,35 @@ class PrefixCache:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self.held: list[list[int]] = [[] for _ in range(engine.capacity.slots)]  # exactly what each slot's cache holds
+        self._landmarks: list[dict[Landmark, int]] = [{} for _ in self.held]  # those that are still ahead
+
+    def segment(self, slot: int, token_ids: Sequence[int], end: int, first_logits: int) -> Segment:
+        """The slot's next tokens, up to `end` or its next landmark. The few before a landmark are left unsettled."""
+        landmark = min(self._landmarks[slot].values(), default=None)
+        start, end = len(self.held[slot]), end if landmark is None else min(end, landmark)
+        unsettled = 0 if landmark is None else max(end - landmark + REWIND, 0)
+        return Segment(slot, start, token_ids[start:end], max(end - first_logits, 0), unsettled)
 
     def record(self, segments: Sequence[Segment]) -> None:
         """The engine has run these."""
         for segment in segments:
             self.held[segment.slot] += segment.token_ids
+            ahead = self._landmarks[segment.slot]
+            for landmark in [each for each, place in ahead.items() if place <= len(self.held[segment.slot])]:
+                del ahead[landmark]
+                self._engine.keep(segment.slot, landmark)
 
     def cut_back(self, slot: int, length: int) -> None:
         """To `length`, or to the nearest place before it that the engine can resume from."""
-        if length < len(self.held[slot]):
-            del self.held[slot][self._engine.resume_point(slot, length) :]
+        del self.held[slot][self._engine.resume_point(slot, min(length, len(self.held[slot]))) :]
 
-    def reusable(self, token_ids: Sequence[int], limit: int) -> list[int]:
-        """For each slot, how many of these tokens it could resume after, up to `limit`."""
-        return [
-            self._engine.resume_point(slot, shared_length(held, token_ids, limit))
-            for slot, held in enumerate(self.held)
-        ]
+    def shared(self, token_ids: Sequence[int], limit: int) -> list[int]:
+        """For each slot, how many of these tokens it holds, up to `limit`."""
+        return [shared_length(held, token_ids, limit) for held in self.held]
+
+    def reusable(self, shared: Sequence[int]) -> list[int]:
+        """For each slot, how many of those it could resume after."""
+        return [self._engine.resume_point(slot, length) for slot, length in enumerate(shared)]
 
     def start(self, slot: int, reusable: Sequence[int]) -> int:
         """Give the slot the longest of those prefixes, and return its length."""
@@ -37,7 +51,14 @@ class PrefixCache:
             self._engine.copy_prefix(source, slot, longest)
             self.held[slot] = self.held[source][:longest]
         del self.held[slot][longest:]
+        self._landmarks[slot] = {}
         return longest
+
+    def plan_landmarks(self, slot: int, prompt_length: int, shared: int) -> None:
+        """A chat's next turn resumes near this prompt's end. A prefix that two sequences share may serve a third."""
+        self._landmarks[slot] = {Landmark.PROMPT_END: prompt_length}
+        if shared >= len(self.held[slot]) + WORTH_KEEPING and shared < prompt_length - REWIND:
+            self._landmarks[slot][Landmark.BRANCH] = shared
 
 
 def shared_length(first: Sequence[int], second: Sequence[int], limit: int, start: int = 0) -> int:

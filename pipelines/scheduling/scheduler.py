@@ -4,12 +4,11 @@ import itertools
 from dataclasses import dataclass
 
 from stillshape.pipelines.engines.protocol import Engine, Segment
-from stillshape.pipelines.scheduling.prefix_cache import PrefixCache, shared_length
+from stillshape.pipelines.scheduling.prefix_cache import WORTH_KEEPING, PrefixCache, shared_length
 from stillshape.pipelines.scheduling.requests import Request
 from stillshape.pipelines.scheduling.waiting import WaitingLine
 
 _CHUNK_BESIDE_DECODING = 66  # prompt tokens in a step that others are waiting on
-_PREFIX_WORTH_KEEPING = 32
 
 
 @dataclass
@@ -52,9 +51,9 @@ class Scheduler:
             start = len(self.cache.held[slot.index])
             end = min(start + rows - kept_rows, request.next_logits + logit_rows - kept_logit_rows)
             if (end := min(end, len(request.token_ids))) > start:
-                wanted = max(end - request.next_logits, 0)
-                step.append((request, Segment(slot.index, start, request.token_ids[start:end], wanted)))
-                rows, logit_rows = rows - (end - start), logit_rows - wanted
+                segment = self.cache.segment(slot.index, request.token_ids, end, request.next_logits)
+                step.append((request, segment))
+                rows, logit_rows = rows - len(segment.token_ids), logit_rows - segment.logit_rows
         return step
 
     def release_finished(self) -> None:
@@ -88,17 +87,18 @@ class Scheduler:
         """Another request is about to compute a long prefix that this one can then copy."""
         return request.reuse_prefix and any(
             shared_length(slot.request.token_ids, request.token_ids, request.next_logits)
-            >= len(self.cache.held[slot.index]) + _PREFIX_WORTH_KEEPING
+            >= len(self.cache.held[slot.index]) + WORTH_KEEPING
             for slot in self.slots
             if slot.request and slot.request.reuse_prefix and not (slot.request.paused or slot.request.finished)
         )
 
     def _place(self, request: Request, free: list[Slot]) -> None:
-        reusable = self.cache.reusable(request.token_ids, request.next_logits if request.reuse_prefix else 0)
+        shared = self.cache.shared(request.token_ids, request.next_logits if request.reuse_prefix else 0)
+        reusable = self.cache.reusable(shared)
 
         def cost(slot: Slot) -> tuple[int, int, int]:
             # Overwrite little where possible, and then copy little. Otherwise the oldest content goes.
-            if len(self.cache.held[slot.index]) - reusable[slot.index] < _PREFIX_WORTH_KEEPING:
+            if len(self.cache.held[slot.index]) - reusable[slot.index] < WORTH_KEEPING:
                 return 0, -reusable[slot.index], slot.index
             return 1, slot.last_used, slot.index
 
@@ -107,6 +107,8 @@ class Scheduler:
             self.waiting.append(target.request)
         target.request = None
         cached = self.cache.start(target.index, reusable)
+        if request.reuse_prefix:
+            self.cache.plan_landmarks(target.index, len(request.token_ids), max(shared))
         target.request, target.last_used = request, next(self._clock)
         request.admitted(cached)
 

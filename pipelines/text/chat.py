@@ -13,6 +13,7 @@ from jinja2 import nodes
 from stillshape.errors import StillshapeError
 from stillshape.pipelines.text.template_sandbox import Sandbox
 
+_MEDIA_PARTS = ("image", "image_url", "input_image", "audio", "input_audio", "video")
 _REASONING_NAMES = ("reasoning_content", "thinking", "reasoning")
 _EXAMPLE = "such as [{'role': 'user', 'content': 'Hi'}]"
 
@@ -62,6 +63,11 @@ def read_messages(messages: object) -> list[dict[str, Any]]:
     for index, message in enumerate(messages):
         fields = dict(message) if isinstance(message, Mapping) else {}
         role, content = fields.get("role"), fields.get("content")
+        for part in content if isinstance(content, list) else ():
+            if isinstance(part, Mapping) and part.get("type") in _MEDIA_PARTS:
+                raise StillshapeError(
+                    f"Message {index} has a part of type {part['type']!r}. Stillshape reads text only."
+                )
         if not (isinstance(role, str) and (isinstance(content, str) or (content is None and role == "assistant"))):
             raise StillshapeError(f"Message {index} needs text under 'role' and 'content', {_EXAMPLE}.")
         try:

@@ -18,8 +18,8 @@ struct Value {
   void *data;
 };
 
-static struct { char name[64], kind, text[256]; } attributes[2048];
-static Value inputs[256], outputs[32];
+static struct { char name[64], kind, text[256]; } attributes[4096];
+static Value inputs[256], outputs[64];
 static size_t attribute_count, input_count, threads, in_place;
 static char wanted[32];
 static const CustomOp *chosen;
@@ -93,7 +93,7 @@ static Status *KernelContext_GetOutput(Context *context, size_t index, const int
   memcpy((*value)->shape, shape, rank * sizeof *shape);
   allocate(*value);
   for (Value *input = inputs; input < inputs + input_count; input++)
-    if (in_place && rank == 5 && input->rank == 5) (*value)->data = input->data; /* the cache */
+    if (in_place && (*value)->type == UINT8_TENSOR && input->rank == 3) (*value)->data = input->data; /* the cache */
   return NULL;
 }
 

@@ -3,8 +3,8 @@ import itertools
 import numpy as np
 import pytest
 
-from stillshape.graph_tools.fused.layout import position_bytes
-from tests.support.operators import ints, normalize
+from stillshape.graph_tools.fused.places import position_bytes
+from tests.support.operators import ints, normalize, one_place
 
 CAPACITY = 304
 # heads, kv_heads, head_size, rotary_pairs, window, norm
@@ -18,17 +18,16 @@ SHAPES = [
 
 
 class Layer:
-    def __init__(self, run, shape, precision, length=300):
+    def __init__(self, run, shape, precision, length=300, capacity=CAPACITY):
         self.run = run
         heads, kv_heads, size, pairs, window, norm = self.shape = shape
         random = np.random.default_rng(0)
         self.qkv = random.standard_normal((length, (heads + 2 * kv_heads) * size), np.float32)
         angles = np.arange(length)[:, None] * random.random(pairs)
         self.rotation = np.concatenate([np.cos(angles), np.sin(angles)], -1).astype(np.float32)
-        # Every stale byte reads as NaN.
-        self.cache = np.full((2, 2, kv_heads, CAPACITY, position_bytes(size, precision)), 255, np.uint8)
+        self.place = one_place(capacity, kv_heads * position_bytes(size, precision))
         self.attributes = {"heads": heads, "kv_heads": kv_heads, "head_size": size, "rotary_pairs": pairs}
-        self.attributes |= {"layer": 1, "window": window, "scale": 0.4} | (
+        self.attributes |= {"place": 1, "window": window, "scale": 0.4} | (
             {"norm": norm, "epsilon": 0.01} if norm else {}
         )
         names = [f"{letter}_norm_{part}" for letter in "qk" for part in ("weight", "bias")] if norm else []
@@ -36,7 +35,7 @@ class Layer:
 
     def step(self, positions, slots=0, threads=1, in_place=True, changed_attributes=None, **changed):
         positions = ints(*positions)
-        inputs = {"qkv": self.qkv[positions % len(self.qkv)], "positions": positions, "cache": self.cache, **self.norms}
+        inputs = {"x": self.qkv[positions % len(self.qkv)], "positions": positions, **self.place, **self.norms}
         inputs["slots"] = np.broadcast_to(slots, positions.shape).astype(np.int32)
         inputs["rotation"] = self.rotation[positions % len(self.qkv)] if self.rotation.size else None
         attributes = self.attributes | (changed_attributes or {})
@@ -84,6 +83,20 @@ def test_splitting_the_context_among_threads_changes_no_bit(run, shape, precisio
         assert np.array_equal(actual, whole[positions])
 
 
+@pytest.mark.parametrize("precision", ["float32", "int16"])
+@pytest.mark.parametrize(("shape", "ring", "rows"), [(SHAPES[3], 128, 75), (SHAPES[4], 256, 100)])
+def test_a_ring_gives_the_bits_of_a_whole_cache(run, shape, ring, rows, precision):
+    whole = Layer(run, shape, precision, 600, capacity=608).step(range(600))
+    layer, random, start = Layer(run, shape, precision, 600, ring), np.random.default_rng(0), 0
+    while start < 550:
+        end, threads = min(start + random.choice([1, 3, rows]), 600), int(random.choice([1, 8]))
+        actual = layer.step(range(start, end), 1, threads, changed_attributes={"expected_threads": threads})
+        assert np.array_equal(actual, whole[start:end])
+        start = max(end - random.integers(17), start + 1)
+    with pytest.raises(Exception, match="is outside the cache"):
+        layer.step(range(400, 401 + rows))
+
+
 @pytest.mark.parametrize("size", [2, 64, 512])
 @pytest.mark.parametrize(("query", "key", "value"), [(1, 1, 1), (0, 0, 1e20), (1e-12, 1e12, 1e-20), (1, 1, 0)])
 def test_int16_sums_do_not_overflow(run, size, query, key, value):
@@ -110,8 +123,8 @@ def test_rows_that_are_not_live_are_neither_checked_nor_cached(run):
     layer = Layer(run, SHAPES[1], "float32")
     actual = layer.step([0, 1, -5], slots=[0, 0, 99], live=ints(2))
     np.testing.assert_allclose(actual[:2], layer.expected()[:2], atol=1e-5)
-    layer.cache[1, 0, :, :16] = 255
-    assert (layer.cache == 255).all()
+    layer.place["cache"][0, 1:3] = 255  # the first 16 positions
+    assert (layer.place["cache"] == 255).all()
 
 
 @pytest.mark.parametrize(
@@ -124,10 +137,12 @@ def test_rows_that_are_not_live_are_neither_checked_nor_cached(run):
         ({"positions": [0, 2]}, "consecutive positions"),
         ({"positions": [0, 0, 1], "slots": [0, 1, 0]}, "must be adjacent"),
         ({"in_place": False}, "bound to one buffer"),
-        ({"cache": np.zeros((2, 1, 1, 15, 512), np.uint8)}, "the cache must be"),
-        ({"cache": np.zeros((2, 1, 1, 16, 500), np.uint8)}, "the cache must be"),
+        ({"places": ints([0, 1, 1], [1, 15, 512])}, "its place must have"),
+        ({"places": ints([0, 1, 1], [1, 16, 500])}, "its place must have"),
+        ({"places": ints([0, 1, 1], [2, CAPACITY, 512])}, "place 1 is outside"),
+        ({"places": ints([0, 1, 1], [-1, 16, 512])}, "place 1 is outside"),
         ({"cache": np.zeros((1, 16, 512), np.uint8)}, "the cache must be"),
-        ({"changed_attributes": {"layer": 2}}, "the cache must be"),
+        ({"changed_attributes": {"place": 2}}, "has no place 2"),
         ({"rotation": None}, "rotation is missing"),
         ({"rotation": np.zeros(3, np.float32)}, "rotation has 3 elements"),
         ({"changed_attributes": {"heads": 4}}, "320 wide, not 384"),

@@ -14,13 +14,16 @@ from tests.support.tiny import random_ids
 STEPS = [  # a prompt, a prompt beside decoding, and decoding with a draft past the first span of the context
     [Segment(0, 0, random_ids(140), 1)],
     [Segment(0, 140, [5], 1), Segment(1, 0, random_ids(9, 1), 2)],
-    [Segment(0, 141, [6, 7, 8], 3), Segment(1, 9, [9], 1)],
+    [Segment(0, 141, [6, 7, 8], 3, unsettled=2), Segment(1, 9, [9], 1)],
 ]
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("threads", [2, 7])
-@pytest.mark.parametrize(("name", "precision"), [("gemma3_text", "int4"), ("opt-350m", "float32")])
+@pytest.mark.parametrize(
+    ("name", "precision"),
+    [("gemma3_text", "int4"), ("opt-350m", "float32"), ("granitemoehybrid", "int8"), ("gemma4_text", "int8")],
+)
 def test_no_two_threads_race_and_the_bits_are_those_of_one_thread(
     tiny, tmp_path, build, monkeypatch, name, precision, threads
 ):

@@ -49,14 +49,41 @@ def test_gemma_3_as_transformers_4_wrote_its_config(tiny, tmp_path):
     assert_logits_close(logits, reference_logits(model, random_ids(60)), tolerance=1e-4)
 
 
-@pytest.mark.parametrize("field", ["attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention"])
-def test_what_gemma_3_could_ask_for_beyond_that_is_refused_by_name(tiny, field):
-    with pytest.raises(StillshapeError, match=field):
-        patches.describe(tiny("gemma3_text").model.config.to_dict() | {field: True})
+@pytest.mark.parametrize(
+    ("name", "field", "value"),
+    [
+        ("gemma3_text", "attn_logit_softcapping", True),
+        ("gemma3_text", "final_logit_softcapping", True),
+        ("gemma3_text", "use_bidirectional_attention", True),
+        ("gemma4_text", "use_bidirectional_attention", "all"),
+        ("gemma4_text", "num_kv_shared_layers", 3),
+        ("gemma4_text", "vocab_size_per_layer_input", 7),
+        ("gpt_oss", "swiglu_alpha", 1.0),
+        ("granite", "logits_scaling", 0),
+        ("granitemoehybrid", "time_step_limit", [0.1, 5.0]),
+        ("granitemoehybrid", "mamba_n_groups", 3),
+        ("lfm2", "conv_L_cache", 17),
+        ("lfm2", "layer_types", ["conv", "chunked_attention", "conv"]),
+        ("mixtral", "num_experts_per_tok", 6),
+        ("mixtral", "num_local_experts", 10**9),
+        ("qwen3_5_text", "linear_num_key_heads", 3),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_name(tiny, name, field, value):
+    with pytest.raises(StillshapeError, match=f"config.json has {field} = "):
+        patches.describe(tiny(name).model.config.to_dict() | {field: value})
 
 
 @pytest.mark.parametrize(
-    ("name", "form", "version"), [("llama", "fused", 1), ("gemma3_text", "fused", 2), ("gemma3_text", "portable", 1)]
+    ("name", "form", "version"),
+    [
+        ("llama", "fused", 1),
+        ("granite", "fused", 2),
+        ("gemma3_text", "fused", 2),
+        ("gemma3_text", "portable", 1),
+        ("gemma2", "fused", 3),
+        ("lfm2", "fused", 3),
+    ],
 )
 def test_a_folder_has_the_lowest_format_version_that_holds_it(tiny, tmp_path, name, form, version):
     folder = stillshape.export(tiny(name).folder, tmp_path / "model", form=form)

@@ -39,7 +39,7 @@ class StandIn(Engine):
 
     def step(self, segments):
         rows = []
-        for slot, start, token_ids, wanted in segments:
+        for slot, start, token_ids, wanted, _ in segments:
             assert start <= len(self.cache[slot]) and start + len(token_ids) <= LENGTH
             cached = self.cache[slot] = self.cache[slot][:start] + list(token_ids)
             for end in range(len(cached) - wanted + 1, len(cached) + 1):

@@ -5,7 +5,7 @@ import pytest
 
 from stillshape import TextGenerationPipeline
 from stillshape.folder import PRECISIONS
-from tests.support.tiny import VOCABULARY, random_ids
+from tests.support.tiny import ARCHITECTURES, VOCABULARY, random_ids
 
 EVERY_LOGIT = {"logprobs": VOCABULARY, "num_tokens_to_generate": 14}
 ALONE = {"num_threads": 1, "slots": 1, "speculate": False, "reuse_prefix": False}
@@ -15,8 +15,16 @@ def answers(pipe, prompts, **options):
     return [(each.token_ids, each.logprobs) for each in pipe(prompts, **EVERY_LOGIT | options).generations]
 
 
+QUICK = [(name, each) for name in ("mistral", "opt-350m") for each in PRECISIONS]
+QUICK += [("gemma4_text", "int8"), ("gpt_oss", "int4"), ("granitemoehybrid", "float16"), ("lfm2_moe", "int8")]
+QUICK += [("qwen3_5_moe_text", "float32")]
+CASES = [(name, each) for name in [*ARCHITECTURES, "opt-350m", "gemma4-experts"] for each in PRECISIONS]
+
+
 @pytest.fixture(
-    scope="module", params=[(name, each) for name in ("mistral", "opt-350m") for each in PRECISIONS], ids=str
+    scope="module",
+    params=[pytest.param(case, marks=() if case in QUICK else pytest.mark.full) for case in CASES],
+    ids=str,
 )
 def load(request, tiny):
     name, precision = request.param

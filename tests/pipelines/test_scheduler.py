@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from stillshape.pipelines.engines.protocol import Capacity
+from stillshape.pipelines.engines.protocol import Capacity, Engine
 from stillshape.pipelines.scheduling.requests import Request
 from stillshape.pipelines.scheduling.scheduler import Scheduler
 
@@ -24,7 +24,7 @@ class Writer(Request):
         return False
 
 
-class Bench:
+class Bench(Engine):
     """Keeps what each slot's cache would hold, and checks that every row follows its own sequence."""
 
     def __init__(self, slots=4, rows=64, logit_rows=8, resumes_every=1):
@@ -48,7 +48,7 @@ class Bench:
         assert sum(len(segment.token_ids) for _, segment in step) <= self.capacity.rows
         assert sum(segment.logit_rows for _, segment in step) <= self.capacity.logit_rows
         self.scheduler.cache.record([segment for _, segment in step])
-        for request, (slot, start, token_ids, wanted) in step:
+        for request, (slot, start, token_ids, wanted, _) in step:
             assert start == self.resume_point(slot, start)
             self.caches[slot][start:] = token_ids
             self.rows_run += len(token_ids)

@@ -8,6 +8,7 @@ from onnx import helper
 
 from stillshape.graph_tools.fused.chain import INPUT_PORTS
 from stillshape.graph_tools.fused.layout import OPERATOR_DOMAIN
+from stillshape.graph_tools.fused.places import CACHE_PAGE_BYTES
 from stillshape.graph_tools.weights.pack import pack_matrix
 
 # Set by the sanitizer test, which runs other tests again on its own build.
@@ -18,12 +19,19 @@ def ints(*values):
     return np.array(values, np.int32)
 
 
+def one_place(positions, position_bytes, fixed_bytes=0):
+    """The inputs `cache` and `places`, with two slots. Place 1 follows a spare page, and stale bytes read as NaN."""
+    pages = 1 + -(-(fixed_bytes + positions * position_bytes) // CACHE_PAGE_BYTES)
+    places = np.array([[0, 1, 1], [1, positions, position_bytes]], np.int32)
+    return {"cache": np.full((2, pages, CACHE_PAGE_BYTES), 255, np.uint8), "places": places}
+
+
 def run_operator(library, operator, inputs, attributes=None, *, threads=1, in_place=True):
     """The first output. A `cache` input is updated in place."""
     # Fresh copies end where their data ends, so that a sanitizer sees any read past it.
     arrays = {name: array if name == "cache" else array.copy() for name, array in inputs.items() if array is not None}
     ports = [name if name in arrays else "" for name in INPUT_PORTS[operator].split()]
-    outputs = {"y": 1, "updated": 2} if operator == "Attention" else {"y": 1}  # name -> ONNX element type
+    outputs = {"y": 1, "updated": 2} if "cache" in arrays else {"y": 1}  # name -> ONNX element type
     node = helper.make_node(operator, ports, list(outputs), domain=OPERATOR_DOMAIN)
     node.attribute.extend(helper.make_attribute(name, value) for name, value in (attributes or {}).items())
     graph = helper.make_graph(
@@ -47,7 +55,7 @@ def run_operator(library, operator, inputs, attributes=None, *, threads=1, in_pl
     for name, array in arrays.items():
         binding.bind_input(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
     binding.bind_output("y")
-    if operator == "Attention":
+    if "cache" in arrays:
         cache = arrays["cache"] if in_place else arrays["cache"].copy()
         binding.bind_output("updated", "cpu", 0, cache.dtype, cache.shape, cache.ctypes.data)
     session.run_with_iobinding(binding)

@@ -22,24 +22,74 @@ _GPT = {"n_embd": 72, "n_head": 4, "n_layer": 2, "n_inner": 100, "n_positions": 
 _SIZES = {"hidden_size": 72, "num_attention_heads": 6, "num_hidden_layers": 2, "max_position_embeddings": MAX_POSITIONS}
 _MLP = {**_SIZES, "intermediate_size": 100}
 _GROUPED = {**_MLP, "num_key_value_heads": 2}
+_WINDOWED = {**_GROUPED, "sliding_window": 21, "layer_types": ["sliding_attention", "full_attention"]}
+_GRANITE = {**_GROUPED, "embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.2}
+_GRANITE |= {"logits_scaling": 1.5, "tie_word_embeddings": True}
+_EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 44}
+_QWEN_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 44}
+_LFM2 = {**_GROUPED, "num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
+_QWEN3_5 = {**_GROUPED, "head_dim": 24, "num_hidden_layers": 3, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+_QWEN3_5 |= {"linear_key_head_dim": 10, "linear_value_head_dim": 36}
+_QWEN3_5 |= {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+_MAMBA = {"mamba_n_heads": 4, "mamba_d_state": 10, "mamba_chunk_size": 32, "shared_intermediate_size": 52}
 
 # name -> (model type, config). The plain name of each architecture is its usual published shape.
 ARCHITECTURES = {
     "codegen": ("codegen", {**_GPT, "rotary_dim": 8}),
+    "gemma2": (
+        "gemma2",
+        {**_WINDOWED, "head_dim": 20, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 4.0}
+        | {"query_pre_attn_scalar": 30},
+    ),
     "gemma3_text": (
         "gemma3_text",
         {**_GROUPED, "head_dim": 20, "sliding_window": 21, "sliding_window_pattern": 2, "query_pre_attn_scalar": 30},
     ),
+    "gemma4_text": (
+        "gemma4_text",
+        {**_WINDOWED, "num_hidden_layers": 4, "layer_types": 2 * _WINDOWED["layer_types"], "num_kv_shared_layers": 2}
+        | {"head_dim": 8, "global_head_dim": 24, "use_double_wide_mlp": True, "final_logit_softcapping": 4.0}
+        | {"hidden_size_per_layer_input": 12, "vocab_size_per_layer_input": VOCABULARY},
+    ),
     "gpt2": ("gpt2", _GPT),
     "gpt_neox": ("gpt_neox", {**_MLP, "rotary_pct": 0.5}),
+    "gpt_oss": (
+        "gpt_oss",
+        {**_WINDOWED, **_EXPERTS, "head_dim": 20, "swiglu_limit": 7.0, "max_position_embeddings": MAX_POSITIONS}
+        | {"rope_parameters": {"rope_type": "yarn", "factor": 5.0, "original_max_position_embeddings": 64}},
+    ),
     "gptj": ("gptj", {**_GPT, "rotary_dim": 8}),
+    "granite": ("granite", _GRANITE),
+    "granitemoe": ("granitemoe", _GRANITE | _EXPERTS),
+    "granitemoehybrid": (
+        "granitemoehybrid",
+        _GRANITE | _EXPERTS | _MAMBA | {"num_hidden_layers": 3, "layer_types": ["mamba", "attention", "mamba"]},
+    ),
+    "lfm2": ("lfm2", {**_LFM2, "block_multiple_of": 12}),
+    "lfm2_moe": ("lfm2_moe", {**_LFM2, **_QWEN_EXPERTS, "num_dense_layers": 1, "routed_scaling_factor": 1.5}),
     "llama": ("llama", _GROUPED),
+    "ministral3": (
+        "ministral3",
+        {**_GROUPED, "head_dim": 20}
+        | {
+            "rope_parameters": {"rope_type": "yarn", "factor": 5.0, "original_max_position_embeddings": 64}
+            | {"rope_theta": 500.0, "llama_4_scaling_beta": 0.3, "mscale": 1.0, "mscale_all_dim": 1.0}
+        },
+    ),
     "mistral": ("mistral", {**_GROUPED, "sliding_window": 21}),
+    "mixtral": ("mixtral", _GROUPED | _EXPERTS),
+    "olmo2": ("olmo2", _GROUPED),
+    "olmo3": ("olmo3", _WINDOWED),
     "opt": ("opt", {**_SIZES, "ffn_dim": 100}),
     "phi": ("phi", _MLP),
     "phi3": ("phi3", {**_GROUPED, "original_max_position_embeddings": MAX_POSITIONS}),
     "qwen2": ("qwen2", {**_GROUPED, "tie_word_embeddings": True}),
+    "qwen2_moe": ("qwen2_moe", {**_GROUPED, **_QWEN_EXPERTS, "shared_expert_intermediate_size": 52}),
     "qwen3": ("qwen3", {**_GROUPED, "head_dim": 20}),
+    "qwen3_5_moe_text": ("qwen3_5_moe_text", {**_QWEN3_5, **_QWEN_EXPERTS, "shared_expert_intermediate_size": 52}),
+    "qwen3_5_text": ("qwen3_5_text", _QWEN3_5),
+    "qwen3_moe": ("qwen3_moe", {**_GROUPED, **_QWEN_EXPERTS, "norm_topk_prob": True, "mlp_only_layers": [0]}),
+    "smollm3": ("smollm3", {**_GROUPED, "no_rope_layer_interval": 2}),
 }
 
 
@@ -64,6 +114,20 @@ VARIANTS = {
             "sliding_attention": {"rope_type": "default", "rope_theta": 40.0},
         },
     ),
+    "gemma4-experts": _variant(
+        "gemma4_text",
+        **{"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 44},
+        **{"attention_k_eq_v": True, "num_global_key_value_heads": 1, "attention_bias": True},
+        **{"num_hidden_layers": 2, "layer_types": _WINDOWED["layer_types"], "num_kv_shared_layers": 0},
+        hidden_size_per_layer_input=0,
+    ),
+    "granite4-dense": _variant(
+        "granitemoehybrid", num_local_experts=0, layer_types=3 * ["attention"], position_embedding_type="rope"
+    ),
+    "granite4-mamba": _variant(
+        "granitemoehybrid", num_local_experts=0, layer_types=3 * ["mamba"], mamba_proj_bias=True, mamba_d_conv=2
+    ),
+    "lfm2-biased": _variant("lfm2", conv_bias=True, conv_L_cache=5, block_auto_adjust_ff_dim=False),
     "gpt2-scales": _variant("gpt2", scale_attn_by_inverse_layer_idx=True, activation_function="quick_gelu"),
     "gpt2-unscaled": _variant("gpt2", scale_attn_weights=False, tie_word_embeddings=False, layer_norm_epsilon=0.1),
     "gpt_neox-sequential": _variant("gpt_neox", use_parallel_residual=False, attention_bias=False, rotary_emb_base=50),
@@ -84,10 +148,14 @@ VARIANTS = {
     "qwen3-yarn": _variant("qwen3", attention_bias=True, **_rope("yarn", factor=5.0, **_SHORT)),
 }
 MODELS = ARCHITECTURES | VARIANTS
+# Those with experts or recurrent layers, which only the fused form has.
+FUSED_ONLY = [
+    *("gemma4-experts", "gpt_oss", "granite4-mamba", "granitemoe", "granitemoehybrid", "lfm2", "lfm2-biased"),
+    *("lfm2_moe", "mixtral", "qwen2_moe", "qwen3_5_moe_text", "qwen3_5_text", "qwen3_moe"),
+]
 
 
 def build_model(name, **changes):
-    """Weights are large and every norm and bias is random, since small or default ones hide faults."""
     model_type, fields = MODELS[name]
     tokens = {
         "vocab_size": VOCABULARY,
@@ -96,13 +164,22 @@ def build_model(name, **changes):
         "pad_token_id": None,
     }
     config = transformers.AutoConfig.for_model(model_type, **{**tokens, **fields, **changes})
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    return randomize(transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager"))
+
+
+def randomize(model):
+    """Weights are large and every norm and bias is random, since small or default ones hide faults."""
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
-        for key, parameter in model.named_parameters():
-            is_gain = parameter.ndim == 1 and key.endswith("weight")
+        for key, parameter in _stored_numbers(model):
+            is_gain = parameter.ndim == 1 and key.endswith(("weight", "scale", "scalar"))
             parameter.copy_(torch.randn(parameter.shape, generator=generator) * 0.2 + float(is_gain))
-    return model
+    return model.eval()
+
+
+def _stored_numbers(model):
+    buffers = [(key, each) for key, each in model.named_buffers() if key.endswith(("layer_scalar", "expert_bias"))]
+    return [*model.named_parameters(), *buffers]
 
 
 def build_tokenizer():

@@ -16,7 +16,7 @@ from stillshape.cli import build_app
 from tests.support.tiny import ARCHITECTURES, build_model, build_tokenizer, reference_logits, save_checkpoint
 
 # One model for each way in which a layer's matrices are joined.
-BLOCKS = ["llama-biased", "gpt2", "gpt_neox", "phi", "opt-350m"]
+BLOCKS = ["llama-biased", "gpt2", "gpt_neox", "phi", "opt-350m", "qwen2_moe", "granitemoehybrid"]
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +35,8 @@ def divergence(folder, model, ids):
 def prune_by_magnitude(name, share):
     model = build_model(name)
     for key, weight in model.named_parameters():
-        if weight.ndim == 2 and any(part.isdigit() for part in key.split(".")):
+        is_router = key.endswith(("gate.weight", "router.weight"))
+        if weight.ndim > 1 and weight.shape[1] > 1 and not is_router and any(map(str.isdigit, key.split("."))):
             weight.data[weight.abs() <= weight.abs().quantile(share)] = 0
     return model
 
@@ -75,6 +76,37 @@ def test_memory_does_not_grow_with_the_layers(tmp_path, corpus, options):
             tracemalloc.stop()
     # Keeping the added layers' codes alone would take a byte a weight.
     assert peaks[2] - peaks[1] < 3 * sum(weight.numel() for weight in model.model.layers[0].parameters()) / 2, peaks
+
+
+@pytest.mark.parametrize("options", [{}, {"sparsity": "2:4"}], ids=str)
+def test_an_expert_that_the_text_never_reaches_is_rounded_plainly(tmp_path, corpus, options):
+    model = build_model("gpt_oss")
+    model.model.layers[0].mlp.router.bias.data[0] = -1e4
+    folder = save_checkpoint(model, tmp_path / "checkpoint")
+    options = options or {"precision": "int8"}
+    exports = (
+        stillshape.export(folder, tmp_path / "a", calibration=corpus, **options),
+        stillshape.export(folder, tmp_path / "b"),
+    )
+
+    def expert_bytes(out, role, index):
+        stack = json.loads((out / "stillshape.json").read_text())["details"]["tensors"][
+            f"layers.0.experts.{role}.weight"
+        ]
+        data = np.fromfile(out / "weights.bin", np.uint8, stack["length"], offset=stack["offset"])
+        return np.split(data, data[-8 * stack["shape"][0] :].copy().view(np.int64))[index].tobytes()
+
+    for role in "gate", "up", "down":
+        assert [len({expert_bytes(out, role, index) for out in exports}) for index in (0, 1)] == [1, 2]
+
+
+def test_routers_stay_float32_and_a_token_reads_only_its_experts(tiny, tmp_path, corpus):
+    folder = tiny("mixtral").folder
+    for options in {"precision": "int4"}, {"precision": "float16"}, {"calibration": corpus}:
+        report = stillshape.inspect(stillshape.export(folder, tmp_path / "out", **options))
+        assert report["matrices"]["float32"] == 2
+        assert report["parameters"] == sum(each.numel() for each in tiny("mixtral").model.parameters())
+        assert 0.45 < report["weights_bytes_per_token"] / report["weights_bytes"] < 0.6
 
 
 def test_bits_is_a_size_limit_that_buys_quality(tmp_path, corpus, unseen):

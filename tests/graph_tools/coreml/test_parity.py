@@ -8,6 +8,7 @@ from tests.support import coreml
 from tests.support.tiny import (
     ARCHITECTURES,
     END_TOKEN_ID,
+    FUSED_ONLY,
     MODELS,
     assert_logits_close,
     random_ids,
@@ -15,7 +16,13 @@ from tests.support.tiny import (
     reference_logits,
 )
 
-REFUSED = ["gemma3_text", "gemma3-scaled"]
+REFUSED = {
+    **dict.fromkeys(("gemma2", "gemma3_text", "gemma3-scaled", "gemma4_text"), "scaled Lookup, which embedding needs"),
+    **dict.fromkeys(("granite", "granite4-dense"), "scaled Lookup, which embedding needs"),
+    **dict.fromkeys(("olmo2", "olmo3"), "Attend with its own qk_norm"),
+    "ministral3": "Attend with its own growth",
+    **dict.fromkeys(FUSED_ONLY, "(Experts|ShortConv) step"),
+}
 
 
 def test_every_architecture_has_a_tiny_model():
@@ -24,7 +31,7 @@ def test_every_architecture_has_a_tiny_model():
 
 @pytest.mark.parametrize("name", REFUSED)
 def test_other_steps_are_refused_by_name(tiny, tmp_path, name):
-    with pytest.raises(StillshapeError, match="no scaled Lookup, which embedding needs"):
+    with pytest.raises(StillshapeError, match=f"Core ML form has no {REFUSED[name]}"):
         coreml.export(tiny(name).folder, tmp_path / "out")
     assert not list(tmp_path.iterdir())
 

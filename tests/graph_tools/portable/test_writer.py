@@ -9,6 +9,7 @@ from stillshape import StillshapeError
 from tests.support.exports import ENGINES, KEPT, cases_of, copy_sample, open_pipeline
 from tests.support.tiny import (
     ARCHITECTURES,
+    FUSED_ONLY,
     MODELS,
     assert_logits_close,
     random_ids,
@@ -22,7 +23,8 @@ QUICK_ON_DEEPSPARSE = ("gpt2", "qwen3")
 def matrix():
     for engine in ENGINES:
         quick = {"onnxruntime": MODELS, "openvino": ARCHITECTURES, "deepsparse": QUICK_ON_DEEPSPARSE}[engine]
-        yield from (pytest.param(engine, name, marks=() if name in quick else pytest.mark.full) for name in MODELS)
+        dense = [name for name in MODELS if name not in FUSED_ONLY]
+        yield from (pytest.param(engine, name, marks=() if name in quick else pytest.mark.full) for name in dense)
 
 
 @pytest.mark.parametrize(("engine", "name"), list(matrix()))
@@ -36,6 +38,13 @@ def test_every_architecture_matches_transformers(tiny, engine, name, tmp_path):
         assert_logits_close(pipe.logits(ids), reference_logits(model, ids), 1e-4)
         written = pipe([ids[:35]], num_tokens_to_generate=8).generations[0].token_ids
     assert list(written) == reference_greedy(model, ids[:35], 8)
+
+
+@pytest.mark.parametrize("name", FUSED_ONLY)
+def test_experts_and_recurrent_layers_are_refused_by_name(tiny, tmp_path, name):
+    with pytest.raises(StillshapeError, match=r"portable form has no (Experts|ShortConv) step, which layers\.\d"):
+        stillshape.export(tiny(name).folder, tmp_path / "out", form="portable")
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_batch_of_windowed_sequences(tiny, tmp_path):

@@ -1,0 +1,95 @@
+"""What the steps of a fused model keep between tokens, and where it lies in a slot. See kernels/operators/cache.h."""
+
+from dataclasses import dataclass
+
+from stillshape.patches import wiring
+from stillshape.patches.architecture import Architecture
+from stillshape.patches.steps import Attend, Scan, ShortConv
+
+CACHE_PAGE_BYTES = 4096
+PAGE = 16  # positions whose keys and values lie together
+REWIND = 16  # the most tokens that a ring or a scan can take back
+COPIES = 2  # of each slot's passing places, from which it can resume further back
+_SPAN = 128  # positions; a ring of keys holds whole spans
+_STATE_COLUMNS = 32
+
+
+@dataclass(frozen=True)
+class Place:
+    """One step's part of a slot. It is [lanes, blocks, bytes]: a lane for each cached head, and a block for each page.
+
+    A passing place holds only the latest tokens, or a sum of all. A convolution's or a scan's is a single block.
+    """
+
+    positions: int
+    position_bytes: int
+    shape: tuple[int, int, int]
+    passing: bool
+    window: int = 0
+
+    @property
+    def pages(self) -> int:
+        lanes, blocks, size = self.shape
+        return _divide_up(lanes * blocks * size, CACHE_PAGE_BYTES)
+
+    @property
+    def copy_shape(self) -> tuple[int, int, int]:
+        lanes, _, size = self.shape
+        return lanes, _blocks_in_copy(self.window) if self.window else 1, size
+
+    def blocks_for(self, first: int, last: int) -> range:
+        """What a passing place needs to resume anywhere from `first` to `last`. Numbers wrap around a ring."""
+        return range(max(first - self.window + 1, 0) // PAGE, _divide_up(last, PAGE)) if self.window else range(1)
+
+
+def keeping_steps(model: Architecture) -> list[Attend | ShortConv | Scan]:
+    """Those with a place of their own, in the order of their places."""
+    return [
+        step
+        for stage in wiring.stages(model)
+        for step in stage
+        if isinstance(step, ShortConv | Scan) or (isinstance(step, Attend) and step.attention.keys_of is None)
+    ]
+
+
+def plan_places(model: Architecture, length: int, rows: int, cache_precision: str) -> list[Place]:
+    """For sequences of up to `length` tokens, in steps of up to `rows`."""
+    places = []
+    for step in keeping_steps(model):
+        if isinstance(step, Attend):
+            places.append(_attention_place(step, length, rows, cache_precision))
+        elif isinstance(step, ShortConv):
+            places.append(_single_block(step.taps - 1 + REWIND, step.width))
+        else:
+            scan = step.recurrence
+            state = scan.heads * scan.key_size * _divide_up(scan.value_size, _STATE_COLUMNS) * _STATE_COLUMNS
+            places.append(_single_block(REWIND, sum(scan.widths) + 2 * scan.heads, state))
+    return places
+
+
+def position_bytes(head_size: int, cache_precision: str) -> int:
+    """One position of one cached head: its key and value, each padded to 16 features. int16 adds a scale to each."""
+    padded = _divide_up(head_size, 16) * 16
+    return 2 * (padded * 2 + 4) if cache_precision == "int16" else 2 * padded * 4
+
+
+def _attention_place(step: Attend, length: int, rows: int, cache_precision: str) -> Place:
+    attention = step.attention
+    window, size = attention.window, position_bytes(attention.head_size, cache_precision)
+    ring = _divide_up(window + max(rows, REWIND) + PAGE, _SPAN) * _SPAN
+    # A ring can be cut back only a little, so it is used only where it saves memory, its copies included.
+    is_ring = window > 0 and ring + COPIES * _blocks_in_copy(window) * PAGE < length
+    blocks = _divide_up(ring if is_ring else length, PAGE)
+    return Place(blocks * PAGE, attention.kv_heads * size, (attention.kv_heads, blocks, PAGE * size), is_ring, window)
+
+
+def _single_block(positions: int, floats_each: int, state_floats: int = 0) -> Place:
+    return Place(positions, 4 * floats_each, (1, 1, 4 * (state_floats + positions * floats_each)), passing=True)
+
+
+def _blocks_in_copy(window: int) -> int:
+    return _divide_up(window + REWIND, PAGE) + 1
+
+
+def _divide_up(count: int, size: int) -> int:
+    return -(-count // size)

@@ -1,0 +1,95 @@
+"""The parts of a layer: a mixer, which looks at earlier tokens, and a feed, which works on each token alone."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Activation = Literal[
+    "gelu", "gelu_tanh", "quick_gelu", "relu", "relu2", "silu", "sigmoid", "soft_cap", "clamped_swiglu"
+]
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """With n frequencies, feature i of a head turns with feature i + n. Features from 2n on stay as they are."""
+
+    frequencies: tuple[float, ...]  # radians a position, exact in float32
+    scale: float = 1.0  # multiplies cosine and sine
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention:
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+    window: int = 0  # positions that a token sees, its own included; 0 means all
+    rotary: Rotary | None = None
+    qk_norm: Literal["each_head", "all_heads"] | None = None
+    v_norm: bool = False
+    soft_cap: float = 0.0  # scores become soft_cap * tanh(score / soft_cap)
+    growth: float = 0.0  # the scale is multiplied by 1 + growth * ln(1 + position // growth_period)
+    growth_period: int = 1
+    sinks: bool = False  # each head has one more score, whose value is zero
+    gated: bool = False  # the result is multiplied by the sigmoid of a projection of the layer's input
+    keys_of: int | None = None  # the earlier layer whose keys and values it reads, if it has none of its own
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """Of its queries, and of its own keys and values."""
+        queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
+        return (queries, keys, keys) if self.keys_of is None else (queries,)
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """c * convolution(b * x), where b, c and x are projections of the layer's input."""
+
+    taps: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recurrence:
+    """A convolution over queries, keys and values, then a scan, a gate and a norm. kernels/kernels.h has the maths."""
+
+    rule: Literal["delta", "mamba2"]
+    heads: int
+    key_heads: int
+    key_size: int
+    value_size: int
+    taps: int
+    activation: Activation  # of the convolution
+    norm_width: int  # values that are normed together
+    epsilon: float
+
+    @property
+    def widths(self) -> tuple[int, int, int]:
+        return self.key_heads * self.key_size, self.key_heads * self.key_size, self.heads * self.value_size
+
+
+@dataclass(frozen=True)
+class Mlp:
+    width: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mixture:
+    """Gated MLPs, of which a router chooses a few for each token."""
+
+    experts: int
+    chosen: int
+    width: int
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    renormalized: bool = True  # the chosen experts' shares add up to 1
+    scale: float = 1.0  # multiplies the shares
+    swiglu_limit: float | None = None  # set where the activation is "clamped_swiglu"
+    shared_width: int = 0  # of an MLP that every token goes through as well
+    # How that MLP joins the experts: as it is, times a gate of its own, or with a norm on each side of both.
+    sharing: Literal["added", "gated", "normed"] = "added"
+
+
+@dataclass(frozen=True)
+class Layer:
+    mixer: Attention | Convolution | Recurrence
+    feed: Mlp | Mixture
+    own_input: int = 0  # the width of an embedding for this layer alone, which a third branch takes in
+    scaled: bool = False  # its result is multiplied by a learned number

@@ -1,0 +1,165 @@
+"""The decoder, written once: an architecture as a list of steps. Only this file knows how a layer is wired."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import TypeVar
+
+from stillshape.patches.architecture import Architecture
+from stillshape.patches.layers import Attention, Convolution, Layer, Mixture, Mlp, Recurrence
+from stillshape.patches.steps import EMBEDDED, INPUT, Attend, Experts, Linear, Lookup, Norm, Scan, ShortConv, Stage
+
+Kind = TypeVar("Kind")
+
+
+def stages(model: Architecture) -> list[Stage]:
+    """The embedding, each layer, and the head."""
+    return [_embedding(model), *(_layer(model, index) for index in range(model.layers)), _head(model)]
+
+
+def steps_of(model: Architecture, kind: type[Kind]) -> Iterator[Kind]:
+    return (step for stage in stages(model) for step in stage if isinstance(step, kind))
+
+
+def head_of(model: Architecture) -> Linear:
+    head = _head(model)[-1]
+    assert isinstance(head, Linear)
+    return head
+
+
+def _embedding(model: Architecture) -> Stage:
+    stage: Stage = [Lookup("embedding", "token", scale=model.embedding_scale)]
+    if model.projected_embedding:
+        stage.append(Linear("project_in", "embedding"))
+    if model.learned_positions:
+        stage.append(Lookup("positions", "position", residual=stage[-1].name))
+    return stage
+
+
+def _head(model: Architecture) -> Stage:
+    norm, tied_to = "final_norm" if model.final_norm else None, "embedding" if model.tied_head else None
+    head = Linear("head", INPUT, norm, tied_to=tied_to)
+    if model.logit_cap:
+        head = dataclasses.replace(head, activation="soft_cap", limit=model.logit_cap)
+    if model.projected_embedding:
+        return [Linear("project_out", INPUT, norm), dataclasses.replace(head, x="project_out", norm=None)]
+    return [head]
+
+
+def _layer(model: Architecture, index: int) -> Stage:
+    layer, at = model.layer(index), f"layers.{index}"
+    stage = _block(model, layer, index)
+    if layer.own_input:
+        stage += _own_input(model, layer.own_input, at, stage[-1].name)
+    if layer.scaled:
+        assert isinstance(stage[-1], Norm)
+        stage[-1] = dataclasses.replace(stage[-1], scale=f"{at}.scale")
+    return stage
+
+
+def _block(model: Architecture, layer: Layer, index: int) -> Stage:
+    at = f"layers.{index}"
+    out, attention_norm, mlp_norm = f"{at}.out", f"{at}.attention_norm", f"{at}.mlp_norm"
+
+    def mix(norm: str | None, residual: str | None) -> Stage:
+        mixing = _mixer(layer.mixer, index, norm, model.hidden)
+        return [*mixing, Linear(out, mixing[-1].name, residual=residual)]
+
+    def feed(x: str, norm: str | None, residual: str | None) -> Stage:
+        if isinstance(layer.feed, Mlp):
+            return _mlp(model, at, x, norm, residual)
+        return _mixture(model, layer.feed, at, x, norm, residual)
+
+    def normed(branch: Stage, norm: str, residual: str | None = None) -> Stage:
+        return [*branch, Norm(norm, branch[-1].name, residual)]
+
+    match model.block:
+        case "sequential":
+            return mix(attention_norm, INPUT) + feed(out, mlp_norm, out)
+        case "parallel":
+            return mix(attention_norm, INPUT) + feed(INPUT, mlp_norm, out)
+        case "shared_norm":
+            return mix(attention_norm, INPUT) + feed(INPUT, attention_norm, out)
+        case "post_norm":
+            return normed(mix(None, INPUT), attention_norm) + normed(
+                feed(attention_norm, None, attention_norm), mlp_norm
+            )
+        case "sandwich" | "output_norm":
+            first, second = (attention_norm, mlp_norm) if model.block == "sandwich" else (None, None)
+            summed = f"{at}.attention_output_norm"
+            attended = normed(mix(first, None), summed, INPUT)
+            return attended + normed(feed(summed, second, None), f"{at}.mlp_output_norm", summed)
+    raise ValueError(f"there is no block {model.block!r}")
+
+
+def _mixer(mixer: Attention | Convolution | Recurrence, index: int, norm: str | None, hidden: int) -> Stage:
+    """Up to the matrix that leads back to the residual stream."""
+    at = f"layers.{index}"
+    qkv, conv, gate = f"{at}.qkv", f"{at}.conv", f"{at}.output_gate"
+    match mixer:
+        case Attention():
+            has_keys = mixer.keys_of is None
+            norms = {"q": mixer.qk_norm, "k": mixer.qk_norm and has_keys, "v": mixer.v_norm and has_keys}
+            names = (f"{at}.{letter}_norm" if present else None for letter, present in norms.items())
+            attend = Attend(f"{at}.attention", qkv, index if mixer.keys_of is None else mixer.keys_of, mixer, *names)
+            gating = [Linear(gate, INPUT, norm, activation="sigmoid", times=attend.name)] if mixer.gated else []
+            return [Linear(qkv, INPUT, norm), attend, *gating]
+        case Convolution():
+            return [
+                Linear(f"{at}.conv_input", INPUT, norm, gate=f"{at}.conv_input.gate"),
+                ShortConv(conv, f"{at}.conv_input", mixer.taps, hidden),
+                Linear(gate, INPUT, norm, times=conv),
+            ]
+        case Recurrence():
+            return [
+                Linear(qkv, INPUT, norm),
+                ShortConv(conv, qkv, mixer.taps, sum(mixer.widths), mixer.activation),
+                Linear(gate, INPUT, norm),
+                Linear(f"{at}.rates", INPUT, norm, exact=True),
+                Scan(f"{at}.scan", conv, gate, f"{at}.rates", mixer),
+            ]
+    raise ValueError(f"there is no mixer {mixer!r}")
+
+
+def _mlp(
+    model: Architecture, at: str, x: str, norm: str | None, residual: str | None, times: str | None = None
+) -> Stage:
+    up = Linear(f"{at}.up", x, norm, f"{at}.gate" if model.gated else None, model.activation)
+    return [up, Linear(f"{at}.down", up.name, residual=residual, times=times)]
+
+
+def _mixture(model: Architecture, mixture: Mixture, at: str, x: str, norm: str | None, residual: str | None) -> Stage:
+    activation = model.activation if mixture.swiglu_limit is None else "clamped_swiglu"
+
+    def routed(router_norm: str | None, experts_norm: str | None, added_to: str | None) -> Stage:
+        router = Linear(f"{at}.router", x, router_norm, exact=True)
+        return [router, Experts(f"{at}.experts", x, router.name, mixture, experts_norm, activation, added_to)]
+
+    if not mixture.shared_width:
+        return routed(norm, norm, residual)
+    match mixture.sharing:
+        case "added":
+            return _mlp(model, at, x, norm, residual) + routed(norm, norm, f"{at}.down")
+        case "gated":
+            share = Linear(f"{at}.shared_share", x, norm, activation="sigmoid", exact=True)
+            return [share, *_mlp(model, at, x, norm, residual, share.name), *routed(norm, norm, f"{at}.down")]
+        case "normed":
+            shared = Norm(f"{at}.shared_output_norm", f"{at}.down", residual)
+            return [
+                *_mlp(model, at, x, norm, None),
+                shared,
+                *routed(f"{at}.router_norm", f"{at}.experts_norm", None),
+                Norm(f"{at}.experts_output_norm", f"{at}.experts", shared.name),
+            ]
+    raise ValueError(f"there is no sharing {mixture.sharing!r}")
+
+
+def _own_input(model: Architecture, width: int, at: str, x: str) -> Stage:
+    """A row of the layer's own table and a projection of the embedding, each over root 2, go in through a gate."""
+    return [
+        Lookup(f"{at}.table", "token", scale=(width / 2) ** 0.5),
+        Linear(f"{at}.projection", EMBEDDED),
+        Norm(f"{at}.projection_norm", f"{at}.projection", f"{at}.table"),
+        Linear(f"{at}.own_gate", x, activation=model.activation, times=f"{at}.projection_norm"),
+        Linear(f"{at}.own_out", f"{at}.own_gate"),
+        Norm(f"{at}.own_output_norm", f"{at}.own_out", x),
+    ]

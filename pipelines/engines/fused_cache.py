@@ -1,0 +1,132 @@
+"""A fused model's cache: its memory, and where each slot can resume.
+
+Keys and values for every position can be cut anywhere. Passing places (rings and scans) can be cut only among their
+last few tokens, so each slot also has copies of them, made at its landmarks.
+"""
+
+import contextlib
+import itertools
+import math
+import mmap
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from stillshape.arrays import Array
+from stillshape.errors import StillshapeError
+from stillshape.graph_tools.fused.places import CACHE_PAGE_BYTES, COPIES, PAGE, REWIND, Place
+from stillshape.pipelines.engines.protocol import Landmark, Segment
+
+
+@dataclass
+class _State:
+    """All the passing places of a slot, as the kernels use them or as a copy."""
+
+    parts: list[Array]
+    reach: range = range(0)  # the lengths that it can resume from; its scans have summed up the least of them
+
+    def cut(self, length: int) -> None:
+        self.reach = range(self.reach.start, min(self.reach.stop, length + 1))
+
+
+def slot_bytes(places: Sequence[Place]) -> int:
+    return sum(place.pages for place in places) * CACHE_PAGE_BYTES + COPIES * _copy_bytes(places)
+
+
+class FusedCache:
+    def __init__(self, places: Sequence[Place], slots: int) -> None:
+        *firsts, pages = itertools.accumulate((place.pages for place in places), initial=0)
+        located = list(zip(firsts, places, strict=True))
+        # The graph's inputs.
+        self.memory = _untouched_memory((slots, pages, CACHE_PAGE_BYTES))
+        self.places = np.array([(first, place.positions, place.position_bytes) for first, place in located], np.int32)
+        self.settled = np.zeros((slots, 2), np.int32)
+
+        def parts(slot: Array, *, passing: bool) -> list[Array]:
+            return [_carve(slot[first:], [place.shape])[0] for first, place in located if place.passing == passing]
+
+        self._passing = [place for place in places if place.passing]
+        self._growing = [parts(slot, passing=False) for slot in self.memory]
+        self._live = [_State(parts(slot, passing=True)) for slot in self.memory]
+        self._copy_memory = _untouched_memory((slots, COPIES, max(_copy_bytes(places), 1)))
+        shapes = [place.copy_shape for place in self._passing]
+        self._copies = [[_State(_carve(copy, shapes)) for copy in slot] for slot in self._copy_memory]
+
+    def resume_point(self, slot: int, length: int) -> int:
+        if not self._passing:
+            return length
+        reaches = [state.reach for state in (self._live[slot], *self._copies[slot])]
+        return max((min(length, reach[-1]) for reach in reaches if reach and reach.start <= length), default=0)
+
+    def begin(self, segments: Sequence[Segment]) -> None:
+        """Take each slot to its segment's start. Until `finish`, it can resume only from its copies."""
+        for slot, start, token_ids, _, unsettled in segments if self._passing else ():
+            live, end = self._live[slot], start + len(token_ids)
+            if start and start not in live.reach:
+                self._copy(self._state_at(slot, start), live, start)
+            before, live.reach = live.reach.start if start else 0, range(0)
+            self.settled[slot] = before, max(before, end - min(unsettled, REWIND))
+            for copy in self._copies[slot]:
+                copy.cut(start)
+
+    def finish(self, segments: Sequence[Segment]) -> None:
+        for segment in segments if self._passing else ():
+            end = segment.start + len(segment.token_ids)
+            self._live[segment.slot].reach = range(int(self.settled[segment.slot, 1]), end + 1)
+
+    def keep(self, slot: int, landmark: Landmark) -> None:
+        if reach := self._live[slot].reach:
+            self._copy(self._live[slot], self._copies[slot][landmark], reach[-1])
+
+    def copy_prefix(self, source: int, target: int, length: int) -> None:
+        """The target also gets the landmarks that lie in the prefix, so that they outlive the source."""
+        for state in self._live[target], *self._copies[target]:
+            state.reach = range(0)
+        blocks = -(-length // PAGE)
+        for held, given in zip(self._growing[source], self._growing[target], strict=True):
+            given[:, :blocks] = held[:, :blocks]
+        if self._passing and length:
+            self._copy(self._state_at(source, length), self._live[target], length)
+            for kept, inherited in zip(self._copies[source], self._copies[target], strict=True):
+                if kept.reach and kept.reach.start <= length:
+                    self._copy(kept, inherited, min(length, kept.reach[-1]))
+
+    def claim(self) -> None:
+        self.memory.fill(0)
+        self._copy_memory.fill(0)
+
+    def _state_at(self, slot: int, length: int) -> _State:
+        for state in self._live[slot], *self._copies[slot]:
+            if length in state.reach:
+                return state
+        raise StillshapeError(f"Slot {slot} cannot resume at position {length}.")
+
+    def _copy(self, source: _State, target: _State, length: int) -> None:
+        first, target.reach = source.reach.start, range(0)
+        for place, held, given in zip(self._passing, source.parts, target.parts, strict=True):
+            for block in place.blocks_for(first, length):
+                given[:, block % given.shape[1]] = held[:, block % held.shape[1]]
+        target.reach = range(first, length + 1)
+
+
+def _copy_bytes(places: Sequence[Place]) -> int:
+    return sum(math.prod(place.copy_shape) for place in places if place.passing)
+
+
+def _carve(memory: Array, shapes: Sequence[tuple[int, ...]]) -> list[Array]:
+    """Views of these shapes, one after another."""
+    ends = itertools.accumulate(map(math.prod, shapes))
+    flat = memory.reshape(-1)
+    return [flat[end - math.prod(shape) : end].reshape(shape) for shape, end in zip(shapes, ends, strict=True)]
+
+
+def _untouched_memory(shape: tuple[int, ...]) -> Array:
+    """Bytes that cost nothing until they are written, a small page at a time."""
+    try:
+        memory = mmap.mmap(-1, math.prod(shape), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except OSError as error:
+        raise StillshapeError(f"Cannot reserve {math.prod(shape)} bytes for the cache: {error.strerror}.") from None
+    with contextlib.suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_NOHUGEPAGE)
+    return np.frombuffer(memory, np.uint8).reshape(shape)
