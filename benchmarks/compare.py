@@ -89,6 +89,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
             "speculation": None if arguments.humaneval.is_file() else "it needs --humaneval",
             "avx2": None if "avx2" in machine.vector_features() else "this CPU has no AVX2",
             "footprint": None if sys.platform == "linux" else "it needs Linux",
+            "large": None if sys.platform == "linux" else "it needs Linux",
             "report": None if _saves(arguments) else "this run saves nothing",
         }
         for step, reason in missing.items():

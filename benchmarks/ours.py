@@ -5,16 +5,18 @@ import sys
 from pathlib import Path
 
 import stillshape
+from benchmarks import random_models
 from benchmarks.cache import BenchmarkError
 from benchmarks.contender import Contender
-from benchmarks.models import RANDOM_PHI2, Checkpoint
+from benchmarks.models import Checkpoint
 
 RUNTIME, BASELINE = "Stillshape", "Baseline"
+DENSE = "SmolLM2-360M"  # ends the label of our dense model, where it runs beside a mixture
 
 
 def contender(source: Checkpoint, precision: str) -> Contender:
     """The folder is the one that the pipeline itself would convert to and cache."""
-    model = source.path if source.name == RANDOM_PHI2 else source.name
+    model = source.path if source.name in random_models.CONFIGS else source.name
     return of_folder(Path(stillshape.inspect(model, precision=precision, slots=1)["path"]), precision)
 
 

@@ -25,9 +25,13 @@ TITLES = {
     "length": "The cost of a long `sequence_length`",
     "long": "Long context",
     "phi2": "A model of Phi-2's size",
+    "mixture": "A mixture of experts: Granite 3.1 1B-A400M",
+    "lfm2": "Short convolutions: a model of LFM2-1.2B's size",
+    "qwen3.5": "The gated delta rule: a model of Qwen3.5-0.8B's size",
     "speculation": "Prompt lookup",
     "drafts": "A draft model",
     "footprint": "Load time and memory",
+    "large": "Load time and memory of a large mixture",
 }
 TASKS = {
     "rewrite": "Rewriting a given HumanEval function",
@@ -64,6 +68,11 @@ def _race(results: ByPrecision, kl: dict[str, float]) -> str:
         if workload["requests"] == 1 and workload["prompt_tokens"] <= 256:  # otherwise the cache is much of the traffic
             share, bandwidth = targets.bandwidth_share(result), median(result["bandwidths"]) / 1e9
             lines.append(f"Our {precision} decode reads weights at {share:.0%} of the measured {bandwidth:.1f} GB/s.")
+        if turns := result.get("turns"):
+            first, second = turns["seconds"]
+            lines.append(
+                f"A turn of {turns['tokens']:,} tokens starts in {first:.1f} s, and the next in {second:.2f} s."
+            )
     header = ["", "Weights", "Prefill, tokens/s", "Decode, tokens/s", *(["KL"] if kl else [])]
     return "\n".join(lines) + "\n\n" + table(header, rows)
 
@@ -134,14 +143,17 @@ def _footprint(results: ByPrecision) -> str:
     rows = [
         [
             precision,
+            _megabytes(result["weights_bytes"]),
             f"{result['load_seconds']:.2f} s",
             _megabytes(result["private_bytes"]),
+            f"{result['decode']:.0f}",
             f"{result['export_seconds']:.0f} s",
             _megabytes(result["export_peak_bytes"]),
         ]
         for precision, result in results.items()
     ]
-    return table(["", "Load, with imports", "Private memory after 256 + 64 tokens", "Export", "Export peak"], rows)
+    running = ["Load, with imports", "Private memory after 256 + 64 tokens", "Decode, tokens/s"]
+    return table(["", "Weights", *running, "Export", "Export peak"], rows)
 
 
 def ratios_table(by_precision: dict[str, list[targets.Check]]) -> str:
@@ -169,6 +181,7 @@ def section(scenario: str, results: ByPrecision, kl: dict[str, float] | None = N
         "speculation": _speculation,
         "drafts": _drafts,
         "footprint": _footprint,
+        "large": _footprint,
     }
     body = special[scenario](results) if scenario in special else _race(results, kl or {})
     rounds = " and ".join(dict.fromkeys(str(result["rounds"]) for result in results.values()))

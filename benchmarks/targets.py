@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
-from benchmarks.ours import BASELINE, RUNTIME
+from benchmarks.ours import BASELINE, DENSE, RUNTIME
 from benchmarks.timing import Row, fastest
 
 Result = dict[str, Any]
@@ -17,7 +17,12 @@ RATIOS = {
     "length": {"decode": (0.97, 0.97), "prefill": (0.97, 0.97)},
     "long": {"decode": (1.0, 1.0), "prefill": (1.0, 1.0)},
     "phi2": {"decode": (1.0, 1.0), "prefill": (1.0, 1.0)},
+    "mixture": {"decode": (1.5, 1.5), "prefill": (3.0, 3.0)},
+    "lfm2": {"prefill": (1.0, 1.0)},
+    "qwen3.5": {"prefill": (1.0, 1.0)},
 }
+MIXTURE_OVER_DENSE = {"decode": 0.72, "prefill": 0.65}
+RECURRENT_BANDWIDTH_SHARE, FIRST_TURN_OVER_SECOND = 0.75, 10
 # With AVX-512 VNNI these replace the headline's. Decoding must reach either its ratio or its share of the bandwidth.
 VNNI_RATIOS = {"decode": (1.55, 1.5), "prefill": (1.25, 1.2)}
 VNNI_BANDWIDTH_SHARE = (0.9, 0.85)
@@ -31,7 +36,7 @@ KL = {"int8": 0.004, "int4": 0.126}
 INT4_BYTES = 229e6
 LOAD_SECONDS = 1.0
 PRIVATE_BYTES_BEYOND_CACHE = 150e6
-EXPORT_PEAK_BYTES = 1e9
+EXPORT_PEAK_BYTES = {"footprint": 1e9, "large": 2e9}
 
 
 @dataclass(frozen=True)
@@ -86,6 +91,9 @@ def _draft_checks(precision: str, rows: list[Row]) -> list[Check]:
 def checks(scenario: str, precision: str, result: Result) -> list[Check]:
     found = []
     rows, column = result.get("rows", []), precision == "int4"
+    dense = None
+    if scenario == "mixture":
+        *rows, dense = rows
     with_vnni = scenario == "headline" and "avx512_vnni" in result["cpu"]
     if scenario in RATIOS and len(rows) > 1:
         for speed, targets in (VNNI_RATIOS if with_vnni else RATIOS[scenario]).items():
@@ -94,6 +102,12 @@ def checks(scenario: str, precision: str, result: Result) -> list[Check]:
     if scenario == "headline":
         share = VNNI_BANDWIDTH_SHARE[column] if with_vnni else BANDWIDTH_SHARE
         found.append(Check("decode, share of memory bandwidth", bandwidth_share(result), share, "{:.0%}"))
+    for speed, least in MIXTURE_OVER_DENSE.items() if dense else ():
+        found.append(Check(f"{speed} against our {DENSE}", ratio(rows[0][speed], dense[speed]), least, "{:.2f} x"))
+    if "turns" in result:
+        share, (first, second) = bandwidth_share(result), result["turns"]["seconds"]
+        found.append(Check("decode, share of memory bandwidth", share, RECURRENT_BANDWIDTH_SHARE, "{:.0%}"))
+        found.append(Check("first turn's wait over the second's", first / second, FIRST_TURN_OVER_SECOND, "{:.0f} x"))
     if scenario == "kernels":
         found += _baseline_checks(precision, rows)
     if scenario == "rows":
@@ -115,6 +129,7 @@ def checks(scenario: str, precision: str, result: Result) -> list[Check]:
         extra = (result["private_bytes"] - result["cache_bytes"]) / 1e6
         limit = PRIVATE_BYTES_BEYOND_CACHE / 1e6
         found.append(Check("private memory beyond the cache in use", extra, limit, "{:.0f} MB", at_most=True))
+    if scenario in EXPORT_PEAK_BYTES:
         peak = result["export_peak_bytes"] / 1e6
-        found.append(Check("export peak", peak, EXPORT_PEAK_BYTES / 1e6, "{:.0f} MB", at_most=True))
+        found.append(Check("export peak", peak, EXPORT_PEAK_BYTES[scenario] / 1e6, "{:.0f} MB", at_most=True))
     return found

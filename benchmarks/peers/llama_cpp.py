@@ -12,6 +12,7 @@ from benchmarks.cache import CACHE, built, built_in_place, environment, run
 from benchmarks.contender import Contender
 from benchmarks.machine import vector_features
 from benchmarks.models import HEADLINE_MODEL, Checkpoint, checkpoint
+from benchmarks.random_models import QWEN3_5
 
 VERSION = "0.3.38"
 HOME = CACHE / "llama.cpp"
@@ -77,7 +78,8 @@ def gguf(source: Checkpoint, precision: str) -> Path:
 
     def convert(target: Path) -> None:
         script = _package() / "vendor/llama.cpp/convert_hf_to_gguf.py"
-        run(_python(), script, source.path, "--outtype", "f16", "--outfile", target)
+        flags = ["--no-mtp"] if source.name == QWEN3_5 else []  # it lacks the layer that predicts further tokens
+        run(_python(), script, source.path, "--outtype", "f16", "--outfile", target, *flags)
 
     def quantize(target: Path) -> None:
         run(program("llama-quantize"), built(folder / "F16.gguf", convert), target, FORMATS[precision])

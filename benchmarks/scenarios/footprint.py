@@ -5,15 +5,17 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from statistics import median
 from typing import Any
 
 import stillshape
+from benchmarks import random_models
 from benchmarks.cache import CACHE, BenchmarkError, child_environment
 from benchmarks.contender import WORKERS, Contender
 from benchmarks.models import HEADLINE_MODEL, checkpoint
 from benchmarks.scenarios.races import STANDARD
-from benchmarks.scenarios.setting import Result, Scenario, Setting, ours_alone
+from benchmarks.scenarios.setting import Result, Scenario, Setting
 
 
 def _in_fresh_process(job: str, **arguments: Any) -> dict[str, float]:
@@ -24,18 +26,28 @@ def _in_fresh_process(job: str, **arguments: Any) -> dict[str, float]:
     return json.loads(done.stdout)
 
 
-def _measure(contenders: list[Contender], setting: Setting) -> Result:
+def _only_fetch(model: str, setting: Setting) -> list[Contender]:
+    """The export is part of what is measured, so there is nothing to convert beforehand."""
+    checkpoint(model)
+    return []
+
+
+def _measure(model: str, contenders: list[Contender], setting: Setting) -> Result:
     request = {"prompt": STANDARD.prompts(seed=0)[0], "new_tokens": STANDARD.new_tokens}
-    loads = [
-        _in_fresh_process("load", model=str(contenders[0].model), threads=setting.threads, **request)
-        for _ in range(setting.rounds)
-    ]
     with tempfile.TemporaryDirectory(dir=CACHE) as folder:
-        source = str(checkpoint(HEADLINE_MODEL).path)
-        export = _in_fresh_process("export", model=source, out=f"{folder}/model", precision=setting.precision)
-    length = STANDARD.prompt_tokens + STANDARD.new_tokens
-    in_use = stillshape.inspect(contenders[0].model, sequence_length=length, slots=1)["cache_bytes"]
-    return {name: median(load[name] for load in loads) for name in loads[0]} | export | {"cache_bytes": in_use}
+        source, out = str(checkpoint(model).path), f"{folder}/model"
+        export = _in_fresh_process("export", model=source, out=out, precision=setting.precision)
+        loads = [
+            _in_fresh_process("load", model=out, threads=setting.threads, **request) for _ in range(setting.rounds)
+        ]
+        report = stillshape.inspect(out, sequence_length=STANDARD.prompt_tokens + STANDARD.new_tokens, slots=1)
+    sizes = {name: report[name] for name in ("cache_bytes", "weights_bytes")}
+    return {name: median(load[name] for load in loads) for name in loads[0]} | export | sizes
 
 
-FOOTPRINT = Scenario("our load time and memory", 5, ours_alone, _measure)
+def _of(model: str, summary: str, rounds: int) -> Scenario:
+    return Scenario(summary, rounds, partial(_only_fetch, model), partial(_measure, model))
+
+
+FOOTPRINT = _of(HEADLINE_MODEL, "our load time and memory", 5)
+LARGE = _of(random_models.LARGE_MIXTURE, "the same, for a mixture with 17 GB of random weights", 1)

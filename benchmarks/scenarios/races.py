@@ -4,9 +4,9 @@ from dataclasses import asdict, replace
 from functools import partial
 
 import stillshape
-from benchmarks import ours
+from benchmarks import ours, random_models
 from benchmarks.contender import Contender
-from benchmarks.models import HEADLINE_MODEL, RANDOM_PHI2, checkpoint
+from benchmarks.models import HEADLINE_MODEL, MIXTURE_MODEL, checkpoint
 from benchmarks.peers import llama_cpp
 from benchmarks.scenarios.setting import Result, Scenario, Setting, ours_alone, ours_and_best_peers
 from benchmarks.timing import Workload, race
@@ -15,7 +15,7 @@ from stillshape.pipelines.engines.native import read_bandwidth
 STANDARD = Workload(prompt_tokens=256, new_tokens=64)
 
 
-def _measure(workload: Workload, contenders: list[Contender], setting: Setting) -> Result:
+def measure(workload: Workload, contenders: list[Contender], setting: Setting) -> Result:
     bandwidths: list[float] = []  # one for each round, since a shared machine's changes by the second
 
     def probe() -> None:
@@ -29,7 +29,7 @@ def _measure(workload: Workload, contenders: list[Contender], setting: Setting) 
     }
 
 
-def _against_llama_cpp(setting: Setting, model: str = HEADLINE_MODEL, isa: str = "native") -> list[Contender]:
+def against_llama_cpp(setting: Setting, model: str = HEADLINE_MODEL, isa: str = "native") -> list[Contender]:
     """Flash attention both on and off, since the tuning on the headline workload need not hold here."""
     source = checkpoint(model)
     peers = llama_cpp.candidates(source, setting.precision, isa) if "llama.cpp" in setting.peers else []
@@ -46,8 +46,14 @@ def _against_everyone(setting: Setting) -> list[Contender]:
     return ours_and_best_peers(setting) + builds
 
 
+def _mixture(setting: Setting) -> list[Contender]:
+    """A dense model of ours, which reads about as many weights for a token, shows what routing costs."""
+    (dense,) = ours_alone(setting)
+    return [*against_llama_cpp(setting, MIXTURE_MODEL), replace(dense, variant=f"{dense.variant}, {ours.DENSE}")]
+
+
 def _avx2_only(setting: Setting) -> list[Contender]:
-    first, *peers = _against_llama_cpp(setting, isa="avx2")
+    first, *peers = against_llama_cpp(setting, isa="avx2")
     return [replace(first, environment={"STILLSHAPE_ISA": "avx2"}), *peers]
 
 
@@ -73,12 +79,16 @@ def _two_lengths(setting: Setting) -> list[Contender]:
     ]
 
 
-HEADLINE = Scenario("256 + 64 tokens against every peer", 9, _against_everyone, partial(_measure, STANDARD))
-BATCH = Scenario("eight requests at once", 3, _against_llama_cpp, partial(_measure, Workload(128, 64, requests=8)))
-AVX2 = Scenario("AVX2 forced on both sides", 5, _avx2_only, partial(_measure, STANDARD))
-KERNELS = Scenario("each instruction set, and --baseline", 15, _each_instruction_set, partial(_measure, STANDARD))
-LENGTH = Scenario("sequence_length 8192 against 512", 15, _two_lengths, partial(_measure, STANDARD))
-LONG = Scenario("2,560 tokens of context", 1, _against_everyone, partial(_measure, Workload(2560, 32)))
+HEADLINE = Scenario("256 + 64 tokens against every peer", 9, _against_everyone, partial(measure, STANDARD))
+BATCH = Scenario("eight requests at once", 3, against_llama_cpp, partial(measure, Workload(128, 64, requests=8)))
+AVX2 = Scenario("AVX2 forced on both sides", 5, _avx2_only, partial(measure, STANDARD))
+KERNELS = Scenario("each instruction set, and --baseline", 15, _each_instruction_set, partial(measure, STANDARD))
+LENGTH = Scenario("sequence_length 8192 against 512", 15, _two_lengths, partial(measure, STANDARD))
+LONG = Scenario("2,560 tokens of context", 1, _against_everyone, partial(measure, Workload(2560, 32)))
+MIXTURE = Scenario("Granite's mixture of experts", 7, _mixture, partial(measure, STANDARD))
 PHI2 = Scenario(
-    "random weights of Phi-2's size", 2, partial(_against_llama_cpp, model=RANDOM_PHI2), partial(_measure, STANDARD)
+    "random weights of Phi-2's size",
+    2,
+    partial(against_llama_cpp, model=random_models.PHI2),
+    partial(measure, STANDARD),
 )

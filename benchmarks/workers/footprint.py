@@ -17,8 +17,12 @@ def load(model: str, threads: int, prompt: list[int], new_tokens: int, started: 
 
     pipe = TextGenerationPipeline(model_path=model, num_threads=threads)
     load_seconds = time.time() - started  # `started` is from before this interpreter was launched
-    pipe(sequences=[prompt], num_tokens_to_generate=new_tokens)
-    return {"load_seconds": load_seconds, "private_bytes": status_bytes("RssAnon", "RssShmem")}
+    (generation,) = pipe(sequences=[prompt], num_tokens_to_generate=new_tokens, speculate=False).generations
+    return {
+        "load_seconds": load_seconds,
+        "decode": (new_tokens - 1) / generation.timings.generation_seconds,
+        "private_bytes": status_bytes("RssAnon", "RssShmem"),
+    }
 
 
 def export(model: str, out: str, precision: str, started: float) -> dict[str, float]:
