@@ -73,18 +73,24 @@ def quantize_to_cache(portable: ModelFolder, precision: str, *, on_kernels: bool
 
 def _fetch_if_convertible(source: Source, form: str, sequence_length: int | None) -> tuple[Path, str]:
     """The source's folder and its kind."""
-    from stillshape.graph_tools.foreign.optimum_export import require_optimum
+    from stillshape.graph_tools.foreign.optimum_export import optimum_prospects, require_optimum
 
     folder, kind = (outline := source.outline()).folder, judge(outline)
     if kind == CHECKPOINT:
         architecture = patches.describe(read_json(folder / "config.json")).architecture
         check_length(sequence_length or 1, architecture.max_positions)
-    elif form != "portable":
-        cause = no_kernels_for(folder) if kind == UNPATCHED else f"{folder} holds an ONNX export, not a checkpoint."
-        remedy = "which the optimum extra exports" if kind == UNPATCHED else "by `stillshape rewrite`"
-        raise StillshapeError(f"{cause} It can take the portable form only (--form portable), {remedy}.")
-    elif kind == UNPATCHED:
+    elif kind == UNPATCHED and form == "portable":
         require_optimum(folder)
+    elif kind == UNPATCHED:
+        raise StillshapeError(
+            f"{no_kernels_for(folder)} Others can take the portable form only (--form portable). "
+            f"{optimum_prospects(folder)}"
+        )
+    elif form != "portable":
+        raise StillshapeError(
+            f"{folder} holds an ONNX export, not a checkpoint. "
+            "It can take the portable form only (--form portable), by `stillshape rewrite`."
+        )
     return source.fetch(), kind
 
 

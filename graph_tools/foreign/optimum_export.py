@@ -9,15 +9,37 @@ from pathlib import Path
 
 from stillshape.console import notice
 from stillshape.errors import StillshapeError, install_hint
+from stillshape.files import read_json
 from stillshape.graph_tools.kinds import no_kernels_for
 from stillshape.resources import usable_cores
+
+# Those that are tested to come out right. optimum is asked for any other too, and the self-check has the last word.
+TESTED_MODEL_TYPES = (
+    "arcee",
+    "cohere",
+    "falcon",
+    "gemma",
+    "glm",
+    "gpt_bigcode",
+    "gpt_neo",
+    "helium",
+    "nemotron",
+    "olmo",
+    "stablelm",
+)
+
+
+def optimum_prospects(checkpoint: Path) -> str:
+    if read_json(checkpoint / "config.json").get("model_type") in TESTED_MODEL_TYPES:
+        return "This one runs more slowly through optimum."
+    return "optimum can be tried, but is not known to export this one."
 
 
 def require_optimum(checkpoint: Path) -> list[str]:
     """The command that runs it."""
     if (command := _find_optimum()) is None:
         raise StillshapeError(
-            f"{no_kernels_for(checkpoint)} Others run through optimum, which is not installed. "
+            f"{no_kernels_for(checkpoint)} {optimum_prospects(checkpoint)} "
             f"{install_hint('optimum')}, or put the optimum-cli of another environment on the PATH."
         )
     return command

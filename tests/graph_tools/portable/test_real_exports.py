@@ -1,5 +1,6 @@
 """Real models, optimum itself, and a model over 2 GB."""
 
+import copy
 import functools
 import os
 import subprocess
@@ -12,6 +13,7 @@ import torch
 import transformers
 
 import stillshape
+from stillshape.graph_tools.foreign.optimum_export import TESTED_MODEL_TYPES
 from tests.support.exports import (
     CHECKOUT,
     ENGINES,
@@ -86,21 +88,32 @@ def test_gpt2_on_our_kernels_stays_close(real):
     assert report["ok"] and report["kl"] < 0.01
 
 
-@pytest.mark.parametrize("engine", ENGINES)
-def test_an_architecture_with_no_patch_runs_through_optimum(optimum, engine, tmp_path_factory):
-    sizes = {"hidden_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 64}
+ROTARY = {"num_key_value_heads": 2, "rope_parameters": {"rope_type": "default", "rope_theta": 50.0}}
+OWN_FIELDS = {
+    **dict.fromkeys(("gemma", "glm", "helium"), ROTARY | {"head_dim": 16}),
+    "falcon": {},
+    "gpt_bigcode": {},
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
+}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "engine"),
+    sorted({*((name, "onnxruntime") for name in TESTED_MODEL_TYPES), *(("olmo", engine) for engine in ENGINES)}),
+)
+def test_an_architecture_with_no_patch_runs_through_optimum(optimum, model_type, engine, tmp_path_factory):
+    sizes = {"hidden_size": 64, "num_attention_heads": 4, "intermediate_size": 64, "num_hidden_layers": 2}
     config = transformers.AutoConfig.for_model(
-        "olmo",
+        model_type,
         vocab_size=VOCABULARY,
-        **sizes,
-        num_hidden_layers=2,
         initializer_range=0.2,
         eos_token_id=END_TOKEN_ID,
-        rope_parameters={"rope_type": "default", "rope_theta": 50.0},
+        pad_token_id=None,
+        **sizes | copy.deepcopy(OWN_FIELDS.get(model_type, ROTARY)),  # a config writes into its rope_parameters
     )
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
-    folder, ids = save_checkpoint(model, tmp_path_factory.mktemp("olmo")), random_ids(40)
+    folder, ids = save_checkpoint(model, tmp_path_factory.mktemp(model_type)), random_ids(40)
     with open_pipeline(folder, engine, 64, precision="float32") as pipe:
         assert_logits_close(pipe.logits(ids), reference_logits(model, ids), 1e-4)
         assert list(pipe([ids], num_tokens_to_generate=9).generations[0].token_ids) == reference_greedy(model, ids, 9)

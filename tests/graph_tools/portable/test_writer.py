@@ -6,7 +6,7 @@ import pytest
 
 import stillshape
 from stillshape import StillshapeError
-from tests.support.exports import ENGINES, KEPT, cases_of, copy_sample, open_pipeline
+from tests.support.exports import ENGINES, KEPT, cases_of, copy_sample, edit_config, open_pipeline
 from tests.support.tiny import (
     ARCHITECTURES,
     FUSED_ONLY,
@@ -137,7 +137,12 @@ def test_an_architecture_with_no_patch_asks_for_optimum(tmp_path, monkeypatch):
     (folder / "config.json").write_bytes((KEPT / "current-gemma" / "config.json").read_bytes())
     (folder / "model.safetensors").touch()
     monkeypatch.setattr(optimum_export, "_find_optimum", lambda: None)
-    with pytest.raises(StillshapeError, match=r"'gemma' is not supported.*\[optimum\]"):
+    with pytest.raises(
+        StillshapeError, match=r"'gemma' is not supported.*runs more slowly through optimum.*\[optimum\]"
+    ):
         open_pipeline(folder)
     with pytest.raises(StillshapeError, match=r"--form portable.*optimum"):
         stillshape.export(folder, tmp_path / "out")
+    edit_config(folder, model_type="jamba")
+    with pytest.raises(StillshapeError, match=r"'jamba' is not supported.*not known to export this one"):
+        open_pipeline(folder)
