@@ -51,7 +51,8 @@ def _layer(model: Architecture, index: int) -> Stage:
     if layer.own_input:
         stage += _own_input(model, layer.own_input, at, stage[-1].name)
     if layer.scaled:
-        assert isinstance(stage[-1], Norm)
+        if not isinstance(stage[-1], Norm):
+            raise ValueError("only a layer that ends in a norm can be scaled")
         stage[-1] = dataclasses.replace(stage[-1], scale=f"{at}.scale")
     return stage
 

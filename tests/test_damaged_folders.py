@@ -9,14 +9,36 @@ from pathlib import Path
 import onnx
 import pytest
 
-from stillshape import StillshapeError, TextGenerationPipeline
-from stillshape.graph_tools.fused.layout import checksum
+from stillshape import StillshapeError, TextGenerationPipeline, export
+from stillshape.folder import open_folder
+from stillshape.graph_tools.fused.graph import build_graph
+from stillshape.graph_tools.fused.layout import GRAPH_VERSION, FusedLayout, checksum
 from stillshape.pipelines.engines import native
 from tests.support.operators import OTHER_BUILD
 
 KEPT = Path(__file__).parent / "data" / "fused-format-1"
 MUTATIONS = int(os.environ.get("STILLSHAPE_TEST_MUTATIONS", 200))
 WORDS = ["float32", "int8", "int5", "sparse_int8", "sparse_int4", "layer", "none", "Norm", "Pick", "Attention", ""]
+LATER_KINDS = {
+    "gemma4_text": "int8",
+    "gpt_oss": "int4",
+    "granitemoehybrid": "float16",
+    "lfm2_moe": "int8",
+    "qwen3_5_moe_text": "float32",
+}
+
+
+@pytest.fixture(scope="module")
+def sound(tmp_path_factory, tiny):
+    """Folders of every encoding and operator. A graph of an older version is never read, so each has today's."""
+    root = shutil.copytree(KEPT, tmp_path_factory.mktemp("sound") / "folders")
+    for path in root.glob("*/stillshape.json"):
+        manifest, graph = json.loads(path.read_text()), build_graph(FusedLayout.of(open_folder(path.parent)))
+        replace_graph(path.parent, manifest, onnx.load_from_string(graph))
+        path.write_text(json.dumps(manifest))
+    for name, precision in LATER_KINDS.items():
+        export(tiny(name).folder, root / name, precision=precision)
+    return root
 
 
 def other_number(chance, value):
@@ -25,7 +47,7 @@ def other_number(chance, value):
 
 def replace_graph(folder, manifest, model):
     (folder / "model.onnx").write_bytes(graph := model.SerializeToString())
-    manifest["details"]["graph"]["checksum"] = checksum(graph)
+    manifest["details"]["graph"] = {"operators": GRAPH_VERSION, "checksum": checksum(graph)}
 
 
 def mutate_graph(chance, folder, manifest):
@@ -58,7 +80,10 @@ def mutate_weights(chance, folder, manifest):
 def mutate_manifest(chance, folder, manifest):
     details = manifest["details"]
     tensor = chance.choice(list(details["tensors"].values()))
-    node = chance.choice([manifest, details["architecture"], details["architecture"], tensor, details["tensors"]])
+    layers = details["architecture"].get("own_layers", [])
+    parts = [part for layer in layers for part in (layer, *layer.values()) if isinstance(part, dict)]
+    described = chance.choice(parts or [details["architecture"]])
+    node = chance.choice([manifest, details["architecture"], described, tensor, details["tensors"]])
     key = chance.choice([key for key in node if key != "details"])
     if type(node[key]) is int and chance.random() < 0.7:
         node[key] = other_number(chance, node[key])
@@ -72,11 +97,11 @@ def mutate_manifest(chance, folder, manifest):
 
 
 @pytest.mark.parametrize("mutate", [mutate_graph, mutate_weights, mutate_manifest])
-def test_mutations_give_errors_only(mutate, tmp_path, monkeypatch):
+def test_mutations_give_errors_only(mutate, sound, tmp_path, monkeypatch):
     if OTHER_BUILD:
         native.usable_kernels()
         monkeypatch.setattr(native, "library_path", lambda: OTHER_BUILD)
-    sources, refused = sorted(path.parent for path in KEPT.glob("*/stillshape.json")), 0
+    sources, refused = sorted(path.parent for path in sound.glob("*/stillshape.json")), 0
     for seed in range(MUTATIONS):
         chance = random.Random(seed)
         folder = shutil.copytree(chance.choice(sources), tmp_path / str(seed))
@@ -102,9 +127,9 @@ def test_mutations_give_errors_only(mutate, tmp_path, monkeypatch):
         ("2.out.y", "0.out.y", "output y has the wrong size"),
     ],
 )
-def test_a_miswired_chain_is_refused(tmp_path, wire, like, message):
+def test_a_miswired_chain_is_refused(sound, tmp_path, wire, like, message):
     """Members 0 to 3 are the rotation, the embedding, the first qkv and its attention."""
-    folder = shutil.copytree(KEPT / "int4", tmp_path / "model")
+    folder = shutil.copytree(sound / "int4", tmp_path / "model")
     manifest = json.loads((folder / "stillshape.json").read_text())
     model = onnx.load(folder / "model.onnx", load_external_data=False)
     attributes = {attribute.name: attribute for attribute in model.graph.node[0].attribute}
@@ -116,8 +141,8 @@ def test_a_miswired_chain_is_refused(tmp_path, wire, like, message):
 
 
 @pytest.mark.parametrize("name", ["stillshape.json", "model.onnx", "weights.bin", "tokenizer.json"])
-def test_a_truncated_file_is_named(tmp_path, name):
-    folder = shutil.copytree(KEPT / "int8", tmp_path / "model")
+def test_a_truncated_file_is_named(sound, tmp_path, name):
+    folder = shutil.copytree(sound / "int8", tmp_path / "model")
     for size in (folder / name).stat().st_size - 9, 0:
         os.truncate(folder / name, size)
         with pytest.raises(StillshapeError, match=f"{name} is truncated"):

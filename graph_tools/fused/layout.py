@@ -36,7 +36,8 @@ class FusedLayout:
             tensors = {name: StoredWeights(**entry) for name, entry in details["tensors"].items()}
             layout = cls(Architecture.from_json(details["architecture"]), tensors)
             layout._check_sizes(folder.manifest.vocabulary)
-        except (TypeError, KeyError, AttributeError, ValueError) as error:
+            wiring.stages(layout.architecture)  # a field of the wrong kind fails here, and not in a later reader
+        except (TypeError, LookupError, AttributeError, ValueError, ArithmeticError) as error:
             raise StillshapeError(f"{folder.path / MANIFEST_FILE} is damaged: {error}.") from None
         return layout
 
@@ -69,9 +70,7 @@ class FusedLayout:
             **dict.fromkeys(("live_rows", "live_logit_rows"), Port("int32", (1,))),  # how many of each are in use
             "cache": Port("uint8", ("slots", "pages", CACHE_PAGE_BYTES)),
             "places": Port("int32", ("places", 3)),  # each one's first page, its positions, and the bytes of one
-            "settled": Port(
-                "int32", ("slots", 2)
-            ),  # positions that the scans have summed up, before the step and after
+            "settled": Port("int32", ("slots", 2)),  # positions that scans have summed up, before the step and after
         }
 
     @property
