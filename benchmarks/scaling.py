@@ -10,7 +10,7 @@ from math import ceil
 from typing import NamedTuple
 
 from benchmarks import report
-from stillshape.pipelines.engines import native
+from stillshape import kernel_library
 
 PANEL, SPAN, TILE_QUERIES = 16, 128, 24  # as in kernels/kernels.h
 ROW_PANELS, TILE_PANELS = 4, 2  # as with AVX-512
@@ -40,7 +40,7 @@ class Stage(NamedTuple):
 
 def stages(shape: Shape, rows: int, context: int, threads: int) -> Iterator[Stage]:
     """One layer's, as cut for so many threads."""
-    library = ctypes.CDLL(native.library_path())
+    library = ctypes.CDLL(kernel_library.library_path())
     split_linear, splits_context = library.stillshape_split_linear, library.stillshape_splits_context
     split_linear.argtypes, split_linear.restype = [ctypes.c_size_t] * 4, LinearSplit
     splits_context.argtypes, splits_context.restype = [ctypes.c_size_t] * 3, ctypes.c_bool

@@ -15,10 +15,11 @@ from onnx import helper, numpy_helper
 
 from benchmarks import report
 from benchmarks.targets import Check, ratio
+from stillshape import kernel_library
 from stillshape.graph_tools.fused.layout import OPERATOR_DOMAIN
 from stillshape.graph_tools.weights.pack import pack_matrix
 from stillshape.graph_tools.weights.quantize import BLOCK, Quantized
-from stillshape.pipelines.engines import deepsparse, deepsparse_install, native
+from stillshape.pipelines.engines import deepsparse, deepsparse_install
 from stillshape.pipelines.engines.deepsparse_process import WorkerProcess
 
 LAYERS, WIDTH, WEIGHT_STEP, INPUT_STEP = 16, 4096, 2.5e-4, 0.04
@@ -46,7 +47,7 @@ def on_our_kernels(codes: np.ndarray, x: np.ndarray, threads: int) -> Run:
     options.intra_op_num_threads = threads
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL  # keeps equal weights apart
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    options.register_custom_ops_library(native.library_path())
+    options.register_custom_ops_library(kernel_library.library_path())
     weights = {f"w{index}": np.concatenate(pieces) for index in range(LAYERS)}
     session = onnxruntime.InferenceSession(model(nodes, weights, len(x), OPERATOR_DOMAIN).SerializeToString(), options)
     return lambda: session.run(None, {"x0": x})

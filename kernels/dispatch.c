@@ -58,6 +58,27 @@ EXPORT const char *stillshape_usable_kernel(size_t index) {
   return index < list_usable(usable) ? usable[index]->name : NULL;
 }
 
+static const Kernels *fastest_kernels(void) {
+  const Kernels *usable[MOST_SETS];
+  list_usable(usable);
+  return usable[0];
+}
+
+/* All of them convert alike, so a STILLSHAPE_ISA that cannot run is no reason to refuse. */
+static const Kernels *converting_kernels(void) {
+  const Kernels *chosen = choose_kernels();
+  return chosen ? chosen : fastest_kernels();
+}
+
+EXPORT void stillshape_search_scales(const float *weights, size_t blocks, int bits, const double *peak_codes, size_t peak_count,
+                                     float *scales) {
+  converting_kernels()->search_scales(weights, blocks, &(ScaleSearch){bits, peak_codes, peak_count}, scales);
+}
+
+EXPORT void stillshape_round_weights(const float *weights, size_t blocks, int bits, const float *scales, int8_t *codes) {
+  converting_kernels()->round_weights(weights, blocks, bits, scales, codes);
+}
+
 static double now(void) {
   struct timespec time;
   clock_gettime(CLOCK_MONOTONIC, &time);
@@ -66,11 +87,10 @@ static double now(void) {
 
 /* Reads the data round and round for so many seconds, and returns how many bytes that came to. */
 EXPORT size_t stillshape_read_memory(const uint8_t *data, size_t bytes, size_t streams, bool prefetching, double seconds) {
-  const Kernels *usable[MOST_SETS];
-  list_usable(usable);
+  const Kernels *kernels = fastest_kernels();
   const size_t piece = smaller(bytes, 2 << 20), pieces = bytes / piece;
   size_t done = 0;
   for (const double end = now() + seconds; now() < end; done++)
-    usable[0]->read_memory(data + done % pieces * piece, piece, streams, prefetching);
+    kernels->read_memory(data + done % pieces * piece, piece, streams, prefetching);
   return done * piece;
 }

@@ -216,6 +216,14 @@ INLINE size_t scan_input_width(const Scan *job) { return 2 * job->key_heads * jo
 /* A prepared row is all that the state needs of a token: q, k and v, each head's decay, and what multiplies each u. */
 INLINE size_t prepared_width(const Scan *job) { return scan_input_width(job) + 2 * job->heads; }
 
+/* ---- Conversion */
+
+typedef struct {
+  int bits;
+  const double *peak_codes; /* onto which a block's largest weight is tried */
+  size_t peak_count;
+} ScaleSearch;
+
 /* ---- One instruction set */
 
 typedef struct {
@@ -240,6 +248,9 @@ typedef struct {
   void (*advance_scan)(const Scan *, size_t head, size_t column, const float *prepared, float *state, float *y);
   void (*finish_scan)(const Scan *, size_t row);
   uint32_t (*read_memory)(const uint8_t *data, size_t bytes, size_t streams, bool prefetching);
+  /* weights and codes are [blocks, BLOCK]. A block that is not finite gets NaN for its scale. */
+  void (*search_scales)(const float *weights, size_t blocks, const ScaleSearch *, float *scales);
+  void (*round_weights)(const float *weights, size_t blocks, int bits, const float *scales, int8_t *codes);
 } Kernels;
 
 extern const Kernels avx512_vbmi2_kernels, avx512_kernels, avx512bw_kernels, avx_vnni_kernels, avx2_kernels, neon_kernels,

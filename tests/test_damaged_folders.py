@@ -9,7 +9,7 @@ from pathlib import Path
 import onnx
 import pytest
 
-from stillshape import StillshapeError, TextGenerationPipeline, export
+from stillshape import StillshapeError, TextGenerationPipeline, export, kernel_library
 from stillshape.folder import open_folder
 from stillshape.graph_tools.fused.graph import build_graph
 from stillshape.graph_tools.fused.layout import GRAPH_VERSION, FusedLayout, checksum
@@ -100,7 +100,7 @@ def mutate_manifest(chance, folder, manifest):
 def test_mutations_give_errors_only(mutate, sound, tmp_path, monkeypatch):
     if OTHER_BUILD:
         native.usable_kernels()
-        monkeypatch.setattr(native, "library_path", lambda: OTHER_BUILD)
+        monkeypatch.setattr(kernel_library, "library_path", lambda: OTHER_BUILD)
     sources, refused = sorted(path.parent for path in sound.glob("*/stillshape.json")), 0
     for seed in range(MUTATIONS):
         chance = random.Random(seed)

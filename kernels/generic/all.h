@@ -21,7 +21,9 @@
 #include "generic/linear.h"
 #include "generic/prepare.h"
 #include "generic/recurrence.h"
+#include "generic/rounding.h"
 
-const Kernels KERNELS = {NAME,       widest_strip, normalize,    prepare,      multiply,    store,
-                         attend,     attend_span,  merge_spans,  warm_weights, warm_cache,  add_scaled,
-                         convolve,   prepare_scan, advance_scan, finish_scan,  read_memory};
+const Kernels KERNELS = {NAME,        widest_strip, normalize,     prepare,      multiply,
+                         store,       attend,       attend_span,   merge_spans,  warm_weights,
+                         warm_cache,  add_scaled,   convolve,      prepare_scan, advance_scan,
+                         finish_scan, read_memory,  search_scales, round_weights};

@@ -1,8 +1,5 @@
-"""The C library of kernels."""
+"""What this processor can do: the instruction sets that it runs, and its memory bandwidth."""
 
-import ctypes
-import functools
-import importlib.resources
 import itertools
 import os
 import statistics
@@ -11,37 +8,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from stillshape import kernel_library
 from stillshape.errors import StillshapeError
 
-_LIBRARY_FILE = "libstillshape_kernels.so"
 _WAYS_TO_READ = [(1, False), (2, False), (4, False), (8, False), (1, True), (2, True)]  # streams, and prefetching
 _PROBE_SECONDS = 0.04
 
 
-def library_path() -> str:
-    library = importlib.resources.files("stillshape") / _LIBRARY_FILE
-    if not library.is_file():
-        raise StillshapeError(
-            "Stillshape's kernels are not built. Python imports the bare source when it starts in a checkout: "
-            "start it elsewhere, or install with `pip install -e .`."
-        )
-    return str(library)
-
-
-@functools.cache
-def _library() -> ctypes.CDLL:
-    library = ctypes.CDLL(library_path())
-    library.stillshape_usable_kernel.argtypes = [ctypes.c_size_t]
-    library.stillshape_usable_kernel.restype = ctypes.c_char_p
-    size = ctypes.c_size_t
-    library.stillshape_read_memory.argtypes = [ctypes.c_void_p, size, size, ctypes.c_bool, ctypes.c_double]
-    library.stillshape_read_memory.restype = size
-    return library
-
-
 def usable_kernels() -> list[str]:
     """The instruction sets that this processor runs, best first."""
-    names = map(_library().stillshape_usable_kernel, itertools.count())
+    names = map(kernel_library.functions().stillshape_usable_kernel, itertools.count())
     return [name.decode() for name in itertools.takewhile(bool, names)]
 
 
@@ -57,7 +33,7 @@ def kernel_name() -> str:
 def read_bandwidth(threads: int, total_bytes: int = 1 << 30) -> float:
     """Bytes a second that so many threads keep up from memory, in the best of several ways of reading."""
     parts = np.array_split(np.ones(total_bytes, np.uint8), threads)
-    read = _library().stillshape_read_memory
+    read = kernel_library.functions().stillshape_read_memory
     rates: dict[tuple[int, bool], list[float]] = {way: [] for way in _WAYS_TO_READ}
     with ThreadPoolExecutor(threads) as pool:
         for way in _WAYS_TO_READ * 3:

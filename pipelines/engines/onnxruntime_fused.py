@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnxruntime as ort
 
+from stillshape import kernel_library
 from stillshape.arrays import Floats
 from stillshape.errors import StillshapeError, check_choice, check_integer
 from stillshape.folder import ModelFolder
@@ -86,7 +87,7 @@ class FusedEngine(Engine):
             options.add_session_config_entry("session.intra_op.spin_duration_us", str(settings.spin_microseconds))
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.log_severity_level = 4  # faults reach the user as exceptions
-        options.register_custom_ops_library(native.library_path())
+        options.register_custom_ops_library(kernel_library.library_path())
         for name, size in sizes.dimensions.items():
             options.add_free_dimension_override_by_name(name, size)
         options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")

@@ -5,6 +5,7 @@ from typing import Any
 
 import onnxruntime
 
+from stillshape import kernel_library
 from stillshape.errors import StillshapeError, check_choice
 from stillshape.folder import ModelFolder
 from stillshape.graph_tools.fused.layout import OPERATOR_DOMAIN
@@ -28,7 +29,7 @@ def open_engine(folder: ModelFolder, settings: EngineSettings) -> Engine:
             options.add_session_config_entry("session.force_spinning_stop", "1")
             if OPERATOR_DOMAIN in graph.opsets:
                 native.kernel_name()  # refuses a bad STILLSHAPE_ISA by name
-                options.register_custom_ops_library(native.library_path())
+                options.register_custom_ops_library(kernel_library.library_path())
             return options
 
         return SessionRuntime(graph, make_options, providers)

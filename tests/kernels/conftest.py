@@ -2,6 +2,7 @@ import functools
 
 import pytest
 
+from stillshape import kernel_library
 from stillshape.pipelines.engines import native
 from tests.kernels import building
 from tests.support.operators import OTHER_BUILD, run_operator
@@ -29,5 +30,5 @@ def run(request, build):
         if "under" in how:
             yield functools.partial(building.run_in_host, build(building.host_command, name))
         else:
-            library = build(building.emulated_library) if how else OTHER_BUILD or native.library_path()
+            library = build(building.emulated_library) if how else OTHER_BUILD or kernel_library.library_path()
             yield functools.partial(run_operator, library)

@@ -1,0 +1,53 @@
+"""Rounding weights to codes, against numpy, on every instruction set."""
+
+import numpy as np
+import pytest
+
+from stillshape import StillshapeError
+from stillshape.graph_tools.weights.quantize import BLOCK, CODE_BITS, quantize
+from stillshape.pipelines.engines import native
+
+BITS = sorted(CODE_BITS.values())
+
+
+def random_matrix(seed):
+    """Of any shape, with rows of very different sizes, outliers, zeros and whole blocks of zeros."""
+    random = np.random.default_rng(seed)
+    rows, width = random.integers(1, 40), random.integers(1, 300)
+    matrix = random.standard_t(3, (rows, width)) * 10 ** random.uniform(-1.5, 2, (rows, 1))
+    matrix[random.random(matrix.shape) < random.choice([0, 0.5, 0.97])] = 0
+    return matrix.astype(np.float32)
+
+
+@pytest.mark.parametrize("bits", BITS)
+def test_codes_are_the_nearest_and_scales_beat_the_obvious_ones(bits):
+    half, errors, obvious_errors = 2 ** (bits - 1), 0, 0
+    for matrix in map(random_matrix, range(40)):
+        codes, scales = quantize(matrix, bits)
+        blocks = np.pad(matrix, ((0, 0), (0, -matrix.shape[1] % BLOCK))).reshape(codes.shape).astype(np.float64)
+        steps, peaks = scales.astype(np.float64)[..., None], np.abs(blocks).max(-1, keepdims=True)
+        exact = np.clip(blocks / np.where(steps, steps, 1), -half, half - 1)
+        assert np.abs(codes - exact).max() <= 0.5001
+        assert not codes[blocks == 0].any()
+        relative = blocks / np.where(peaks, peaks, 1)
+        errors += np.square(relative - codes * steps / np.where(peaks, peaks, 1)).sum()
+        obvious_errors += np.square(relative - np.rint(relative * (half - 1)) / (half - 1)).sum()
+    assert errors < 0.85 * obvious_errors
+
+
+@pytest.mark.parametrize("bits", BITS)
+def test_every_instruction_set_writes_the_same_bytes(bits, monkeypatch):
+    written = set()
+    for name in [*native.usable_kernels(), "one that cannot run"]:
+        monkeypatch.setenv("STILLSHAPE_ISA", name)
+        written.add(b"".join(part.tobytes() for seed in range(20) for part in quantize(random_matrix(seed), bits)))
+    assert len(written) == 1
+
+
+@pytest.mark.parametrize("weight", [np.nan, np.inf, -np.inf, 1e30])
+@pytest.mark.parametrize("column", [0, 17, 40])
+def test_a_weight_that_no_scale_holds_is_refused(weight, column):
+    matrix = np.ones((3, 41), np.float32)
+    matrix[2, column] = weight
+    with pytest.raises(StillshapeError, match="too large"):
+        quantize(matrix, 8)
