@@ -17,6 +17,7 @@ _OPENING_CREDIT, _MOST_SAVED = 0.03, 5.0
 # While guessing seems not to pay, it is tried now and then, ever more rarely, so that the estimates can recover.
 _SHORTEST_WAIT, _LONGEST_WAIT = 16, 512
 _STEPS_BETWEEN_PLAIN_ONES = 64  # those show what a step without drafts would cost
+_STEPS_TO_REPAY = 32  # the time of reading what the draft model has missed
 _CONFIDENCE_LEVELS = 8
 _MODEL_PRIOR = 0.7
 
@@ -113,12 +114,15 @@ class Proposer:
         while True:
             rows = _rows(drafts)
             rate = tokens / (spent + self._cost.seconds(rows))
-            going, gain = self._worth_a_row([d for d in going if self._has_room(d)], rows, most_rows, rate, trial)
+            able = [draft for draft in going if self._has_room(draft)] if rows < most_rows else []
+            going, gain = self._worth_a_row(able, rows, most_rows, rate)
             this_round = self.model.cost.seconds(len(going))
             added = this_round + self._cost.seconds(rows + len(going)) - self._cost.seconds(rows)
-            pays = gain >= rate * added
-            if not (going and (pays or trial)):
-                return
+            pays = bool(going) and gain >= rate * (added + self._catching_up(going, unread))
+            if not pays:
+                if not (able and trial):
+                    return
+                going = [min(able, key=lambda draft: len(unread[draft.slot]))]  # the cheapest is trial enough
             self._idle_steps, self._wait = 0, _SHORTEST_WAIT if pays else min(2 * self._wait, _LONGEST_WAIT)
             logits = self.model.read({draft.slot: unread[draft.slot] for draft in going})
             for draft in list(going):
@@ -148,15 +152,19 @@ class Proposer:
         count, room = len(draft.token_ids), min(draft.request.draft_room, REWIND)
         return count < room and draft.start + count <= self.model.engine.capacity.sequence_length
 
-    def _worth_a_row(
-        self, drafts: list[Draft], rows: int, most_rows: int, rate: float, trial: bool
-    ) -> tuple[list[Draft], float]:
+    def _catching_up(self, drafts: list[Draft], unread: dict[int, list[int]]) -> float:
+        """This step's share of the seconds that bring the drafts' slots up to date."""
+        cost, rows = self.model.cost, sum(len(unread[draft.slot]) for draft in drafts)
+        steps = min(_STEPS_TO_REPAY, max(draft.request.draft_room for draft in drafts))
+        return (cost.seconds(rows) - cost.seconds(len(drafts))) / steps
+
+    def _worth_a_row(self, drafts: list[Draft], rows: int, most_rows: int, rate: float) -> tuple[list[Draft], float]:
         """Those whose next guess should pay for its row in the step, and the tokens that they should add."""
         chosen: list[Draft] = []
         total = 0.0
         for draft in sorted(drafts, key=lambda draft: -draft.chance)[: most_rows - rows]:
             gain = draft.chance * self._hits.rate(*draft.model_kind)
-            if trial or gain >= rate * self._row_cost(rows + len(chosen)):
+            if gain >= rate * self._row_cost(rows + len(chosen)):
                 chosen.append(draft)
                 total += gain
         return chosen, total

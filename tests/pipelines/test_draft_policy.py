@@ -146,6 +146,15 @@ def test_a_draft_that_cannot_help_costs_under_a_twentieth(draft, main, work):
     assert World(draft, main).seconds_for(**work) < 1.05 * World(main=main).seconds_for(speculate=False, **work)
 
 
+@pytest.mark.parametrize("row_ms", [5, 7, 10, 20])
+@pytest.mark.parametrize(("prompt_tokens", "new_tokens"), [(10, 30), (40, 100), (100, 40)])
+def test_what_one_client_saved_is_not_wasted_on_a_full_batch(row_ms, prompt_tokens, new_tokens):
+    work = {"clients": 8, "prompt_tokens": prompt_tokens, "new_tokens": new_tokens, "turns": 1}
+    world = World((4, 1, 0.7), (30, row_ms))
+    world.seconds_for()
+    assert world.seconds_for(**work) < 1.03 * World(main=(30, row_ms)).seconds_for(speculate=False, **work)
+
+
 def test_a_draft_that_was_useless_is_tried_again():
     world = World((2, 0.2, 0.0))
     useless = world.seconds_for()
