@@ -100,10 +100,18 @@ def write_folder(source: Source, folder: Path, form: str, precision: str | None,
         from stillshape.graph_tools.foreign.importing import write_imported
 
         return write_imported(origin, source.name, folder, precision, sequence_length)
-    assert precision
-    checkpoint = _begin(origin, source.name, folder)
-    details = find_writer(form).write(checkpoint, folder, precision, sequence_length)
-    write_manifest(folder, _manifest(checkpoint, form, precision, sequence_length, details))
+    write_manifest(folder, write_checkpoint(_open(origin, source.name), folder, form, precision, sequence_length))
+
+
+def write_checkpoint(
+    checkpoint: "Checkpoint", folder: Path, form: str, precision: str | None, sequence_length: int | None
+) -> Manifest:
+    """Writes all but the manifest. With no `precision`, codes are kept, and floats take the form's default."""
+    writer = find_writer(form)
+    precision = precision or writer.DEFAULT_PRECISION
+    checkpoint.reader.write_tokenizer(folder)
+    details = writer.write(checkpoint, folder, precision, sequence_length)
+    return _manifest(checkpoint, form, precision, sequence_length, details)
 
 
 def write_compressed(
@@ -116,7 +124,8 @@ def write_compressed(
     if (kind := judge(outline := source.outline())) != CHECKPOINT:
         cause = no_kernels_for(outline.folder) if kind == UNPATCHED else f"{outline.folder} holds an ONNX export."
         raise StillshapeError(f"Calibration needs a checkpoint of a supported architecture. {cause}")
-    checkpoint = _begin(_fetch_if_convertible(source, form, sequence_length)[0], source.name, folder)
+    checkpoint = _open(_fetch_if_convertible(source, form, sequence_length)[0], source.name)
+    checkpoint.reader.write_tokenizer(folder)
     windows = cut_windows(options.corpus, folder, checkpoint.architecture)
     compressor = Compressor(checkpoint, windows.fitted, options)
     details = find_writer(form).write(checkpoint, folder, options.precision, sequence_length, compressor)
@@ -124,12 +133,10 @@ def write_compressed(
     return _manifest(checkpoint, form, options.precision, sequence_length, details), checkpoint, windows.held_out
 
 
-def _begin(origin: Path, name: str, folder: Path) -> "Checkpoint":
+def _open(origin: Path, name: str) -> "Checkpoint":
     from stillshape.graph_tools.checkpoint.reader import Checkpoint
 
-    checkpoint = Checkpoint(origin, name)
-    checkpoint.reader.write_tokenizer(folder)
-    return checkpoint
+    return Checkpoint(origin, name)
 
 
 def _manifest(

@@ -74,7 +74,9 @@ class LocalSource:
         return self.folder
 
 
-def find_source(model: ModelPath) -> Source:
+def find_source(model: ModelPath, adapter: ModelPath | None = None) -> Source:
+    if adapter is not None:
+        raise StillshapeError("Adapters are not supported. Merge the adapter into the model first.")
     if not isinstance(model, str | os.PathLike) or not str(model):
         raise StillshapeError(f"The model must be a folder or a Hugging Face id, not {model!r}.")
     path = Path(os.path.expanduser(model))

@@ -35,6 +35,7 @@ class TextGenerationPipeline:
         slots: int | None = None,
         engine_options: Mapping[str, Any] | None = None,
         draft_model: ModelPath | None = None,
+        adapter: ModelPath | None = None,
         **options: Any,
     ) -> None:
         self._model = model = LoadedModel(
@@ -47,6 +48,7 @@ class TextGenerationPipeline:
             engine_options,
             options,
             draft_model,
+            adapter,
         )
         self._loop, self._prompts = model.loop, model.prompts
         self.tokenizer = model.tokenizer

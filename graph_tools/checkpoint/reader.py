@@ -21,10 +21,10 @@ _BAND_ROW_MULTIPLE = 64
 class Checkpoint:
     """Opening checks that every tensor is present with the right shape. Values are read only when asked for."""
 
-    def __init__(self, folder: Path, name: str | None = None) -> None:
+    def __init__(self, folder: Path, name: str | None = None, reader: Reader | None = None) -> None:
         self.folder = folder
         self.name = name or folder.name
-        self.reader = open_reader(folder)
+        self.reader = reader or open_reader(folder)
         description = patches.describe(self.reader.config())
         self.architecture = description.architecture
         self._stored = {text_name(name): tensor for name, tensor in self.reader.tensors().items()}

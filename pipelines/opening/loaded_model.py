@@ -35,11 +35,12 @@ class LoadedModel:
         engine_options: Mapping[str, Any] | None = None,
         options: Mapping[str, Any] | None = None,
         draft_model: ModelPath | None = None,
+        adapter: ModelPath | None = None,
     ) -> None:
         self.defaults = GenerationOptions().updated(options or {})
         check_requests(sequence_length, num_threads, slots, engine_options)
         self.draft_folder = None if draft_model is None else find_draft(draft_model)  # first, as the quicker to refuse
-        self.folder = find_folder(model_path, engine_type, precision, sequence_length)
+        self.folder = find_folder(model_path, engine_type, precision, sequence_length, adapter=adapter)
         self.manifest = self.folder.manifest
         self.settings = choose_settings(self.folder, sequence_length, num_threads, slots, engine_options)
         self.held = [HeldFolder(folder) for folder in (self.folder, self.draft_folder) if folder]

@@ -23,6 +23,7 @@ def find_folder(
     sequence_length: int | None = None,
     *,
     checkpoint_precision: str | None = None,
+    adapter: ModelPath | None = None,
 ) -> ModelFolder:
     """The folder itself if it is converted, and otherwise its conversion in the cache.
 
@@ -31,7 +32,7 @@ def find_folder(
     engine = find_engine_type(engine_type)
     if precision is not None:
         check_choice("precision", precision, PRECISIONS)
-    source = find_source(model)
+    source = find_source(model, adapter)
     if isinstance(source, LocalSource) and is_model_folder(source.folder):
         return _at_precision(open_folder(source.folder), engine, precision)
 

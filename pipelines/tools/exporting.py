@@ -29,6 +29,7 @@ def export(
     calibration: ModelPath | None = None,
     bits: float | None = None,
     num_threads: int | None = None,
+    adapter: ModelPath | None = None,
 ) -> Path:
     """Convert a checkpoint folder or hub id into the model folder `out`, which appears whole or not at all.
 
@@ -39,7 +40,7 @@ def export(
     chosen = check_choice("precision", default if precision is None else precision, PRECISIONS)
     length = None if sequence_length is None else check_integer("sequence_length", sequence_length)
     options = CompressionOptions.check(form, precision, sparsity, calibration, bits)
-    source, destination = find_source(model), Path(out).expanduser()
+    source, destination = find_source(model, adapter), Path(out).expanduser()
     with using_threads(num_threads), publishing(destination) as path:
         if options is None:
             write_folder(source, path, form, chosen, length)

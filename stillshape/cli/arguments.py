@@ -6,7 +6,7 @@ from typer import Argument, Option
 
 from stillshape.errors import StillshapeError
 
-Model = Annotated[str, Argument(metavar="MODEL", help="A Hugging Face id, a checkpoint or a converted folder.")]
+Model = Annotated[str, Argument(metavar="MODEL", help="A Hugging Face id, a model's folder or a GGUF file.")]
 Engine = Annotated[str, Option("--engine", help="What runs the model.")]
 Precision = Annotated[str | None, Option("--precision", help="int8, int4, float16 or float32.")]
 SequenceLength = Annotated[int | None, Option("--sequence-length", help="Prompt plus new tokens.")]
@@ -15,6 +15,7 @@ Slots = Annotated[int | None, Option("--slots", help="Sequences decoded at once.
 DraftModel = Annotated[
     str | None, Option("--draft-model", help="A small model of the same family that guesses ahead. Same text, sooner.")
 ]
+Adapter = Annotated[str | None, Option("--adapter", help="A LoRA adapter's folder or id, merged into the model.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 MaxNewTokens = Annotated[

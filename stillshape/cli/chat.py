@@ -39,6 +39,7 @@ def chat(
     sequence_length: arguments.SequenceLength = None,
     threads: arguments.Threads = None,
     draft_model: arguments.DraftModel = None,
+    adapter: arguments.Adapter = None,
     stats: arguments.Stats = False,
 ) -> None:
     """Talk with a chat model, a line a message. /reset starts again; /exit or Ctrl-D leaves."""
@@ -54,6 +55,7 @@ def chat(
         num_threads=threads,
         slots=1,
         draft_model=draft_model,
+        adapter=adapter,
         **options,
     ) as pipe:
         pipe.tokenizer.encode_chat([*opening, {"role": "user", "content": "Hi"}])  # no template is refused at once

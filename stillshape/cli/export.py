@@ -10,7 +10,7 @@ from stillshape.folder import folder_bytes
 
 
 def export(
-    model: Annotated[str, Argument(metavar="MODEL", help="A Hugging Face id or a checkpoint folder.")],
+    model: Annotated[str, Argument(metavar="MODEL", help="A Hugging Face id, a model's folder or a GGUF file.")],
     out: Annotated[Path, Argument(metavar="OUT", help="The folder to write.")],
     precision: arguments.Precision = None,
     form: Annotated[str, Option("--form", help="fused, portable or coreml.")] = "fused",
@@ -25,6 +25,7 @@ def export(
         float | None, Option("--bits", help="Calibrated int4's size in bits a weight. Default: about 5.")
     ] = None,
     threads: arguments.Threads = None,
+    adapter: arguments.Adapter = None,
 ) -> None:
     """Convert a checkpoint into a model folder."""
     folder = stillshape.export(
@@ -37,5 +38,6 @@ def export(
         calibration=calibration,
         bits=bits,
         num_threads=threads,
+        adapter=adapter,
     )
     print(f"Wrote {folder} ({format_bytes(folder_bytes(folder))})")

@@ -39,6 +39,7 @@ def generate(
     threads: arguments.Threads = None,
     slots: arguments.Slots = None,
     draft_model: arguments.DraftModel = None,
+    adapter: arguments.Adapter = None,
     stats: arguments.Stats = False,
     as_json: arguments.Json = False,
 ) -> None:
@@ -52,7 +53,7 @@ def generate(
         from stillshape.pipelines.opening.loaded_model import LoadedModel
 
         load = functools.partial(
-            LoadedModel, model, engine, sequence_length, precision, threads, slots, None, options, draft_model
+            LoadedModel, model, engine, sequence_length, precision, threads, slots, None, options, draft_model, adapter
         )
         return run_batch(source.expanduser(), target.expanduser(), load, as_chat)
     text = _read_prompt(prompt, prompt_file)
@@ -66,6 +67,7 @@ def generate(
         num_threads=threads,
         slots=slots or 1,
         draft_model=draft_model,
+        adapter=adapter,
         **options,
     ) as pipe:
         load_seconds = time.perf_counter() - began

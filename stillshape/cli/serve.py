@@ -28,6 +28,7 @@ def serve(
     sequence_length: arguments.SequenceLength = None,
     threads: arguments.Threads = None,
     draft_model: arguments.DraftModel = None,
+    adapter: arguments.Adapter = None,
 ) -> None:
     """Serve a model through the OpenAI API."""
     key = os.environ.get(_KEY_VARIABLE) if api_key is None else api_key
@@ -40,7 +41,7 @@ def serve(
     from stillshape.server.service import ServiceSettings
 
     settings = ServiceSettings(
-        model, engine, precision, sequence_length, threads, slots, queue, names or (), [model], draft_model
+        model, engine, precision, sequence_length, threads, slots, queue, names or (), [model], draft_model, adapter
     )
     with running.bind(host, port) as listener:
         backend = on_ray(settings, replicas or 1, ray_address) if uses_ray else running.one_process(settings)

@@ -160,7 +160,10 @@ def on_ray(settings: ServiceSettings, replicas: int, address: str | None) -> Bac
             keep_ray_on_this_machine(stack)
         else:
             draft = settings.draft_model and _absolute(settings.draft_model)
-            settings = dataclasses.replace(settings, model=_absolute(settings.model), draft_model=draft)
+            adapter = settings.adapter and _absolute(settings.adapter)
+            settings = dataclasses.replace(
+                settings, model=_absolute(settings.model), draft_model=draft, adapter=adapter
+            )
         settings = _connect(stack, settings, replicas, address)
         handle = _deploy(stack, settings, replicas)
         gateway, description = _Gateway(handle), handle.describe.remote().result()
@@ -170,11 +173,11 @@ def on_ray(settings: ServiceSettings, replicas: int, address: str | None) -> Bac
 def _converted(settings: ServiceSettings) -> ServiceSettings:
     """Once, for all replicas."""
     draft = None if settings.draft_model is None else find_draft(settings.draft_model)
-    folder = find_folder(settings.model, settings.engine, settings.precision)
+    folder = find_folder(settings.model, settings.engine, settings.precision, adapter=settings.adapter)
     choose_settings(folder, settings.sequence_length)
     draft_path = str(draft.path.absolute()) if draft else None
     path, identity = str(folder.path.absolute()), folder_identity(folder)
-    return dataclasses.replace(settings, model=path, draft_model=draft_path, identity=identity)
+    return dataclasses.replace(settings, model=path, draft_model=draft_path, adapter=None, identity=identity)
 
 
 def _absolute(model: str) -> str:

@@ -46,6 +46,7 @@ class ServiceSettings:
     names: Sequence[str] = ()  # what clients call the model
     aliases: Sequence[str] = ()  # accepted too, but not listed
     draft_model: str | None = None
+    adapter: str | None = None
     identity: str | None = None  # of the model that other replicas run
 
 
@@ -59,6 +60,7 @@ class Service:
             settings.threads,
             settings.slots,
             draft_model=settings.draft_model,
+            adapter=settings.adapter,
         )
         if settings.identity and settings.identity != model.identity():
             raise StillshapeError(f"{settings.model} has changed since this server started. Start the server again.")
