@@ -11,6 +11,7 @@ from stillshape.graph_tools.checkpoint.reader import Checkpoint
 from stillshape.graph_tools.compression.forward import Forward
 from stillshape.graph_tools.compression.options import CompressionOptions
 from stillshape.graph_tools.exporting import find_writer, write_compressed, write_folder
+from stillshape.graph_tools.kinds import CHECKPOINT, source_kind
 from stillshape.graph_tools.source import ModelPath, find_source
 from stillshape.pipelines.engines import DEFAULT_ENGINE
 from stillshape.pipelines.tools.scoring import RUINED_KL, opened, score, scored_logits
@@ -43,7 +44,7 @@ def export(
     source, destination = find_source(model, adapter), Path(out).expanduser()
     with using_threads(num_threads), publishing(destination) as path:
         if options is None:
-            write_folder(source, path, form, chosen, length)
+            write_folder(source, path, form, precision if source_kind(source) == CHECKPOINT else chosen, length)
         else:
             manifest, checkpoint, held_out = write_compressed(source, path, form, length, options)
             manifest.details["quality"] = quality = _measure(ModelFolder(path, manifest), checkpoint, held_out)
