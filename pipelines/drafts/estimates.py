@@ -1,12 +1,15 @@
 """What steps cost and how often guesses are right, learnt as the model runs."""
 
 import math
+import statistics
 from collections import deque
 from collections.abc import Hashable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 _ROWS_AS_COSTLY_AS_MEMORY = 8  # a first guess
-_SHARPNESS = 3
+_SHARPNESSES = (3, 2, 1)  # the first is used until they can be told apart
+_SIZES_TO_TELL_CURVES_APART, _ERRORS_KEPT = 3, 20
 _TIMINGS_KEPT, _STEPS_UNTIL_STALE = 5, 200
 _PRIOR_TRIALS, _MOST_TRIALS = 4, 200
 
@@ -17,23 +20,56 @@ class _Timing(NamedTuple):
     number: int
 
 
+@dataclass
+class _Curve:
+    """Seconds for a number of rows: the sum of two parts at sharpness 1, and nearly the larger of them at 3."""
+
+    sharpness: int
+    memory: float = _ROWS_AS_COSTLY_AS_MEMORY
+    row: float = 1.0
+    misfit: float = 0.0  # its recent squared errors, in logarithms
+
+    def seconds(self, rows: int) -> float:
+        return math.pow(self.memory**self.sharpness + (self.row * rows) ** self.sharpness, 1 / self.sharpness)
+
+    def pass_through(self, timing: _Timing) -> None:
+        scale = timing.seconds / self.seconds(timing.rows)
+        self.memory, self.row = self.memory * scale, self.row * scale
+
+    def move_towards(self, timing: _Timing) -> None:
+        """Each part moves by its share of the time. A step can be delayed by any amount, so slow ones count less."""
+        expected = self.seconds(timing.rows)
+        error = min(math.log(timing.seconds / expected), 0.5)
+        memory_share = (self.memory / expected) ** self.sharpness
+        self.memory *= math.exp(error / 3 * memory_share)
+        self.row *= math.exp(error / 3 * (1 - memory_share))
+        self.misfit += (error**2 - self.misfit) / _ERRORS_KEPT
+
+
 class StepCost:
-    """A step waits for memory or for its rows' arithmetic. Its time is taken as a smooth maximum of the two.
+    """A step waits for memory and for its rows' arithmetic. Processors differ in how far the two overlap, so several
+    curves are fitted, and the closest is used.
 
     Each size of step has one vote in the fit, however often it runs: steps of one size cannot tell the two apart.
     """
 
     def __init__(self) -> None:
         self._observed = 0
-        self._recent: dict[int, deque[_Timing]] = {}  # by size: two sizes for each doubling of the rows
-        self._memory, self._row = float(_ROWS_AS_COSTLY_AS_MEMORY), 1.0  # seconds, once known
+        self._recent: dict[int, deque[_Timing]] = {}  # by size
+        self._curves = [_Curve(sharpness) for sharpness in _SHARPNESSES]
+        self._closest = self._curves[0]
 
     @property
     def known(self) -> bool:
         return bool(self._recent)
 
     def seconds(self, rows: int) -> float:
-        return math.pow(self._memory**_SHARPNESS + (self._row * rows) ** _SHARPNESS, 1 / _SHARPNESS)
+        return self._closest.seconds(rows)
+
+    def least_seconds(self, rows: int) -> float:
+        """No more than such steps have lately taken, so that a poor fit cannot pass for a saving."""
+        timed = [timing.seconds for timing in self._recent.get(_size(rows), ()) if timing.rows == rows]
+        return min(self.seconds(rows), statistics.median_low(timed or [math.inf]))
 
     def observe(self, rows: int, seconds: float) -> None:
         self._observed += 1
@@ -41,22 +77,23 @@ class StepCost:
             return
         timing = _Timing(max(seconds, 1e-9), rows, self._observed)
         if not self.known:
-            scale = timing.seconds / self.seconds(rows)
-            self._memory, self._row = self._memory * scale, self._row * scale
-        self._recent.setdefault((rows * rows).bit_length(), deque(maxlen=_TIMINGS_KEPT)).append(timing)
+            for curve in self._curves:
+                curve.pass_through(timing)
+        self._recent.setdefault(_size(rows), deque(maxlen=_TIMINGS_KEPT)).append(timing)
         for size, timings in list(self._recent.items()):
             if timings[-1].number + _STEPS_UNTIL_STALE < self._observed:
                 del self._recent[size]
             else:
-                self._move_towards(sorted(timings)[(len(timings) - 1) // 2])
+                median = sorted(timings)[(len(timings) - 1) // 2]
+                for curve in self._curves:
+                    curve.move_towards(median)
+        if len(self._recent) >= _SIZES_TO_TELL_CURVES_APART:
+            self._closest = min(self._curves, key=lambda curve: curve.misfit)
 
-    def _move_towards(self, timing: _Timing) -> None:
-        """Each part moves by its share of the time. A step can be delayed by any amount, so slow ones count less."""
-        expected = self.seconds(timing.rows)
-        change = min(math.log(timing.seconds / expected), 0.5) / 3
-        memory_share = (self._memory / expected) ** _SHARPNESS
-        self._memory *= math.exp(change * memory_share)
-        self._row *= math.exp(change * (1 - memory_share))
+
+def _size(rows: int) -> int:
+    """Two sizes for each doubling of the rows."""
+    return (rows * rows).bit_length()
 
 
 class HitRates:

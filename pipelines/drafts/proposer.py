@@ -12,12 +12,13 @@ from stillshape.pipelines.engines.protocol import REWIND
 from stillshape.pipelines.scheduling.requests import GenerationRequest
 
 # The draft model runs on credit, in seconds: what it has saved, and a small share of the large model's time.
-_ALLOWANCE = 0.03
+_ALLOWANCE = 0.02
 _OPENING_CREDIT, _MOST_SAVED = 0.03, 5.0
 # While guessing seems not to pay, it is tried now and then, ever more rarely, so that the estimates can recover.
-_SHORTEST_WAIT, _LONGEST_WAIT = 16, 512
+_SHORTEST_WAIT, _LONGEST_WAIT = 16, 128
 _STEPS_BETWEEN_PLAIN_ONES = 64  # those show what a step without drafts would cost
 _STEPS_TO_REPAY = 32  # the time of reading what the draft model has missed
+_LONGEST_ROW = 1.25  # in plain steps. A delay beyond that is not the drafts' doing
 _CONFIDENCE_LEVELS = 8
 _MODEL_PRIOR = 0.7
 
@@ -99,8 +100,8 @@ class Proposer:
         saved = -self._spent
         if any(draft.guesses for draft in drafts):
             tokens = sum(len(draft.request.token_ids) - draft.start for draft in drafts)
-            plain = self._cost.seconds(len(drafts)) / len(drafts)  # for a token
-            saved += tokens * plain - min(seconds, rows * plain)  # anything longer is not the drafts' doing
+            plain = self._cost.least_seconds(len(drafts)) / len(drafts)  # for a token
+            saved += tokens * plain - min(seconds, _LONGEST_ROW * rows * plain)
         self._credit = min(self._credit + saved, max(self._credit, _MOST_SAVED)) + _ALLOWANCE * seconds
         self._spent = 0.0
 

@@ -47,7 +47,7 @@ class StandIn(Engine):
                 rows.append(np.arange(VOCABULARY) == (self.world.rule([0] * 50 + cached[:end]) + wrong) % VOCABULARY)
         self.steps.append(count := sum(len(segment.token_ids) for segment in segments))
         assert count <= self.capacity.rows and len(rows) <= self.capacity.logit_rows
-        self.world.now += max(self.costs[0], self.costs[1] * count) / 1000
+        self.world.now += self.world.combine([self.costs[0], self.costs[1] * count]) / 1000
         return np.array(rows, np.float32) * 6
 
     def copy_prefix(self, source, target, length):
@@ -56,8 +56,9 @@ class StandIn(Engine):
 
 
 class World:
-    def __init__(self, draft=None, main=(50, 3), slots=8, rule=unpredictable):
-        self.now, self.rule = 0.0, rule
+    def __init__(self, draft=None, main=(50, 3), slots=8, rule=unpredictable, combine=max):
+        """`combine` makes a step's time from that of its memory and that of its rows."""
+        self.now, self.rule, self.combine = 0.0, rule, combine
         self.main, self.draft = StandIn(self, slots, *main), draft and StandIn(self, slots, *draft)
 
         def open_proposer(capacity):
@@ -144,6 +145,15 @@ def test_clients_share_the_drafts_steps():
 )
 def test_a_draft_that_cannot_help_costs_under_a_twentieth(draft, main, work):
     assert World(draft, main).seconds_for(**work) < 1.05 * World(main=main).seconds_for(speculate=False, **work)
+
+
+@pytest.mark.parametrize("agreement", [0.5, 0.7])
+@pytest.mark.parametrize("row_ms", [20, 30, 45])
+@pytest.mark.parametrize("draft", [(3, 2), (7, 5)])
+def test_a_draft_costs_little_where_memory_and_arithmetic_do_not_overlap(agreement, row_ms, draft):
+    work, main = {"prompt_tokens": 36, "new_tokens": 96, "turns": 6}, (50 - row_ms, row_ms)
+    plain = World(main=main, combine=sum).seconds_for(speculate=False, **work)
+    assert World((*draft, agreement), main, combine=sum).seconds_for(**work) < 1.025 * plain
 
 
 @pytest.mark.parametrize("row_ms", [5, 7, 10, 20])
