@@ -8,6 +8,7 @@ from typing import Any
 
 from stillshape.errors import StillshapeError
 from stillshape.files import read_json
+from stillshape.graph_tools.foreign.genai_config import GENAI_CONFIG_FILE, is_genai, read_genai_config
 from stillshape.graph_tools.foreign.old_config import check_rope_was_read
 from stillshape.graph_tools.kinds import check_length
 from stillshape.graph_tools.onnx_files import wire
@@ -15,14 +16,29 @@ from stillshape.graph_tools.source import DECODER_FILES, ONNX_FOLDERS, require_c
 
 _LIMIT_FIELDS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length", "seq_length", "n_ctx")
 _WINDOW_FIELDS = ("sliding_window", "window_size", "attention_chunk_size", "attention_window_size")
+_CONFIGS = (GENAI_CONFIG_FILE, "config.json")
 _UNLIMITED = 1 << 20
 
 
 @dataclass(frozen=True)
 class OnnxExport:
     graph: Path
-    home: Path  # the folder with config.json and the tokenizer
-    config: dict[str, Any]
+    home: Path  # the folder with the config and the tokenizer
+    config: dict[str, Any]  # from `read_config`
+
+    def end_token_ids(self, vocabulary: int) -> list[int]:
+        if is_genai(self.config):
+            return sorted({token for token in self.config["eos_token_id"] if 0 <= token < vocabulary})
+        from stillshape.graph_tools.checkpoint.tokenizer_files import read_end_token_ids
+
+        return read_end_token_ids(self.home, vocabulary)
+
+
+def read_config(home: Path, *, optional: bool = False) -> dict[str, Any]:
+    """A GenAI folder may hold its checkpoint's config.json too, but its own runtime never reads that."""
+    if (home / GENAI_CONFIG_FILE).exists():
+        return read_genai_config(home)
+    return read_json(home / "config.json", optional=optional)
 
 
 def max_positions(config: dict[str, Any]) -> int:
@@ -55,6 +71,9 @@ def _counts(config: dict[str, Any], fields: tuple[str, ...]) -> list[int]:
 def find_graph(folder: Path) -> Path | None:
     """The first of the usual files that has a cache, else any of them, else a folder's only ONNX file."""
     places = [folder / name for name in ONNX_FOLDERS]
+    for place in places:
+        if (place / GENAI_CONFIG_FILE).exists() and (named := place / read_genai_config(place)["graph_file"]).is_file():
+            return Path(named)
     found = [place / name for place in places for name in DECODER_FILES if (place / name).is_file()]
     if found:
         return next((path for path in found if _has_cache(path)), found[0])
@@ -74,8 +93,9 @@ def open_export(folder: Path) -> OnnxExport:
             f"{folder} holds no ONNX file. For a checkpoint, use `stillshape export --form portable`."
         )
     home = find_home(folder)
-    require_config(home)
-    check_rope_was_read(config := read_json(home / "config.json"))
+    if not (home / GENAI_CONFIG_FILE).exists():
+        require_config(home)
+    check_rope_was_read(config := read_config(home))
     return OnnxExport(graph, home, config)
 
 
@@ -83,7 +103,7 @@ def find_home(folder: Path) -> Path:
     """Hub repositories keep config.json and the tokenizer either beside the graph or above its folder."""
     above = [folder.parent] if folder.name in ONNX_FOLDERS else []
     places = [*(folder / name for name in ONNX_FOLDERS), *above]
-    return next((place for place in places if (place / "config.json").exists()), folder)
+    return next((place for place in places if any((place / name).exists() for name in _CONFIGS)), folder)
 
 
 def _has_cache(path: Path) -> bool:

@@ -3,9 +3,11 @@
 import tempfile
 from pathlib import Path
 
+from stillshape.console import notice
 from stillshape.errors import StillshapeError
 from stillshape.files import read_json, write_json
 from stillshape.folder import open_folder
+from stillshape.graph_tools.foreign.faster_route import faster_route
 from stillshape.graph_tools.foreign.finding import OnnxExport, check_fits, open_export
 from stillshape.graph_tools.foreign.old_config import old_rope_fields
 from stillshape.graph_tools.foreign.optimum_export import export_with_optimum
@@ -36,6 +38,8 @@ def write_imported(origin: Path, name: str, folder: Path, precision: str | None,
             (quantized := Path(scratch, "quantized")).mkdir()
             write_quantized(open_folder(rewritten), quantized, precision, on_kernels=False)
             rewritten = quantized
+        if not has_checkpoint(origin) and (command := faster_route(origin, export.config)):
+            notice(f"{name} runs faster with its weights lifted onto Stillshape's kernels: {command}")
         for path in list(rewritten.iterdir()):
             path.rename(folder / path.name)
 

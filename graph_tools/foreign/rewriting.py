@@ -1,20 +1,22 @@
 """`stillshape.rewrite`: anyone's with-past ONNX decoder in, a portable folder out, checked against the original."""
 
 import dataclasses
-import re
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-import numpy as np
 import onnx_graphsurgeon as gs
 
 from stillshape.console import notice
 from stillshape.errors import StillshapeError, check_integer
 from stillshape.folder import Manifest, is_model_folder, write_manifest
-from stillshape.graph_tools.checkpoint.tokenizer_files import read_end_token_ids, write_tokenizer
+from stillshape.graph_tools.checkpoint.tokenizer_files import write_tokenizer
 from stillshape.graph_tools.foreign.finding import OnnxExport, check_fits, max_positions, open_export, sliding_window
-from stillshape.graph_tools.foreign.self_check import Mismatch, Original, SelfCheck
-from stillshape.graph_tools.onnx_files.reading import read_graph
+from stillshape.graph_tools.foreign.original import Original
+from stillshape.graph_tools.foreign.precision import precision_of
+from stillshape.graph_tools.foreign.self_check import Mismatch, SelfCheck
+from stillshape.graph_tools.kinds import check_length
+from stillshape.graph_tools.onnx_files.reading import read_graph, serialize_in_place
 from stillshape.graph_tools.onnx_files.saving import ExternalDataFile, save
 from stillshape.graph_tools.onnx_files.static_graph import (
     DECODE_FILE,
@@ -26,11 +28,15 @@ from stillshape.graph_tools.onnx_files.static_graph import (
 )
 from stillshape.graph_tools.passes.cache_branch import drop_cache_branch
 from stillshape.graph_tools.passes.cache_outputs import trim_cache_outputs
-from stillshape.graph_tools.passes.editing import Change
+from stillshape.graph_tools.passes.editing import Change, as_constant
+from stillshape.graph_tools.passes.fused_attention import expand_fused_attention, rotary_table_shape
+from stillshape.graph_tools.passes.genai_options import declare_head_size, keep_short_rotation, restore_all_logits
 from stillshape.graph_tools.passes.interface import read_interface
 from stillshape.graph_tools.passes.outer_products import multiply_outer_products
 from stillshape.graph_tools.passes.position_offsets import inject_positions
+from stillshape.graph_tools.passes.sparseml_inputs import adopt_sparseml_inputs
 from stillshape.graph_tools.passes.static_shapes import fix_shapes
+from stillshape.graph_tools.passes.unrounding import unround_activations
 from stillshape.graph_tools.source import ModelPath, find_source
 from stillshape.publishing import publishing
 from stillshape.resources import using_threads
@@ -42,8 +48,11 @@ _SHARED_SCALES = (
     "each other's results. The float export with precision int8 has no such limit"
 )
 
+# These are reported only where they change something.
+_FOR_ONE_EXPORTER = (adopt_sparseml_inputs, keep_short_rotation, restore_all_logits, expand_fused_attention)
 PASSES: list[Callable[[gs.Graph], Change]] = [
     drop_cache_branch,
+    *_FOR_ONE_EXPORTER,
     inject_positions,
     multiply_outer_products,
     trim_cache_outputs,
@@ -92,24 +101,28 @@ def write_rewritten(
     report: Report = lambda line: None,
 ) -> None:
     check_fits(export.config, sequence_length or 1)
-    declared = max_positions(export.config)
-    limit = min(declared, sliding_window(export.config) or declared)
-    length = sequence_length or min(limit, DEFAULT_SEQUENCE_LENGTH)
-    lengths = Lengths(length, chunk_length or default_chunk_length(length), batch_size)
-
     report(f"read {export.graph.parent.name}/{export.graph.name}")
     graph = read_graph(export.graph)
+    declare_head_size(graph, export.config.get("head_dim"))
     for apply in PASSES:
-        report(f"{apply.__name__}: {apply(graph)}")
-    original = Original(export.graph)
+        change = apply(graph)
+        if apply not in _FOR_ONE_EXPORTER or change.count:
+            report(f"{apply.__name__}: {change}")
+
+    declared = max_positions(export.config)
+    limit = position_limit(graph, export.config)
+    check_length(sequence_length or 1, limit)
+    length = sequence_length or min(limit, DEFAULT_SEQUENCE_LENGTH)
+    lengths = Lengths(length, chunk_length or default_chunk_length(length), batch_size)
+    shares_scales = any(node.op.startswith("DynamicQuantize") for node in graph.nodes)
+    original = Original(export, unrounded=not shares_scales)
     read_interface(graph).logits.shape = [None, None, original.vocabulary]
     report(f"fix_shapes: {fix_shapes(graph, length, batch_size=batch_size)}")
     write_tokenizer(export.home, folder)
     save(graph, ExternalDataFile(folder), lengths)
 
     written = PortableGraph(folder / DECODE_FILE)
-    check = SelfCheck(original, written)
-    shares_scales = any(node.op.startswith("DynamicQuantize") for node in graph.nodes)
+    check = SelfCheck(original, _unrounded(written) if original.was_unrounded else written)
     lengths = _prove(check, lengths, chunk_length is not None, export.graph.name, shares_scales)
     (folder / PREFILL_FILE).write_bytes(written.bind(lengths))
     report(
@@ -131,19 +144,29 @@ def write_rewritten(
         vocabulary=original.vocabulary,
         max_positions=limit,
         sequence_length=sequence_length,
-        end_token_ids=read_end_token_ids(export.home, original.vocabulary),
+        end_token_ids=export.end_token_ids(original.vocabulary),
         details={},
     )
     write_manifest(folder, manifest)
 
 
-def precision_of(graph: gs.Graph) -> str:
-    for node in graph.nodes:
-        if node.op in ("MatMulNBits", "MatMulBnb4"):
-            return "int8" if node.attrs.get("bits") == 8 else "int4"
-        if re.fullmatch("DequantizeLinear|QLinearMatMul|MatMulInteger.*|DynamicQuantize.*", node.op):
-            return "int8"
-    return str(np.dtype(read_interface(graph).past[0].dtype))
+def position_limit(graph: gs.Graph, config: dict[str, Any]) -> int:
+    """Of a graph that has been through the passes."""
+    tables = [rotary_table_shape(node.inputs[2])[0] for node in graph.nodes if _looks_up_rotation(node)]
+    return min(limit for limit in (max_positions(config), sliding_window(config), *tables) if limit)
+
+
+def _looks_up_rotation(node: gs.Node) -> bool:
+    return bool(node.op == "RotaryEmbedding" and node.domain and len(node.inputs) == 4 and as_constant(node.inputs[2]))
+
+
+def _unrounded(written: PortableGraph) -> PortableGraph:
+    """The same graph with float activations, on the same weights."""
+    unround_activations(graph := read_graph(written.path))
+    (path := written.path.with_name("unrounded.onnx")).write_bytes(serialize_in_place(graph)[0])
+    unrounded = PortableGraph(path)
+    path.unlink()
+    return unrounded
 
 
 def _prove(check: SelfCheck, lengths: Lengths, chunk_was_chosen: bool, name: str, shares_scales: bool) -> Lengths:

@@ -1,88 +1,31 @@
 """Proving a rewrite: the static graph under padding against the original, which never sees any."""
 
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
 
 import numpy as np
-import onnxruntime
 
 from stillshape.arrays import Array
 from stillshape.console import format_bytes
 from stillshape.errors import StillshapeError
-from stillshape.graph_tools.onnx_files.static_graph import (
-    ATTENTION_MASK,
-    INPUT_IDS,
-    LOGITS,
-    PAST,
-    POSITION_IDS,
-    Lengths,
-    PortableGraph,
-    present_name,
-)
-from stillshape.graph_tools.passes.cache_branch import SWITCH
-from stillshape.graph_tools.running.session import CPU_PROVIDER, SessionRuntime, explained, quiet_options
+from stillshape.graph_tools.foreign.original import Original
+from stillshape.graph_tools.onnx_files.static_graph import Lengths, PortableGraph
+from stillshape.graph_tools.running.session import SessionRuntime, frugal_options
 from stillshape.graph_tools.running.stepping import Step, copy_rows
-from stillshape.resources import usable_cores, usable_memory
+from stillshape.resources import usable_memory
 
 # Of a row's largest magnitude. Sums taken in another order stay well below; a position that is off by one, well above.
-_TOLERANCES = {"float32": 1e-3, "float16": 2e-2}
+TOLERANCES = {"float32": 1e-3, "float16": 2e-2}
 _TOKENS_OF_A_CHUNK = 12
-_NUMPY_TYPES = {"tensor(float)": "float32", "tensor(float16)": "float16"}
 
 
 class Mismatch(StillshapeError):
     """The rewritten graph does not compute what the original does."""
 
 
-class Original:
-    """The user's own file, run a token at a time: the one use that every with-past export is made for."""
-
-    def __init__(self, path: Path) -> None:
-        self._name = path.name
-        with explained(self._name):
-            self._session = onnxruntime.InferenceSession(str(path), _frugal_options(), [CPU_PROVIDER])
-        types = {port.name: _NUMPY_TYPES.get(port.type, port.type[7:-1]) for port in self._session.get_inputs()}
-        self._types = types
-        self.cache: dict[str, Array] = {  # [1, heads, positions, head size]
-            port.name: np.zeros((1, port.shape[1], 0, port.shape[3]), types[port.name])
-            for port in self._session.get_inputs()
-            if PAST.fullmatch(port.name)
-        }
-        self.token_ids: list[int] = []
-        self.logits: list[Array] = []
-        self._random = np.random.default_rng(0)
-        self.extend(1)
-        self.vocabulary = len(self.logits[0])
-
-    def extend(self, length: int) -> None:
-        """Run on random tokens, and keep their logits, until `length` tokens have been seen."""
-        while len(self.token_ids) < length:
-            self.logits.append(self.read(int(self._random.integers(len(self.logits[0]))) if self.logits else 1))
-
-    def read(self, token_id: int) -> Array:
-        """The logits after one more token."""
-        position = len(self.token_ids)
-        given = {INPUT_IDS: [[token_id]], ATTENTION_MASK: [[1] * (position + 1)], POSITION_IDS: [[position]]}
-        values: dict[str, Any] = {**given, SWITCH: [True], **self.cache}
-        with explained(self._name):
-            feeds = {name: np.asarray(values[name], dtype) for name, dtype in self._types.items()}
-            logits, *cache = self._session.run([LOGITS, *map(present_name, self.cache)], feeds)
-        if not np.isfinite(logits).all():
-            raise StillshapeError(f"{self._name} gives NaN or infinite logits as it is: the export is damaged.")
-        self.cache = dict(zip(self.cache, cache, strict=True))
-        self.token_ids.append(token_id)
-        return np.asarray(logits[0, -1])
-
-    def cut_back(self, length: int) -> None:
-        del self.token_ids[length:], self.logits[length:]
-        self.cache = {name: np.ascontiguousarray(rows[:, :, :length]) for name, rows in self.cache.items()}
-
-
 class SelfCheck:
     def __init__(self, original: Original, graph: PortableGraph) -> None:
         self._original, self._graph = original, graph
-        self._runtime = SessionRuntime(graph, lambda _: _frugal_options())
+        self._runtime = SessionRuntime(graph, lambda _: frugal_options())
         self.largest_error = 0.0
 
     def compare(self, lengths: Lengths) -> None:
@@ -131,7 +74,7 @@ class SelfCheck:
             # The first layer's keys show a wrong position at once, where logits may barely move.
             first = next(name for name in cached if name.endswith("key"))
             keys = cached[first][:, : counts[row]], original.cache[first][0, :, span]
-            tolerance = _TOLERANCES[cached[first].dtype.name]
+            tolerance = TOLERANCES.get(cached[first].dtype.name, TOLERANCES["float32"])
             self._require_close(*keys, tolerance, "cached keys", "some position still counts padding")
             cause = "attention depends on where tokens lie in the buffer, as with a sliding window or ALiBi"
             cause = cause if step.lengths.tokens == 1 else "tokens of a chunk see each other wrongly"
@@ -144,13 +87,3 @@ class SelfCheck:
         if not error <= tolerance:
             raise Mismatch(f"its {what} differ from the original's by {error:.2g} of their size: {cause}.")
         self.largest_error = max(self.largest_error, error)
-
-
-def _frugal_options() -> Any:
-    """Run the graph as written, with weights mapped from disk and never copied."""
-    options = quiet_options()
-    options.intra_op_num_threads = usable_cores()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.add_session_config_entry("session.disable_prepacking", "1")
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    return options

@@ -1,6 +1,5 @@
 """What `inspect` reports about any ONNX decoder. No weight is read."""
 
-import math
 import shlex
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,12 +9,18 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from stillshape.errors import StillshapeError
-from stillshape.graph_tools.foreign.finding import max_positions, sliding_window
-from stillshape.graph_tools.foreign.rewriting import PASSES, precision_of
+from stillshape.graph_tools.foreign.faster_route import faster_route
+from stillshape.graph_tools.foreign.finding import sliding_window
+from stillshape.graph_tools.foreign.precision import count_parameters, precision_of
+from stillshape.graph_tools.foreign.rewriting import PASSES, position_limit
 from stillshape.graph_tools.onnx_files.reading import import_graph, read_model, stored_at, tensors_of
+from stillshape.graph_tools.onnx_files.static_graph import POSITION_IDS
 from stillshape.graph_tools.passes.cache_branch import drop_cache_branch
+from stillshape.graph_tools.passes.fused_attention import GROUPED_ATTENTION
+from stillshape.graph_tools.passes.genai_options import declare_head_size
 from stillshape.graph_tools.passes.interface import read_interface
 from stillshape.graph_tools.passes.position_sources import find_position_sources
+from stillshape.graph_tools.passes.sparseml_inputs import adopt_sparseml_inputs
 from stillshape.graph_tools.ports import Port, Ports, describe_ports
 
 _SUGGESTED_LENGTH = 128
@@ -31,7 +36,7 @@ def summarize_export(path: Path, config: dict[str, Any]) -> dict[str, Any]:
         "form": "onnx",
         "architecture": config.get("model_type"),
         "opset": next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), None),
-        "parameters": sum(math.prod(tensor.dims) for tensor in model.graph.initializer),
+        "parameters": count_parameters(model.graph),
         "weights_bytes": sum(length for _, _, length in external),
         "inputs": inputs,
         "outputs": outputs,
@@ -39,19 +44,27 @@ def summarize_export(path: Path, config: dict[str, Any]) -> dict[str, Any]:
         "has_cache": any("past" in port["name"] for port in inputs),
     }
     graph = import_graph(model, path)
+    declare_head_size(graph, config.get("head_dim"))
+    faster = {"faster": command} if (command := faster_route(path.parent, config)) else {}
     report |= {"merged": False, "precision": None, "positions": None, "sliding_window": sliding_window(config)}
     try:
         report["merged"] = bool(drop_cache_branch(graph).count)
-        report |= {"precision": precision_of(graph), "positions": position_origin(graph)}
+        report["precision"] = precision_of(graph)
+        report["positions"] = position_origin(graph)
         for apply in PASSES:
             apply(graph)
     except StillshapeError as refusal:
         return {**report, "next": f"It cannot be rewritten. {refusal}"}
-    length = min(_SUGGESTED_LENGTH, max_positions(config), sliding_window(config) or _SUGGESTED_LENGTH)
-    return {**report, "next": f"stillshape rewrite {shlex.quote(str(path.parent))} OUT --sequence-length {length}"}
+    length = min(_SUGGESTED_LENGTH, position_limit(graph, config))
+    command = f"stillshape rewrite {shlex.quote(str(path.parent))} OUT --sequence-length {length}"
+    return {**report, "next": command, **faster}
 
 
 def position_origin(graph: gs.Graph) -> str:
+    if any(node.op == GROUPED_ATTENTION and node.attrs.get("do_rotary") for node in graph.nodes):
+        return f"the attention mask's sum, inside {GROUPED_ATTENTION}"
+    if adopt_sparseml_inputs(graph).count and any(tensor.name == POSITION_IDS for tensor in graph.inputs):
+        return "SparseML's positions input"
     kinds = find_position_sources(graph, read_interface(graph)).kinds
     return " and ".join(kinds) or "nowhere in the queries and keys (ALiBi?)"
 

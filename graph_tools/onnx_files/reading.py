@@ -43,10 +43,35 @@ def read_graph(path: Path) -> gs.Graph:
 
 
 def import_graph(model: onnx.ModelProto, path: Path) -> gs.Graph:
+    graph = model.graph
+    known = {"", *(each.name for each in (*graph.input, *graph.initializer))}
+    known |= {each.values.name for each in graph.sparse_initializer}
+    known |= {name for node in graph.node for name in node.output}
+    if unknown := next((name for node in graph.node for name in node.input if name not in known), None):
+        raise StillshapeError(f"{path} is not a valid ONNX graph: it reads {unknown!r}, which nothing gives it.")
     try:
         return gs.import_onnx(model)
     except Exception as error:  # onnx-graphsurgeon raises whatever a malformed graph leads to
         raise StillshapeError(f"{path} is not a valid ONNX graph: {error}.") from None
+
+
+def serialize_in_place(graph: gs.Graph) -> tuple[bytes, list[Path]]:
+    """A graph from `read_graph` whose weights stay where they lie, and those files. It knows them by name alone."""
+    model = gs.export_onnx(graph)
+    model.ir_version = oldest_ir_version(model)
+    files = set()
+    for tensor in tensors_of(model.graph):
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            path, offset, length = stored_at(tensor)
+            store_at(tensor, path.name, offset, length)
+            files.add(path)
+    return model.SerializeToString(), sorted(files)
+
+
+def oldest_ir_version(model: onnx.ModelProto) -> int:
+    """The oldest that can express the model, which the most runtimes read."""
+    standard = [entry for entry in model.opset_import if entry.domain in ("", "ai.onnx")]
+    return max(onnx.helper.find_min_ir_version_for(standard, ignore_unknown=True), 8 if model.functions else 7)
 
 
 def tensors_of(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
@@ -78,6 +103,12 @@ def store_at(tensor: onnx.TensorProto, location: object, offset: int, length: in
 def external_tensor(constant: gs.Constant) -> onnx.TensorProto | None:
     tensor: onnx.TensorProto | None = getattr(constant._values, "tensor", None)
     return tensor if tensor is not None and tensor.data_location == onnx.TensorProto.EXTERNAL else None
+
+
+def element_type(constant: gs.Constant) -> int:
+    """ONNX's number for it. numpy has no types of its own for some."""
+    tensor: onnx.TensorProto | None = getattr(constant._values, "tensor", None)
+    return onnx.helper.np_dtype_to_tensor_dtype(constant.values.dtype) if tensor is None else tensor.data_type
 
 
 def map_values(constant: gs.Constant) -> Array:

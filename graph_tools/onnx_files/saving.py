@@ -11,7 +11,7 @@ from onnx_graphsurgeon.ir.tensor import LazyValues
 
 from stillshape.arrays import Array
 from stillshape.errors import StillshapeError
-from stillshape.graph_tools.onnx_files.reading import SMALL_BYTES, store_at, stored_at, tensors_of
+from stillshape.graph_tools.onnx_files.reading import SMALL_BYTES, oldest_ir_version, store_at, stored_at, tensors_of
 from stillshape.graph_tools.onnx_files.static_graph import (
     DECODE_FILE,
     PREFILL_FILE,
@@ -54,9 +54,7 @@ def save(graph: gs.Graph, weights: ExternalDataFile, prefill: Lengths) -> None:
     """Write both graphs beside `weights`, and move every large tensor into it. The graph's shapes must be fixed."""
     model = gs.export_onnx(graph.cleanup().toposort())
     model.producer_name, model.producer_version = "stillshape", ""
-    # The oldest version that can express the graph, which the most runtimes read.
-    standard = [entry for entry in model.opset_import if entry.domain in ("", "ai.onnx")]
-    model.ir_version = max(onnx.helper.find_min_ir_version_for(standard), 8 if model.functions else 7)
+    model.ir_version = oldest_ir_version(model)
     for tensor in tensors_of(model.graph):
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             path, offset, length = stored_at(tensor)

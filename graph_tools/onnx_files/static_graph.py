@@ -24,7 +24,7 @@ CACHE_AXIS = 2  # of [batch, heads, positions, head size]
 
 DEFAULT_SEQUENCE_LENGTH = 2048
 _DEFAULT_CHUNK_LENGTH = 32
-_ELEMENT_TYPES = {"float32": 1, "int32": 6, "int64": 7, "bool": 9, "float16": 10}
+_ELEMENT_TYPES = {"float32": 1, "uint8": 2, "int8": 3, "int32": 6, "int64": 7, "bool": 9, "float16": 10}
 
 
 def present_name(past: str) -> str:

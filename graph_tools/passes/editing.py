@@ -43,6 +43,11 @@ class Builder:
         self.graph.nodes.append(gs.Node(op, name, attributes, tensors, [output], domain))
         return output
 
+    def define(self, tensor: gs.Variable, op: str, /, *operands: Any, **attributes: Any) -> gs.Variable:
+        """Compute a tensor that others read already, and that has no producer now."""
+        self(op, *operands, **attributes).inputs[0].outputs[0] = tensor
+        return tensor
+
     def size(self, tensor: gs.Tensor, axis: int | list[int]) -> gs.Variable:
         """A scalar for one axis, a vector for a list."""
         return self("Gather", self("Shape", tensor), axis, axis=0)
@@ -61,6 +66,11 @@ def producer(tensor: gs.Tensor, through: Iterable[str] = ()) -> gs.Node | None:
     """The node that computes a tensor, looking back past the operators in `through`."""
     node = tensor.inputs[0] if tensor.inputs else None
     return producer(node.inputs[0], through) if node is not None and node.op in through else node
+
+
+def operand(node: gs.Node, index: int) -> gs.Tensor | None:
+    """An optional input."""
+    return node.inputs[index] if index < len(node.inputs) and not node.inputs[index].is_empty() else None
 
 
 def as_constant(tensor: gs.Tensor) -> gs.Constant | None:

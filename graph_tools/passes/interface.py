@@ -1,5 +1,6 @@
 """The inputs and outputs of a with-past decoder, and why a graph is not one."""
 
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -36,6 +37,10 @@ def read_interface(graph: gs.Graph) -> Interface:
     others = [name for name in inputs if name not in (INPUT_IDS, ATTENTION_MASK, POSITION_IDS) and not PAST.match(name)]
     if any("encoder" in name for name in others):
         raise StillshapeError("The graph attends to an encoder, and Stillshape runs decoder-only models.")
+    if state := next((name for name in inputs if re.search("conv|recurrent|ssm", name)), None):
+        raise StillshapeError(
+            f"The graph keeps a recurrent state ({state}), which padding would enter. Give the original checkpoint."
+        )
     if not any("past" in name for name in inputs):
         raise StillshapeError(f"The graph has no cache inputs (past_key_values.N.key and .value). {_EXPORT_AGAIN}")
     if others := others or [name for name in inputs if PAST.match(name) and not PAST.fullmatch(name)]:
@@ -60,5 +65,5 @@ def _check_cache(tensor: gs.Variable) -> None:
             f"The cache input {tensor.name} has shape {list(shape)}, not [batch, heads, positions, head size] with "
             f"known heads and head size. {_EXPORT_AGAIN}"
         )
-    if tensor.dtype not in (np.float32, np.float16):
-        raise StillshapeError(f"The cache input {tensor.name} is neither float32 nor float16. {_EXPORT_AGAIN}")
+    if tensor.dtype not in (np.float32, np.float16, np.uint8, np.int8):
+        raise StillshapeError(f"The cache input {tensor.name} is not float32, float16 or 8-bit codes. {_EXPORT_AGAIN}")

@@ -13,7 +13,7 @@ from stillshape.graph_tools.passes.editing import small_values
 from stillshape.graph_tools.passes.flow import Flow
 from stillshape.graph_tools.passes.interface import Interface
 
-_PRODUCTS = ("MatMul", "Einsum")
+_PRODUCTS = ("MatMul", "MatMulInteger", "Einsum")
 _ATTENTION = ("Softmax", "Attention", "MultiHeadAttention")
 
 

@@ -2,14 +2,17 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnxruntime
 
+from stillshape.arrays import Array
 from stillshape.errors import StillshapeError
-from stillshape.graph_tools.onnx_files.static_graph import WEIGHTS_FILE, Lengths, PortableGraph
+from stillshape.graph_tools.onnx_files.static_graph import Lengths, PortableGraph
 from stillshape.graph_tools.running.stepping import Binding
+from stillshape.resources import usable_cores
 
 CPU_PROVIDER = "CPUExecutionProvider"
 
@@ -18,6 +21,25 @@ def quiet_options() -> Any:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # failures reach us as exceptions
     return options
+
+
+def frugal_options(*, prepack: bool = False) -> Any:
+    """For checks: run the graph as written, with weights mapped from disk, and copied only to `prepack` them."""
+    options = quiet_options()
+    options.intra_op_num_threads = usable_cores()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.add_session_config_entry("session.disable_prepacking", "0" if prepack else "1")
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    return options
+
+
+def lend_files(options: Any, files: Sequence[Path]) -> list[Array]:
+    """Have a graph that is given as bytes find its weights in these. The maps must outlive the session."""
+    maps: list[Array] = [np.memmap(file, np.uint8, "r") for file in files]
+    if maps:
+        options.add_external_initializers_from_files_in_memory([file.name for file in files], maps, [*map(len, maps)])
+        options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
+    return maps
 
 
 @contextlib.contextmanager
@@ -36,7 +58,7 @@ class SessionRuntime:
     ) -> None:
         self._graph, self._make_options, self._providers = graph, make_options, providers
         self._sessions: dict[Lengths, Any] = {}
-        self._mapped: Any = None
+        self._mapped: list[Array] = []
 
     def bind(self, lengths: Lengths) -> Binding:
         what = str(self._graph.path.name)
@@ -81,7 +103,4 @@ class SessionRuntime:
             )
             return
         # A graph given as bytes may not follow links, which are what the Hugging Face cache holds.
-        if self._mapped is None:
-            self._mapped = np.memmap(weights, np.uint8, "r")
-        options.add_external_initializers_from_files_in_memory([WEIGHTS_FILE], [self._mapped], [len(self._mapped)])
-        options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
+        self._mapped += lend_files(options, [weights])

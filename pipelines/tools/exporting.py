@@ -6,13 +6,19 @@ from typing import Any
 from stillshape.arrays import Array
 from stillshape.console import notice, track
 from stillshape.errors import StillshapeError, check_choice, check_integer
-from stillshape.folder import PRECISIONS, ModelFolder, write_manifest
+from stillshape.folder import PRECISIONS, Manifest, ModelFolder, write_manifest
 from stillshape.graph_tools.checkpoint.reader import Checkpoint
 from stillshape.graph_tools.compression.forward import Forward
 from stillshape.graph_tools.compression.options import CompressionOptions
-from stillshape.graph_tools.exporting import find_writer, write_compressed, write_folder
-from stillshape.graph_tools.kinds import CHECKPOINT, source_kind
-from stillshape.graph_tools.source import ModelPath, find_source
+from stillshape.graph_tools.exporting import (
+    compress_checkpoint,
+    find_writer,
+    write_checkpoint,
+    write_compressed,
+    write_folder,
+)
+from stillshape.graph_tools.kinds import ONNX_EXPORT, source_kind
+from stillshape.graph_tools.source import ModelPath, Source, find_source
 from stillshape.pipelines.engines import DEFAULT_ENGINE
 from stillshape.pipelines.tools.scoring import RUINED_KL, opened, score, scored_logits
 from stillshape.publishing import publishing
@@ -34,23 +40,47 @@ def export(
 ) -> Path:
     """Convert a checkpoint folder or hub id into the model folder `out`, which appears whole or not at all.
 
+    Of an ONNX export, the weights are lifted out and checked against its graph. See docs/rewrite.md.
     `calibration` names a text file to fit the weights to. With it, `sparsity` prunes (a share of zeros, or "2:4"), and
     `bits` sets an int4 model's size in bits a weight. See docs/compression.md.
     """
-    default = find_writer(form).DEFAULT_PRECISION
-    chosen = check_choice("precision", default if precision is None else precision, PRECISIONS)
+    find_writer(form)
+    if precision is not None:
+        check_choice("precision", precision, PRECISIONS)
     length = None if sequence_length is None else check_integer("sequence_length", sequence_length)
     options = CompressionOptions.check(form, precision, sparsity, calibration, bits)
     source, destination = find_source(model, adapter), Path(out).expanduser()
     with using_threads(num_threads), publishing(destination) as path:
-        if options is None:
-            write_folder(source, path, form, precision if source_kind(source) == CHECKPOINT else chosen, length)
+        if (options or form != "portable") and source_kind(source) == ONNX_EXPORT:
+            _write_lifted(source, path, form, precision, length, options)
+        elif options is None:
+            write_folder(source, path, form, precision, length)
         else:
-            manifest, checkpoint, held_out = write_compressed(source, path, form, length, options)
-            manifest.details["quality"] = quality = _measure(ModelFolder(path, manifest), checkpoint, held_out)
-            write_manifest(path, manifest)
-            _announce(quality, options)
+            _finish_compressed(path, options, *write_compressed(source, path, form, length, options))
     return destination
+
+
+def _write_lifted(
+    source: Source, path: Path, form: str, precision: str | None, length: int | None, options: CompressionOptions | None
+) -> None:
+    from stillshape.pipelines.tools.lifting import check_written, lift
+
+    lifted = lift(source, length)
+    if options:
+        manifest, held_out = compress_checkpoint(lifted.checkpoint, path, form, length, options)
+        return _finish_compressed(path, options, manifest, lifted.checkpoint, held_out)
+    manifest = write_checkpoint(lifted.checkpoint, path, form, precision, length)
+    if form == "fused":
+        check_written(lifted, ModelFolder(path, manifest))
+    write_manifest(path, manifest)
+
+
+def _finish_compressed(
+    path: Path, options: CompressionOptions, manifest: Manifest, checkpoint: Checkpoint, held_out: Array
+) -> None:
+    manifest.details["quality"] = quality = _measure(ModelFolder(path, manifest), checkpoint, held_out)
+    write_manifest(path, manifest)
+    _announce(quality, options)
 
 
 def _measure(folder: ModelFolder, checkpoint: Checkpoint, windows: Array) -> dict[str, Any]:

@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from stillshape.errors import StillshapeError, check_choice
-from stillshape.files import read_json
 from stillshape.folder import ModelFolder, is_model_folder
-from stillshape.graph_tools.foreign.finding import find_graph, find_home
+from stillshape.graph_tools.foreign.finding import find_graph, find_home, read_config
 from stillshape.graph_tools.fused.layout import OPERATOR_DOMAIN, FusedLayout
 from stillshape.graph_tools.fused.opening import map_weights, read_graph
 from stillshape.graph_tools.kinds import ONNX_EXPORT, source_kind
@@ -35,7 +34,7 @@ def inspect(
     if precision is None and (graph := _find_onnx(model)):
         from stillshape.graph_tools.foreign.summary import summarize_export
 
-        return summarize_export(graph, read_json(find_home(graph.parent) / "config.json", optional=True))
+        return summarize_export(graph, read_config(find_home(graph.parent), optional=True))
     folder = find_folder(model, DEFAULT_ENGINE, precision, sequence_length)
     settings, manifest = choose_settings(folder, sequence_length, slots=slots), folder.manifest
     return {

@@ -11,8 +11,8 @@ from stillshape.arrays import Floats
 from stillshape.folder import Manifest, ModelFolder, list_files
 from stillshape.graph_tools.checkpoint.tokenizer_files import write_tokenizer
 from stillshape.graph_tools.foreign.finding import max_positions, open_export
-from stillshape.graph_tools.foreign.rewriting import precision_of
-from stillshape.graph_tools.foreign.self_check import Original
+from stillshape.graph_tools.foreign.original import Original
+from stillshape.graph_tools.foreign.precision import precision_of
 from stillshape.graph_tools.onnx_files.reading import read_graph
 from stillshape.graph_tools.passes.cache_branch import drop_cache_branch
 from stillshape.graph_tools.source import Source
@@ -27,7 +27,7 @@ class OriginalEngine(Engine):
     def __init__(self, source: Source, scratch: Path) -> None:
         export = open_export(source.fetch(onnx=True))
         drop_cache_branch(graph := read_graph(export.graph))
-        self._original = Original(export.graph)
+        self._original = Original(export)
         write_tokenizer(export.home, scratch)
         limit, vocabulary = max_positions(export.config), self._original.vocabulary
         files = list_files(scratch)

@@ -32,7 +32,7 @@ _WINDOWS, _WINDOW_TOKENS = 16, 512
 _LONGEST_TOKEN = 32  # characters, on average: only so much of a large text is tokenized
 
 # The error that rounding explains, relative to the spread of the reference's logits. Unrelated models score about 1.4.
-_ALLOWED_ERROR = {"float32": 0.005, "float16": 0.05, "int8": 0.25, "int4": 0.7}
+ALLOWED_ERROR = {"float32": 0.005, "float16": 0.05, "int8": 0.25, "int4": 0.7}
 
 
 class _Decoded(NamedTuple):
@@ -126,11 +126,10 @@ def _compare(
         scored = ((window, scored_logits(engine, window), scored_logits(oracle, window)) for window in scoring)
         quality = score(scored) if windows else agreement([(forced.logits, expected.logits)])
 
-    difference = _centred(forced.logits) - _centred(expected.logits)
-    error = math.sqrt(np.square(difference).mean() / max(np.square(_centred(expected.logits)).mean(), 1e-30))
+    error = relative_error(forced.logits, expected.logits)
     # Pruning moves logits by more than any rounding does, so only KL can judge it.
     pruned = any(_was_pruned(folder) for folder in (ours, theirs))
-    allowed = None if pruned else max(_ALLOWED_ERROR[folder.manifest.precision] for folder in (ours, theirs))
+    allowed = None if pruned else max(ALLOWED_ERROR[folder.manifest.precision] for folder in (ours, theirs))
     if max_kl is None and (windows or pruned):
         max_kl = RUINED_KL
     pairs = zip(greedy.token_ids, expected.token_ids, strict=True)
@@ -202,6 +201,11 @@ def _cut_windows(token_ids: list[int], size: int) -> list[list[int]]:
     if size < 4:
         raise StillshapeError(f"The text has {len(token_ids)} tokens, which is too few to score.")
     return [token_ids[start : start + size] for start in range(0, len(token_ids) - size + 1, size)[:_WINDOWS]]
+
+
+def relative_error(logits: Floats, expected: Floats) -> float:
+    difference = _centred(logits) - _centred(expected)
+    return math.sqrt(np.square(difference).mean() / max(np.square(_centred(expected)).mean(), 1e-30))
 
 
 def _centred(logits: Floats) -> Array:

@@ -27,7 +27,7 @@ def export(
     threads: arguments.Threads = None,
     adapter: arguments.Adapter = None,
 ) -> None:
-    """Convert a checkpoint into a model folder."""
+    """Convert a checkpoint, or the weights inside an ONNX export, into a model folder."""
     folder = stillshape.export(
         model,
         out,

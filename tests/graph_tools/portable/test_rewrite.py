@@ -310,7 +310,7 @@ def test_the_pipeline_rewrites_an_export_once_and_again_when_it_is_edited(tmp_pa
 def test_a_hub_repository_that_has_only_onnx(tmp_path, monkeypatch):
     from types import SimpleNamespace
 
-    import huggingface_hub
+    import huggingface_hub.constants
 
     files = ["config.json", "onnx/model.onnx", "onnx/model.onnx_data", "onnx/model_q4.onnx", "tokenizer.json"]
     export, snapshot, fetched = (
