@@ -3,15 +3,61 @@
 import dataclasses
 import math
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, TypedDict
 
 from stillshape.errors import StillshapeError, check_choice, check_integer
 from stillshape.pipelines.sampling.response_format import read_response_format
+from stillshape.pipelines.text.tokenizer import check_text
 
 _SAMPLING = ("sampling_temperature", "top_k", "top_p", "min_p", "seed")
 _LENGTHS = ("num_tokens_to_generate", "max_new_tokens")
+_ANSWER_SHAPES = ("response_format", "choices", "regex")
+
+MOST_CHOICES = 1024
+MOST_CHOICES_CHARACTERS = 1 << 16
+MOST_REGEX_CHARACTERS = 1 << 12
+MOST_SALT_CHARACTERS = 1 << 10
+
+
+class Options(TypedDict, total=False):
+    """The generation options, as keywords. None means the built-in default."""
+
+    deterministic: bool | None
+    sampling_temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    seed: int | None
+    num_tokens_to_generate: int | None
+    max_new_tokens: int | None
+    stop: str | Sequence[str] | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | Mapping[str, float] | None
+    response_format: Mapping[str, Any] | None
+    choices: Sequence[str] | None
+    regex: str | None
+    logprobs: int | None
+    prompt_logprobs: int | None
+    speculate: bool | None
+    reuse_prefix: bool | None
+    cache_salt: str | None
+
+
+class ChatOptions(Options, total=False):
+    """Those, and the keywords that only a conversation takes."""
+
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: Literal["auto", "none", "required"] | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    continue_final_message: bool | None
+
+
+CHAT_ONLY = tuple(name for name in ChatOptions.__annotations__ if name not in Options.__annotations__)
 
 
 @dataclass(frozen=True)
@@ -34,6 +80,14 @@ class GenerationOptions:
     prompt_logprobs: int | None = None
     speculate: bool | None = None  # None: on where the engine is exact
     reuse_prefix: bool | None = None
+    choices: tuple[str, ...] | None = None
+    regex: str | None = None
+    cache_salt: str | None = None
+
+    @property
+    def answer_option(self) -> str | None:
+        """The name of the option that gives the answer its shape, if one does."""
+        return next((name for name in _ANSWER_SHAPES if getattr(self, name) is not None), None)
 
     @property
     def room_needed(self) -> int:
@@ -44,12 +98,18 @@ class GenerationOptions:
         """These options under `given`. A value of None means the built-in default."""
         changes: dict[str, Any] = {}
         for name, value in given.items():
+            if name in CHAT_ONLY:
+                raise StillshapeError(f"{name} goes with messages: give it to the call that has them.")
             check = _CHECKS[check_choice("option", name, _CHECKS)]
             changes[name] = getattr(GenerationOptions, name) if value is None else check(name, value)
         lengths = [name for name in _LENGTHS if changes.get(name)]
         if len(lengths) > 1:
             raise StillshapeError("Give num_tokens_to_generate (exactly) or max_new_tokens (at most), not both.")
         replaced: dict[str, Any] = dict.fromkeys(_LENGTHS) if lengths else {}
+        shapes = [name for name in _ANSWER_SHAPES if changes.get(name) is not None]
+        if len(shapes) > 1:
+            raise StillshapeError(f"Give {shapes[0]} or {shapes[1]}, not both.")
+        replaced |= dict.fromkeys(_ANSWER_SHAPES) if shapes else {}
         return dataclasses.replace(self, **replaced | changes)
 
     def for_call(self, given: Mapping[str, Any]) -> "GenerationOptions":
@@ -60,8 +120,8 @@ class GenerationOptions:
                 f"{', '.join(ignored)} would have no effect while deterministic is True. "
                 "Pass deterministic=False to sample."
             )
-        if options.response_format is not None and options.num_tokens_to_generate:
-            raise StillshapeError("response_format decides where the text ends, so its length cannot be exact as well.")
+        if (shape := options.answer_option) and options.num_tokens_to_generate:
+            raise StillshapeError(f"{shape} decides where the text ends, so its length cannot be exact as well.")
         return options
 
 
@@ -98,6 +158,25 @@ def _stop_strings(name: str, value: object) -> tuple[str, ...]:
     return tuple(strings)
 
 
+def _text(most: int) -> Callable[[str, object], str]:
+    def check(name: str, value: object) -> str:
+        if not (isinstance(value, str) and 0 < len(value) <= most):
+            raise StillshapeError(f"{name} must be a string of 1 to {most} characters, not {repr(value)[:80]}.")
+        return check_text(value)
+
+    return check
+
+
+def _choices(name: str, value: object) -> tuple[str, ...]:
+    if not (isinstance(value, list | tuple) and value and all(isinstance(text, str) and text for text in value)):
+        raise StillshapeError(f"{name} must be a list of strings, none empty, not {repr(value)[:80]}.")
+    if len(value) > MOST_CHOICES or sum(map(len, value)) > MOST_CHOICES_CHARACTERS:
+        raise StillshapeError(
+            f"{name} is past the limit of {MOST_CHOICES}, or of {MOST_CHOICES_CHARACTERS} characters."
+        )
+    return tuple(map(check_text, value))
+
+
 def _biases(name: str, value: object) -> dict[int, float]:
     if not isinstance(value, Mapping):
         raise StillshapeError(f"{name} must be a dict of token id to bias, not {type(value).__name__}.")
@@ -125,8 +204,11 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "frequency_penalty": _number(lambda value: abs(value) <= 2, "from -2 to 2"),
     "logit_bias": _biases,
     "response_format": read_response_format,
+    "choices": _choices,
+    "regex": _text(MOST_REGEX_CHARACTERS),
     "logprobs": _top_count,
     "prompt_logprobs": _top_count,
     "speculate": _flag,
     "reuse_prefix": _flag,
+    "cache_salt": _text(MOST_SALT_CHARACTERS),
 }

@@ -1,7 +1,7 @@
 """What generation returns."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 FinishReason = Literal["stop", "length", "capacity"]
 
@@ -32,6 +32,16 @@ class Generation:
     logprobs: list[TokenLogprob] | None
     timings: Timings
     prompt_logprobs: list[TokenLogprob] | None = None  # for each prompt token but the first
+    message: dict[str, Any] | None = None  # of a chat: role, content, and any reasoning_content and tool_calls
+
+
+@dataclass(frozen=True)
+class Part:
+    """A piece of a chat's message. For "call" the text is the tool's name, and "arguments" join to its JSON."""
+
+    kind: Literal["reasoning", "content", "call", "arguments"]
+    text: str
+    call_id: str | None = None
 
 
 @dataclass(frozen=True)
@@ -42,6 +52,7 @@ class Token:
     text: str
     logprob: TokenLogprob | None = None
     generation: Generation | None = None  # on the last item: the whole result
+    parts: tuple[Part, ...] = ()  # in a chat: what it adds to the message
 
 
 @dataclass(frozen=True)

@@ -11,16 +11,28 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 if TYPE_CHECKING:
     from stillshape.graph_tools.foreign.rewriting import rewrite
+    from stillshape.pipelines.options import ChatOptions, Options
     from stillshape.pipelines.text_generation import TextGenerationPipeline
     from stillshape.pipelines.tools.exporting import export
     from stillshape.pipelines.tools.inspection import inspect
     from stillshape.pipelines.tools.verification import verify
 
 __version__ = "0.1.0"
-__all__ = ["StillshapeError", "TextGenerationPipeline", "export", "inspect", "rewrite", "verify"]
+__all__ = [
+    "ChatOptions",
+    "Options",
+    "StillshapeError",
+    "TextGenerationPipeline",
+    "export",
+    "inspect",
+    "rewrite",
+    "verify",
+]
 
 # Loaded on first use, so that running a model does not pay for importing the graph tools.
 _HOMES = {
+    "ChatOptions": "stillshape.pipelines.options",
+    "Options": "stillshape.pipelines.options",
     "TextGenerationPipeline": "stillshape.pipelines.text_generation",
     "export": "stillshape.pipelines.tools.exporting",
     "inspect": "stillshape.pipelines.tools.inspection",

@@ -10,7 +10,7 @@ from stillshape.files import read_json, read_text, refuse_lfs_pointer, write_jso
 from stillshape.folder import CHAT_TEMPLATE_FILE, TOKENIZER_CONFIG_FILE, TOKENIZER_FILE
 
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
-_CHAT_SETTINGS = ("sanitize_control_tokens", "chat_control_tokens")
+_CHAT_SETTINGS = ("sanitize_control_tokens", "chat_control_tokens", "response_template")
 
 # transformers gives each tokenizer class these tokens unless the files name others.
 _GPT2_TOKENS = dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>")
@@ -55,6 +55,8 @@ def write_tokenizer(source: Path, folder: Path) -> None:
     kept: dict[str, Any] = {name: settings[name] for name in _CHAT_SETTINGS if settings.get(name) is not None}
     for name, token in _named_tokens(settings).items():
         (kept if name.endswith("_token") else kept.setdefault("extra_special_tokens", {}))[name] = token
+    if for_tools := _read_tool_template(source, settings):
+        kept["tool_use_template"] = for_tools
     write_json(folder / TOKENIZER_CONFIG_FILE, {"tokenizer_class": "PreTrainedTokenizerFast", **kept})
     if template := _read_chat_template(source, settings):
         (folder / CHAT_TEMPLATE_FILE).write_text(template, encoding="utf-8")
@@ -179,9 +181,22 @@ def _content(token: Any) -> str:
 def _read_chat_template(source: Path, settings: dict[str, Any]) -> str | None:
     if (source / "chat_template.jinja").exists():
         return read_text(source / "chat_template.jinja")
-    template = settings.get("chat_template") or read_json(source / "chat_template.json", optional=True).get(
+    return _named_templates(source, settings).get("default")
+
+
+def _read_tool_template(source: Path, settings: dict[str, Any]) -> str | None:
+    """The one that transformers takes in place of the default when there are tools."""
+    if (file := source / "additional_chat_templates" / "tool_use.jinja").exists():
+        return read_text(file)
+    if (source / "chat_template.jinja").exists():
+        return settings.get("tool_use_template")  # the source is a folder of ours
+    return _named_templates(source, settings).get("tool_use")
+
+
+def _named_templates(source: Path, settings: dict[str, Any]) -> dict[str, Any]:
+    given = settings.get("chat_template") or read_json(source / "chat_template.json", optional=True).get(
         "chat_template"
     )
-    if isinstance(template, list):
-        template = {entry["name"]: entry["template"] for entry in template}
-    return template.get("default") if isinstance(template, dict) else template
+    if isinstance(given, list):
+        return {entry["name"]: entry["template"] for entry in given}
+    return given if isinstance(given, dict) else {"default": given}

@@ -10,17 +10,23 @@ from stillshape.graph_tools.source import ModelPath
 from stillshape.identity import folder_identity
 from stillshape.pipelines.engines import DEFAULT_ENGINE, open_engine
 from stillshape.pipelines.engines.protocol import Engine, EngineSettings
+from stillshape.pipelines.opening.chats import Chat, ChatReader
 from stillshape.pipelines.opening.draft import MAIN_SPIN_MICROSECONDS, check_draft, find_draft, open_proposer
 from stillshape.pipelines.opening.held_folder import HeldFolder
 from stillshape.pipelines.opening.loading import check_requests, choose_settings, find_folder
 from stillshape.pipelines.options import GenerationOptions
+from stillshape.pipelines.sampling.choosing import Constraint
 from stillshape.pipelines.scheduling.loop import GenerationLoop
 from stillshape.pipelines.scheduling.requests import GenerationRequest
+from stillshape.pipelines.text.infilling import Infiller
 from stillshape.pipelines.text.prompts import Prompt, PromptReader
+from stillshape.pipelines.text.reply.marks import Marks
+from stillshape.pipelines.text.reply.parser import ReplyParser
+from stillshape.pipelines.text.reply.transcript import Transcript
 from stillshape.pipelines.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from stillshape.pipelines.sampling.grammar import GrammarCompiler
+    from stillshape.pipelines.opening.constraints import Constraints
 
 
 class LoadedModel:
@@ -56,6 +62,7 @@ class LoadedModel:
         self.loop = GenerationLoop(engine, proposer, check_weights=functools.partial(_require_unchanged, self.held))
         self.capacity = self.loop.capacity
         self.prompts = PromptReader(self.tokenizer, self.manifest, self.capacity.sequence_length)
+        self.chats = ChatReader(self.tokenizer, self.prompts, self.manifest.source)
 
     def identity(self) -> str:
         """Ask soon after loading: it is read from the folder, which must still be the one in use."""
@@ -80,18 +87,43 @@ class LoadedModel:
         return dataclasses.replace(options, **defaults)
 
     def request(
-        self, prompt: Prompt, options: GenerationOptions, backlog: int | None = None, *, compact: bool = False
+        self, given: Prompt | Chat, options: GenerationOptions, backlog: int | None = None, *, compact: bool = False
     ) -> GenerationRequest:
-        """Not yet submitted. A schema is compiled here, so that the thread that runs the steps never waits for it."""
-        grammar = None if options.response_format is None else self._grammars.start(options.response_format)
-        ends, length = self.end_token_ids, self.capacity.sequence_length
-        return GenerationRequest(prompt, options, self.tokenizer, ends, length, backlog, grammar, compact)
+        """Not yet submitted. Grammars are compiled here, so that the thread that runs the steps never waits for one."""
+        constraint: Constraint | None
+        if isinstance(given, Chat):
+            prompt, (constraint, parser) = given.prompt, self._reply_readers(given, options)
+            transcript = Transcript(parser, given.plan.marks, split=given.split)
+        else:
+            prompt, transcript = given, None
+            constraint = self._constraints.whole_text(options) if options.answer_option else None
+        # A grammar decides for itself where the text ends.
+        ends = self.end_token_ids if constraint else [*self.end_token_ids, *prompt.end_token_ids]
+        length = self.capacity.sequence_length
+        return GenerationRequest(
+            prompt, options, self.tokenizer, ends, length, backlog, constraint, compact, transcript
+        )
+
+    def _reply_readers(self, chat: Chat, options: GenerationOptions) -> tuple[Constraint | None, ReplyParser]:
+        settings = chat.settings
+        if chat.split and (settings.offer or options.answer_option or settings.reasoning_budget is not None):
+            guide = self._constraints.guide(chat, options)
+            return guide, guide.parser
+        return self._constraints.whole_text(options) if options.answer_option else None, ReplyParser(chat.plan)
 
     @functools.cached_property
-    def _grammars(self) -> "GrammarCompiler":
-        from stillshape.pipelines.sampling.grammar import GrammarCompiler
+    def infiller(self) -> Infiller:
+        return Infiller(self.tokenizer, self.manifest.source)
 
-        return GrammarCompiler(self.tokenizer, self.manifest.vocabulary, self.end_token_ids)
+    @functools.cached_property
+    def _constraints(self) -> "Constraints":
+        from stillshape.pipelines.opening.constraints import Constraints
+
+        try:
+            marks = self.chats.formats.marks
+        except StillshapeError:  # it has no chat template that works, and plain prompts need none
+            marks = Marks({}, ())
+        return Constraints(self.tokenizer, marks, self.manifest.vocabulary, self.end_token_ids)
 
 
 def _open_held(engine_type: str, held: HeldFolder, settings: EngineSettings) -> Engine:

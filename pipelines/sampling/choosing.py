@@ -4,7 +4,7 @@ import math
 import secrets
 from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 
@@ -13,13 +13,26 @@ from stillshape.errors import StillshapeError
 from stillshape.pipelines.options import GenerationOptions
 from stillshape.pipelines.sampling import filters
 
-if TYPE_CHECKING:
-    from stillshape.pipelines.sampling.grammar import Grammar
+
+class Constraint(Protocol):
+    """It sees only tokens that were chosen, so drafts cannot upset it."""
+
+    def forbid(self, logits: Floats) -> None:
+        """Set to minus infinity each token that cannot come next."""
+
+    def allows(self, token_id: int) -> bool:
+        """A last word on the chosen token, for what is too rare to be worth a mask."""
+
+    def advance(self, token_id: int) -> None: ...
 
 
 class TokenChooser:
     def __init__(
-        self, prompt_ids: Sequence[int], options: GenerationOptions, end_token_ids: list[int], grammar: "Grammar | None"
+        self,
+        prompt_ids: Sequence[int],
+        options: GenerationOptions,
+        end_token_ids: list[int],
+        grammar: Constraint | None,
     ) -> None:
         self._options = options
         self._end_token_ids = end_token_ids
@@ -39,15 +52,20 @@ class TokenChooser:
             logits = self._adjusted(logits.copy())
         if self._grammar:
             self._grammar.forbid(logits)
-        token_id = likeliest_token(logits)
-        if not self._options.deterministic:
-            token_id = filters.sample(logits, self._options, filters.uniform(self._seed, index))
+        token_id = self._pick(logits, index)
+        while self._grammar and not self._grammar.allows(token_id):
+            logits[token_id] = -np.inf
+            token_id = self._pick(logits, index)
         if self._adjusts:
             self._seen.add(token_id)
             self._counts[token_id] += 1
         if self._grammar:
             self._grammar.advance(token_id)
         return token_id
+
+    def _pick(self, logits: Floats, index: int) -> int:
+        token_id = likeliest_token(logits)
+        return filters.sample(logits, self._options, filters.uniform(self._seed, index)) if self.samples else token_id
 
     @property
     def samples(self) -> bool:

@@ -1,7 +1,7 @@
 """Choosing a token from logits. Filters are defined, and applied in the order, that transformers gives them."""
 
 import hashlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
@@ -66,9 +66,18 @@ def _pick(weights: Array, draw: float) -> tuple[int, float]:
     return index, float((point - (ends[index - 1] if index else 0)) / weights[index])
 
 
-def logprob_of(logits: Floats, token_id: int, top_count: int) -> TokenLogprob:
+def logprobs_of(logits: Floats, token_ids: Sequence[int]) -> list[float]:
+    shifted, log_total = _normalized(logits)
+    return [float(shifted[token_id]) - log_total for token_id in token_ids]
+
+
+def _normalized(logits: Floats) -> tuple[Floats, float]:
     shifted = logits - logits.max()
-    log_total = float(np.log(np.exp(shifted).sum(dtype=np.float64)))
+    return shifted, float(np.log(np.exp(shifted).sum(dtype=np.float64)))
+
+
+def logprob_of(logits: Floats, token_id: int, top_count: int) -> TokenLogprob:
+    shifted, log_total = _normalized(logits)
     count = min(top_count, len(logits))
     likeliest = np.argpartition(shifted, -count)[-count:].tolist() if count else []
     likeliest.sort(key=lambda token: (-shifted[token], token))

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from stillshape.errors import StillshapeError, check_choice
+from stillshape.pipelines.text.reply.schemas import nests_past
 
 MOST_SCHEMA_DEPTH = 32  # levels of JSON nesting
 MOST_SCHEMA_BYTES = 1 << 16
@@ -14,7 +15,11 @@ _SCHEMA_FIELDS = ("schema", "name", "description", "strict")
 
 
 class GrammarError(StillshapeError):
-    """The schema is at fault, not the model."""
+    """What an option asks for is at fault, not the model."""
+
+    def __init__(self, message: str, option: str = "response_format") -> None:
+        super().__init__(message)
+        self.option = option
 
 
 def read_response_format(name: str, value: object) -> dict[str, Any] | None:
@@ -33,10 +38,10 @@ def read_response_format(name: str, value: object) -> dict[str, Any] | None:
         )
     for field in wrapper:
         check_choice(f"{name} json_schema field", field, _SCHEMA_FIELDS)
-    return {"type": "object"} if schema is None else _bounded_copy(name, schema)
+    return {"type": "object"} if schema is None else bounded_schema(name, schema)
 
 
-def _bounded_copy(name: str, schema: dict[str, Any]) -> dict[str, Any]:
+def bounded_schema(name: str, schema: dict[str, Any]) -> dict[str, Any]:
     try:
         text = json.dumps(schema, allow_nan=False, separators=(",", ":"))
     except (TypeError, ValueError, RecursionError) as error:
@@ -46,11 +51,7 @@ def _bounded_copy(name: str, schema: dict[str, Any]) -> dict[str, Any]:
     copy: dict[str, Any] = json.loads(text)
     if text.count('"$ref":') > MOST_SCHEMA_REFERENCES:
         raise StillshapeError(f"{name} has a schema past the limit of {MOST_SCHEMA_REFERENCES} uses of $ref.")
-    level: list[Any] = [copy]
-    for _ in range(MOST_SCHEMA_DEPTH):
-        children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
-        level = [child for child in children if isinstance(child, dict | list)]
-    if level:
+    if nests_past(copy, MOST_SCHEMA_DEPTH):
         raise StillshapeError(f"{name} has a schema nested past the depth limit of {MOST_SCHEMA_DEPTH}.")
     copy.pop("x-guidance", None)  # the compiler's own switches, by which the text could stop being JSON
     return copy

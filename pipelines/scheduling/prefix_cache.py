@@ -14,6 +14,7 @@ class PrefixCache:
         self._engine = engine
         self.held: list[list[int]] = [[] for _ in range(engine.capacity.slots)]  # exactly what each slot's cache holds
         self._landmarks: list[dict[Landmark, int]] = [{} for _ in self.held]  # those that are still ahead
+        self._salts: list[object] = [None for _ in self.held]  # of the request that wrote it
 
     def segment(self, slot: int, token_ids: Sequence[int], end: int, first_logits: int) -> Segment:
         """The slot's next tokens, up to `end` or its next landmark. The few before a landmark are left unsettled."""
@@ -35,15 +36,16 @@ class PrefixCache:
         """To `length`, or to the nearest place before it that the engine can resume from."""
         del self.held[slot][self._engine.resume_point(slot, min(length, len(self.held[slot]))) :]
 
-    def shared(self, token_ids: Sequence[int], limit: int) -> list[int]:
-        """For each slot, how many of these tokens it holds, up to `limit`."""
-        return [shared_length(held, token_ids, limit) for held in self.held]
+    def shared(self, token_ids: Sequence[int], limit: int, salt: object = None) -> list[int]:
+        """For each slot, how many of these tokens it holds, up to `limit`. Under another salt it holds none."""
+        slots = zip(self.held, self._salts, strict=True)
+        return [shared_length(held, token_ids, limit) if own == salt else 0 for held, own in slots]
 
     def reusable(self, shared: Sequence[int]) -> list[int]:
         """For each slot, how many of those it could resume after."""
         return [self._engine.resume_point(slot, length) for slot, length in enumerate(shared)]
 
-    def start(self, slot: int, reusable: Sequence[int]) -> int:
+    def start(self, slot: int, reusable: Sequence[int], salt: object = None) -> int:
         """Give the slot the longest of those prefixes, and return its length."""
         longest = max(reusable)
         if reusable[slot] < longest:
@@ -51,7 +53,7 @@ class PrefixCache:
             self._engine.copy_prefix(source, slot, longest)
             self.held[slot] = self.held[source][:longest]
         del self.held[slot][longest:]
-        self._landmarks[slot] = {}
+        self._landmarks[slot], self._salts[slot] = {}, salt
         return longest
 
     def plan_landmarks(self, slot: int, prompt_length: int, shared: int) -> None:

@@ -3,7 +3,6 @@
 import time
 from collections import deque
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,24 +11,26 @@ from stillshape.pipelines.drafts.lookup import PromptLookup
 from stillshape.pipelines.options import GenerationOptions
 from stillshape.pipelines.results import FinishReason, Generation, Timings, Token
 from stillshape.pipelines.sampling import filters
-from stillshape.pipelines.sampling.choosing import TokenChooser, likeliest_token
+from stillshape.pipelines.sampling.choosing import Constraint, TokenChooser, likeliest_token
 from stillshape.pipelines.sampling.score_table import ScoreTable
 from stillshape.pipelines.text.detokenizing import Detokenizer
 from stillshape.pipelines.text.prompts import Prompt
+from stillshape.pipelines.text.reply.transcript import Transcript
 from stillshape.pipelines.text.stopping import StopFilter
 from stillshape.pipelines.text.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from stillshape.pipelines.sampling.grammar import Grammar
 
 
 class Request:
     """What the scheduler sees. Other threads only read it, or end it with `cancel` or `fail`."""
 
-    def __init__(self, token_ids: Sequence[int], next_logits: int, reuse_prefix: bool) -> None:
+    def __init__(
+        self, token_ids: Sequence[int], next_logits: int, reuse_prefix: bool, cache_salt: object = None
+    ) -> None:
         self.token_ids = list(token_ids)
         self.next_logits = next_logits  # the first position whose logits it has yet to receive
         self.reuse_prefix = reuse_prefix
+        self.cache_salt = cache_salt  # prefixes are shared only where this is equal
+        self.sets_landmarks = reuse_prefix
         self.caller: object = object()  # equal for the requests of one call, which take turns with other calls'
         self.finished = False
         self.error: Exception | None = None
@@ -70,6 +71,7 @@ class GenerationRequest(Request):
     """Puts an item in `unread` for each new token. With a `backlog`, it pauses while so many lie there.
 
     A `compact` request leaves its log-probabilities in their tables, and out of its items and its generation.
+    Its message stays in its transcript.
     """
 
     def __init__(
@@ -80,11 +82,14 @@ class GenerationRequest(Request):
         end_token_ids: list[int],
         sequence_length: int,
         backlog: int | None = None,
-        grammar: "Grammar | None" = None,
+        grammar: Constraint | None = None,
         compact: bool = False,
+        transcript: Transcript | None = None,
     ) -> None:
         prompt_ids, scores_prompt = prompt.token_ids, options.prompt_logprobs is not None
-        super().__init__(prompt_ids, 0 if scores_prompt else len(prompt_ids) - 1, bool(options.reuse_prefix))
+        next_logits = 0 if scores_prompt else len(prompt_ids) - 1
+        super().__init__(prompt_ids, next_logits, bool(options.reuse_prefix), options.cache_salt)
+        self.transcript = transcript  # of a chat
         self.prompt_scores = ScoreTable() if scores_prompt else None  # for each prompt token but the first
         self.new_scores = None if options.logprobs is None else ScoreTable()
         self.unread: deque[Token] = deque()
@@ -101,9 +106,9 @@ class GenerationRequest(Request):
         self._most_tokens = min(self._prompt_tokens + most_new, sequence_length)
         self.chooser = TokenChooser(prompt_ids, options, end_token_ids, grammar)
         self._detokenizer = Detokenizer(tokenizer, prompt.continued_ids)
-        self._stop_filter = StopFilter(options.stop)
+        self.stop_filter = StopFilter(options.stop)
         self._pieces: list[str] = []
-        self._cached_tokens = 0
+        self.cached_tokens = 0
         self._admitted_at = self.first_token_at = 0.0
 
     @property
@@ -112,7 +117,7 @@ class GenerationRequest(Request):
 
     def admitted(self, cached_tokens: int) -> None:
         if not self._admitted_at:
-            self._admitted_at, self._cached_tokens = time.perf_counter(), cached_tokens
+            self._admitted_at, self.cached_tokens = time.perf_counter(), cached_tokens
 
     @property
     def draft_room(self) -> int:
@@ -142,11 +147,14 @@ class GenerationRequest(Request):
         reason = self._reason_to_finish(token_id)
         piece = self._detokenizer.push(None if reason == "stop" else token_id, last=bool(reason))
         special = self._tokenizer.token_name(token_id) if self._tokenizer.is_special(token_id) else ""
-        text = self._stop_filter.push(piece, special, last=bool(reason))
+        if self.transcript:
+            text, parts = self.transcript.push(token_id, piece, special, self.stop_filter, last=bool(reason))
+        else:
+            text, parts = self.stop_filter.push(piece, special, last=bool(reason)), ()
         self._pieces.append(text)
-        if reason := "stop" if self._stop_filter.stopped else reason:
+        if reason := "stop" if self.stop_filter.stopped else reason:
             self.generation = self._summarize(reason)
-        self.unread.append(Token(token_id, text, None if self._compact else logprob, self.generation))
+        self.unread.append(Token(token_id, text, None if self._compact else logprob, self.generation, parts))
         if reason:
             self.finished = True
 
@@ -160,7 +168,7 @@ class GenerationRequest(Request):
     def _summarize(self, reason: FinishReason) -> Generation:
         timings = Timings(
             prompt_tokens=self._prompt_tokens,
-            cached_tokens=self._cached_tokens,
+            cached_tokens=self.cached_tokens,
             prompt_seconds=self.first_token_at - self._admitted_at,
             generation_seconds=time.perf_counter() - self.first_token_at,
         )
@@ -168,4 +176,5 @@ class GenerationRequest(Request):
             None if table is None or self._compact else list(table) for table in (self.new_scores, self.prompt_scores)
         )
         new_ids = self.token_ids[self._prompt_tokens :]
-        return Generation("".join(self._pieces), new_ids, reason, logprobs, timings, prompt_logprobs)
+        message = self.transcript.message() if self.transcript and not self._compact else None
+        return Generation("".join(self._pieces), new_ids, reason, logprobs, timings, prompt_logprobs, message)

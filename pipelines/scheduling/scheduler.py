@@ -90,10 +90,12 @@ class Scheduler:
             >= len(self.cache.held[slot.index]) + WORTH_KEEPING
             for slot in self.slots
             if slot.request and slot.request.reuse_prefix and not (slot.request.paused or slot.request.finished)
+            if slot.request.cache_salt == request.cache_salt
         )
 
     def _place(self, request: Request, free: list[Slot]) -> None:
-        shared = self.cache.shared(request.token_ids, request.next_logits if request.reuse_prefix else 0)
+        limit = request.next_logits if request.reuse_prefix else 0
+        shared = self.cache.shared(request.token_ids, limit, request.cache_salt)
         reusable = self.cache.reusable(shared)
 
         def cost(slot: Slot) -> tuple[int, int, int]:
@@ -106,8 +108,8 @@ class Scheduler:
         if target.request:
             self.waiting.append(target.request)
         target.request = None
-        cached = self.cache.start(target.index, reusable)
-        if request.reuse_prefix:
+        cached = self.cache.start(target.index, reusable, request.cache_salt)
+        if request.sets_landmarks:
             self.cache.plan_landmarks(target.index, len(request.token_ids), max(shared))
         target.request, target.last_used = request, next(self._clock)
         request.admitted(cached)

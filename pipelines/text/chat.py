@@ -50,7 +50,7 @@ class ChatTemplate:
     def render(self, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
         """The conversation, and the opening of the assistant's reply."""
         try:
-            return self._render(messages=messages, **self._variables | dict(variables))
+            return self._render({**self._variables, **variables, "messages": messages})
         except Exception as error:  # a template can raise whatever its expressions can
             raise StillshapeError(f"The model's chat template failed on these messages: {error}") from None
 
@@ -70,14 +70,18 @@ def read_messages(messages: object) -> list[dict[str, Any]]:
                 )
         if not (isinstance(role, str) and (isinstance(content, str) or (content is None and role == "assistant"))):
             raise StillshapeError(f"Message {index} needs text under 'role' and 'content', {_EXAMPLE}.")
-        try:
-            copy = {name: value for name, value in _plain(fields).items() if value is not None}
-        except RecursionError:
-            raise StillshapeError(f"Message {index} is nested too deeply, or holds itself.") from None
+        copy = {name: value for name, value in plain_copy(fields, f"Message {index}").items() if value is not None}
         if reasoning := [copy[name] for name in _REASONING_NAMES if name in copy]:  # templates differ on its name
             copy = {"thinking": reasoning[0]} | copy | {"reasoning_content": reasoning[0]}
         copies.append(copy)
     return copies
+
+
+def plain_copy(value: Any, what: str) -> Any:
+    try:
+        return _plain(value)
+    except RecursionError:
+        raise StillshapeError(f"{what} is nested too deeply, or holds itself.") from None
 
 
 def _plain(value: Any) -> Any:

@@ -1,8 +1,10 @@
-"""For models that set `sanitize_control_tokens`: a control token that a user types reaches the model as plain text."""
+"""Letting a control token that someone has typed reach the model as plain text."""
 
 import functools
+import itertools
+import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import tokenizers
@@ -12,6 +14,7 @@ from stillshape.pipelines.text.long_text import encode_in_pieces
 
 _OPEN, _CLOSE = "\U000f0000", "\U000f0001"  # private-use characters, which carry a typed token through the template
 _WITHOUT_MARKS = dict.fromkeys(map(ord, _OPEN + _CLOSE))
+_ESCAPED_MARKS = {r"\U000f0000": _OPEN, r"\U000f0001": _CLOSE, r"\udb80\udc00": _OPEN, r"\udb80\udc01": _CLOSE}
 
 
 class ControlTokens:
@@ -20,7 +23,7 @@ class ControlTokens:
         self._pieces = functools.partial(
             encode_in_pieces, backend, add_special_tokens=False, most_uncut_bytes=most_uncut_bytes
         )
-        any_name = "|".join(re.escape(name) for name in sorted(names, key=len, reverse=True)) or "(?!)"
+        any_name = _any_of(names) if names else "(?!)"
         self._typed = re.compile(any_name)
         self._marked = re.compile(f"{_OPEN}({any_name}){_CLOSE}|[{_OPEN}{_CLOSE}]")  # a template may part the marks
         self._line_end = self._encode("\n")
@@ -29,10 +32,17 @@ class ControlTokens:
     def mark(self, value: Any) -> Any:
         """Messages, with each control token in their text between marks."""
         if isinstance(value, dict):
-            return {key: self.mark(item) for key, item in value.items()}
+            return {self.mark(key): self.mark(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [self.mark(item) for item in value]
         return self._typed.sub(rf"{_OPEN}\g<0>{_CLOSE}", self.unmark(value)) if isinstance(value, str) else value
+
+    @staticmethod
+    def restore_marks(text: str) -> str:
+        """A template that prints a value as Python or as ASCII JSON writes the marks as escapes."""
+        for escaped, mark in _ESCAPED_MARKS.items():
+            text = text.replace(escaped, mark)
+        return text
 
     @staticmethod
     def unmark(text: str) -> str:
@@ -70,3 +80,13 @@ class ControlTokens:
         text = normalizer.normalize_str(text) if normalizer else text
         words = [word for word, _ in splitter.pre_tokenize_str(text)] if splitter else [text]
         return [token.id for word in words for token in self._backend.model.tokenize(word)]
+
+
+def _any_of(names: Iterable[str]) -> str:
+    """A pattern for the longest of them. Shared beginnings are matched once, since there may be thousands."""
+    ordered = sorted(set(names))
+    options = []
+    for _, group in itertools.groupby(filter(None, ordered), lambda name: name[0]):
+        shared = os.path.commonprefix(alike := list(group))  # noqa: RUF071  (characters are what is meant)
+        options.append(re.escape(shared) + _any_of(name[len(shared) :] for name in alike))
+    return f"(?:{'|'.join(options)}){'?' * ('' in ordered)}" if options else ""

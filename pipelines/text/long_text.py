@@ -58,7 +58,7 @@ def encode_in_pieces(
         check_uncut(0, len(text))
         yield backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return
-    before, after = _added_around(backend) if add_special_tokens else ([], [])
+    before, after = added_around(backend) if add_special_tokens else ([], [])
     yield before
     window, first = _Window(backend, text, 0, _WINDOW), 0
     while window.end < len(text):
@@ -101,7 +101,7 @@ def _depends_on_far_whitespace(backend: tokenizers.Tokenizer, text: str, window:
     return False
 
 
-def _added_around(backend: tokenizers.Tokenizer) -> tuple[list[int], list[int]]:
+def added_around(backend: tokenizers.Tokenizer) -> tuple[list[int], list[int]]:
     """The special tokens that go before and after any text."""
     sample = backend.encode("a 1")
     own = [index for index, sequence in enumerate(sample.sequence_ids) if sequence is not None]

@@ -8,7 +8,9 @@ import numpy as np
 
 from stillshape.errors import StillshapeError
 from stillshape.folder import Manifest
-from stillshape.pipelines.text.tokenizer import Messages, Pieces, Tokenizer, check_token_ids
+from stillshape.pipelines.text.tokenizer import Pieces, Tokenizer, check_token_ids
+
+_CONTEXT_CHARACTERS = 512  # of a prompt's end, which decide how the text after it is cut into tokens
 
 
 class PromptTooLong(StillshapeError):
@@ -19,6 +21,7 @@ class Prompt(NamedTuple):
     text: str
     token_ids: list[int]
     kind: Literal["text", "token ids", "chat"]  # as it was given
+    end_token_ids: Sequence[int] = ()  # beyond the model's own
 
     @property
     def continued_ids(self) -> Sequence[int]:
@@ -49,21 +52,39 @@ class PromptReader:
     def read(self, prompt: Any, new_tokens: int) -> Prompt:
         """Text, token ids or messages, which must leave room for `new_tokens`."""
         if is_chat(prompt):
-            return self.read_chat(prompt, new_tokens)
+            text, pieces = self._tokenizer.render_chat(prompt)
+            return Prompt(text, self.gather(pieces, new_tokens), "chat")
         if isinstance(prompt, str):
             pieces = self._tokenizer.encode_in_pieces(prompt, add_special_tokens=True) if prompt else iter([])
-            return Prompt(prompt, self._gather(pieces, new_tokens), "text")
+            return Prompt(prompt, self.gather(pieces, new_tokens), "text")
         if not isinstance(prompt, list | tuple | range | np.ndarray):
             raise StillshapeError(f"A prompt is text or a list of token ids, not {type(prompt).__name__}.")
         self._check_fits(len(prompt), new_tokens)
         token_ids = check_token_ids(prompt, self._manifest.vocabulary)
         return Prompt(self._tokenizer.decode_unchecked(token_ids), token_ids, "token ids")
 
-    def read_chat(self, messages: Messages, new_tokens: int, variables: Mapping[str, Any] | None = None) -> Prompt:
-        text, pieces = self._tokenizer.render_chat(messages, variables)
-        return Prompt(text, self._gather(pieces, new_tokens), "chat")
+    def read_continuation(self, prompt: Prompt, continuation: Any) -> list[int]:
+        """The tokens of a text as it follows the prompt. One that the prompt's last token would merge with is apart."""
+        if isinstance(continuation, str):
+            token_ids = self._encode_after(prompt.text, continuation)
+        else:
+            token_ids = check_token_ids(continuation, self._manifest.vocabulary)
+        if not token_ids:
+            raise StillshapeError("It is empty. Give at least one token.")
+        self._check_fits(len(prompt.token_ids) + len(token_ids), 0, "with this continuation ")
+        return check_token_ids(token_ids, self._manifest.vocabulary)
 
-    def _gather(self, pieces: Pieces, new_tokens: int) -> list[int]:
+    def _encode_after(self, text: str, continuation: str) -> list[int]:
+        """Never alone if that can be helped, since some tokenizers put a space before a text."""
+        for before in text[-_CONTEXT_CHARACTERS:], "\n":
+            known, joined = (
+                self._tokenizer.encode(before + each, add_special_tokens=False) for each in ("", continuation)
+            )
+            if joined[: len(known)] == known:
+                return joined[len(known) :]
+        return self._tokenizer.encode(continuation, add_special_tokens=False)
+
+    def gather(self, pieces: Pieces, new_tokens: int) -> list[int]:
         """A huge text is refused without being tokenized to its end."""
         token_ids: list[int] = []
         for piece in pieces:

@@ -11,7 +11,11 @@ class StopFilter:
         self._stops = stops
         self._held = ""  # special tokens included
         self._shown: list[int] = []  # where the other characters are in that
-        self.stopped = False
+        self.found: str | None = None
+
+    @property
+    def stopped(self) -> bool:
+        return self.found is not None
 
     def push(self, piece: str, special: str = "", *, last: bool) -> str:
         """`special` spells a token that follows `piece`."""
@@ -24,11 +28,12 @@ class StopFilter:
         def shown_before(end: int) -> int:
             return sum(index < end for index in shown)
 
-        starts = [start for stop in self._stops if (start := text.find(stop)) >= 0]
-        starts += [shown_before(start) for stop in self._stops if (start := everything.find(stop)) >= 0]
-        self.stopped = bool(starts)
+        starts = [(start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]
+        starts += [(shown_before(start), stop) for stop in self._stops if (start := everything.find(stop)) >= 0]
+        end, self.found = min(starts) if starts else (len(text), None)
         if self.stopped or last:
-            return text[: min(starts, default=len(text))]
+            self._held, self._shown = "", []
+            return text[:end]
         open_at = self._start_of_partial(everything)
         safe = min(self._start_of_partial(text), passed := shown_before(open_at))
         self._held = text[safe:passed] + everything[open_at:]

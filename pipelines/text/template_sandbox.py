@@ -51,14 +51,14 @@ class Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
         self.globals |= {"dict": _DictMaker(), "namespace": _Namespace, **functions}
         self.concat = _join  # type: ignore[method-assign]
 
-    def compile_bounded(self, tree: nodes.Template) -> Callable[..., str]:
+    def compile_bounded(self, tree: nodes.Template) -> Callable[[Mapping[str, Any]], str]:
         """A function from the template's variables to its text."""
         template = self.from_string(_AddChecks().visit(tree).set_environment(self))
 
-        def render(**variables: Any) -> str:
+        def render(variables: Mapping[str, Any]) -> str:
             earlier = _BUDGET.set(_Budget())
             try:
-                return template.render(**variables)
+                return template.render(variables)
             finally:
                 _BUDGET.reset(earlier)
 

@@ -38,6 +38,7 @@ class Tokenizer:
         self.most_uncut_bytes: int | None = None  # a server's bound on the memory that one text may take
         self._manifest = folder.manifest
         self._backend: tokenizers.Tokenizer | None = None
+        self.added_tokens: dict[int, tokenizers.AddedToken] = {}
         self._special: set[int] = set()
         self._bytes: dict[int, bytes] = {}
         if TOKENIZER_FILE in folder.manifest.files:
@@ -46,8 +47,8 @@ class Tokenizer:
                 self._backend = tokenizers.Tokenizer.from_buffer(path.read_bytes())
             except Exception as error:  # tokenizers raises plain Exception
                 raise StillshapeError(f"{path} is truncated or damaged: {error}.") from None
-            added = self._backend.get_added_tokens_decoder()
-            self._special = {token_id for token_id, token in added.items() if token.special}
+            self.added_tokens = self._backend.get_added_tokens_decoder()
+            self._special = {token_id for token_id, token in self.added_tokens.items() if token.special}
         self._settings: dict[str, Any] = {}
         self._template_source: str | None = None
         self._why_no_chat = (
@@ -75,17 +76,21 @@ class Tokenizer:
         return list(itertools.chain.from_iterable(self.render_chat(messages)[1]))
 
     def encode_in_pieces(self, text: str, add_special_tokens: bool) -> Pieces:
-        return encode_in_pieces(self.require_backend(), _check_text(text), add_special_tokens, self.most_uncut_bytes)
+        return encode_in_pieces(self.require_backend(), check_text(text), add_special_tokens, self.most_uncut_bytes)
 
-    def render_chat(self, messages: Messages, variables: Mapping[str, Any] | None = None) -> tuple[str, Pieces]:
+    def render_chat(self, messages: Messages) -> tuple[str, Pieces]:
         from stillshape.pipelines.text.chat import read_messages
 
-        template, control = self.chat_template, self._control_tokens
-        if control is None:
-            text = template.render(read_messages(messages), variables or {})
+        template, plain = self.chat_template, read_messages(messages)
+        text = template.render(self.control_tokens.mark(plain) if self.sanitizes else plain, {})
+        return self.encode_rendered(text, self.sanitizes)
+
+    def encode_rendered(self, text: str, is_marked: bool) -> tuple[str, Pieces]:
+        """A template's text, without any marks of `control_tokens`, and its token ids."""
+        if not is_marked:
             return text, self.encode_in_pieces(text, add_special_tokens=False)
-        marked = _check_text(template.render(control.mark(read_messages(messages)), variables or {}))
-        return control.unmark(marked), control.encode(marked)
+        marked = check_text(self.control_tokens.restore_marks(text))
+        return self.control_tokens.unmark(marked), self.control_tokens.encode(marked)
 
     def decode_unchecked(self, token_ids: list[int]) -> str:
         return str(self._backend.decode(token_ids, skip_special_tokens=True)) if self._backend else ""
@@ -121,15 +126,33 @@ class Tokenizer:
     def has_chat_template(self) -> bool:
         return self._template_source is not None
 
+    @property
+    def sanitizes(self) -> bool:
+        """The model asks that control tokens stay text in every message."""
+        return bool(self._settings.get("sanitize_control_tokens"))
+
+    @property
+    def response_template(self) -> object:
+        return self._settings.get("response_template")
+
     @functools.cached_property
     def chat_template(self) -> "ChatTemplate":
-        from stillshape.pipelines.text.chat import ChatTemplate
-
         if self._template_source is None:
             raise StillshapeError(self._why_no_chat)
+        return self._compile(self._template_source)
+
+    @functools.cached_property
+    def tool_template(self) -> "ChatTemplate":
+        """Some models have a second template, for conversations with tools."""
+        source = self._settings.get("tool_use_template")
+        return self._compile(source) if isinstance(source, str) else self.chat_template
+
+    def _compile(self, source: str) -> "ChatTemplate":
+        from stillshape.pipelines.text.chat import ChatTemplate
+
         extra = self._settings.get("extra_special_tokens")
         named = {name: token for name, token in self._settings.items() if name.endswith("_token")}
-        return ChatTemplate(self._template_source, named | (extra if isinstance(extra, dict) else {}))
+        return ChatTemplate(source, named | (extra if isinstance(extra, dict) else {}))
 
     def require_backend(self) -> tokenizers.Tokenizer:
         if self._backend is None:
@@ -140,18 +163,17 @@ class Tokenizer:
         return self._backend
 
     @functools.cached_property
-    def _control_tokens(self) -> ControlTokens | None:
+    def control_tokens(self) -> ControlTokens:
         """Special tokens, and the added ones that the model lists or else that its template writes."""
-        if not self._settings.get("sanitize_control_tokens"):
-            return None
         backend, listed = self.require_backend(), self._settings.get("chat_control_tokens")
+        literals = {*self.chat_template.literals, *self.tool_template.literals}
 
         def is_control(name: str) -> bool:
             if listed is not None:
                 return name in listed
-            return not name.isspace() and any(name in literal for literal in self.chat_template.literals)
+            return not name.isspace() and any(name in literal for literal in literals)
 
-        added = backend.get_added_tokens_decoder().values()
+        added = self.added_tokens.values()
         names = [token.content for token in added if token.special or is_control(token.content)]
         return ControlTokens(backend, names, self.most_uncut_bytes)
 
@@ -168,7 +190,7 @@ class Tokenizer:
         return text.encode()
 
 
-def _check_text(text: object) -> str:
+def check_text(text: object) -> str:
     if not isinstance(text, str):
         raise StillshapeError(f"Only text can be encoded, not {type(text).__name__}.")
     try:

@@ -9,15 +9,20 @@ from typing import Any
 
 from stillshape.errors import StillshapeError
 from stillshape.files import decode_text
+from stillshape.pipelines.opening.chats import read_chat_settings
 from stillshape.pipelines.opening.loaded_model import LoadedModel
 from stillshape.pipelines.options import GenerationOptions
 from stillshape.pipelines.scheduling.requests import GenerationRequest
+from stillshape.pipelines.text.prompts import is_chat
 from stillshape.pipelines.tools.batch_lines import Line
 from stillshape.pipelines.tools.batch_results import Record
 
 _OPTIONS = [field.name for field in dataclasses.fields(GenerationOptions)]
-_OPENAI_NAMES = {"temperature": "sampling_temperature", "max_tokens": "max_new_tokens"}
-_OPENAI_NAMES["max_completion_tokens"] = "max_new_tokens"
+_SERVER_LENGTHS = ("max_tokens", "max_completion_tokens")
+_SAMPLING = ("sampling_temperature", "top_k", "top_p", "min_p", "seed")
+# Data sets have columns of these names, so they are copied to the result too, and a name like them is no misspelling.
+_ALSO_DATA = ("choices", "regex")
+_NOT_COPIED = [name for name in (*_OPTIONS, *_SERVER_LENGTHS, "temperature") if name not in _ALSO_DATA]
 _RESERVED = ("line", "fingerprint", "generation", "error")
 
 
@@ -53,7 +58,7 @@ def answer_lines(model: LoadedModel, lines: Sequence[Line], as_chat: bool) -> It
         record: Record = {"line": line.number}
         try:
             fields = _parse(line.content)
-            record |= {name: fields[name] for name in fields if name not in (*_OPTIONS, *_RESERVED)}
+            record |= {name: fields[name] for name in fields if name not in (*_NOT_COPIED, *_RESERVED)}
             request = _request(model, fields, as_chat)
         except StillshapeError as error:
             yield record | {"error": str(error)}
@@ -84,17 +89,36 @@ def _request(model: LoadedModel, fields: dict[str, Any], as_chat: bool) -> Gener
         for name, value in fields.items()
         if value is not None
     }
+    fields = _from_server_spellings(fields)
     for name in fields.keys() - _OPTIONS:
         if name in _RESERVED:
             raise StillshapeError(f"The field {name!r} would clash with the result's own. Rename it.")
-        meant = _OPENAI_NAMES.get(name) or next(iter(difflib.get_close_matches(name, _OPTIONS, 1, 0.85)), None)
-        if meant:
+        for meant in difflib.get_close_matches(name, _NOT_COPIED, 1, 0.85):
             raise StillshapeError(f"{name!r} is not an option. Did you mean {meant!r}?")
     if ("prompt" in fields) == ("messages" in fields):
         raise StillshapeError("A line needs either 'prompt' or 'messages'.")
     options = model.options_for({name: fields[name] for name in fields if name in _OPTIONS})
     if as_chat and "prompt" in fields:
         fields["messages"] = [{"role": "user", "content": fields["prompt"]}]
-    if "messages" in fields:
-        return model.request(model.prompts.read_chat(fields["messages"], options.room_needed), options)
+    if "messages" in fields or is_chat(fields["prompt"]):
+        messages = fields["messages" if "messages" in fields else "prompt"]
+        return model.request(model.chats.read(messages, read_chat_settings(fields), options), options)
     return model.request(model.prompts.read(fields["prompt"], options.room_needed), options)
+
+
+def _from_server_spellings(fields: dict[str, Any]) -> dict[str, Any]:
+    """A temperature of 0 is greedy whatever the filters and the seed, and any other samples."""
+    ours = dict(fields)
+    for name in _SERVER_LENGTHS:
+        if name in ours and ours.setdefault("max_new_tokens", ours[name]) != ours.pop(name):
+            raise StillshapeError(f"{name} and another limit on new tokens differ. Give one of them.")
+    if "temperature" not in ours:
+        return ours
+    temperature = ours.pop("temperature")
+    if clashing := [name for name in ("deterministic", "sampling_temperature") if name in ours]:
+        raise StillshapeError(f"Give temperature or {clashing[0]}, not both.")
+    if isinstance(temperature, bool) or not isinstance(temperature, int | float) or not temperature >= 0:
+        raise StillshapeError(f"temperature must be a number of at least 0, not {repr(temperature)[:80]}.")
+    if temperature:
+        return ours | {"deterministic": False, "sampling_temperature": temperature}
+    return {name: value for name, value in ours.items() if name not in _SAMPLING} | {"deterministic": True}

@@ -23,6 +23,13 @@ def serve(
     drain_seconds: Annotated[int, Option("--drain-seconds", min=0, help="Time to finish after SIGTERM.")] = 25,
     replicas: Annotated[int | None, Option("--replicas", min=1, help="Run this many copies on Ray Serve.")] = None,
     ray_address: Annotated[str | None, Option("--ray-address", help="Use this Ray cluster, not a local one.")] = None,
+    cors: Annotated[
+        list[str] | None,
+        Option("--cors", metavar="ORIGIN", help="Let pages from this origin call it. May be repeated."),
+    ] = None,
+    split_reasoning: Annotated[
+        bool, Option("--split-reasoning", help="Give a plain chat's reasoning as reasoning_content too.")
+    ] = False,
     engine: arguments.Engine = DEFAULT_ENGINE,
     precision: arguments.Precision = None,
     sequence_length: arguments.SequenceLength = None,
@@ -30,22 +37,35 @@ def serve(
     draft_model: arguments.DraftModel = None,
     adapter: arguments.Adapter = None,
 ) -> None:
-    """Serve a model through the OpenAI API."""
+    """Serve a model through the OpenAI and Anthropic APIs."""
     key = os.environ.get(_KEY_VARIABLE) if api_key is None else api_key
     if key is not None and not (key and key.isascii() and key.isprintable() and key == key.strip()):
         raise StillshapeError("The API key must be printable ASCII, not empty, and have no space at either end.")
     uses_ray = replicas is not None or ray_address is not None
     _require_extras(["server", "ray"] if uses_ray else ["server"])
     from stillshape.server import running
+    from stillshape.server.cors import read_origin
     from stillshape.server.replicas import on_ray
     from stillshape.server.service import ServiceSettings
 
+    origins = [read_origin(origin) for origin in cors or ()]
     settings = ServiceSettings(
-        model, engine, precision, sequence_length, threads, slots, queue, names or (), [model], draft_model, adapter
+        model,
+        engine,
+        precision,
+        sequence_length,
+        threads,
+        slots,
+        queue,
+        names or (),
+        [model],
+        draft_model,
+        adapter,
+        split_reasoning=split_reasoning,
     )
     with running.bind(host, port) as listener:
         backend = on_ray(settings, replicas or 1, ray_address) if uses_ray else running.one_process(settings)
-        running.run(listener, backend, key, drain_seconds)
+        running.run(listener, backend, key, drain_seconds, origins)
 
 
 def _require_extras(extras: list[str]) -> None:

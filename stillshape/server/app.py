@@ -1,6 +1,7 @@
 """The routes. An ApiError passes out of the app, and the gate sends it: as a response, or as a stream's last event."""
 
 import functools
+from collections.abc import Awaitable, Callable
 from importlib import resources
 
 from fastapi import FastAPI, Request
@@ -9,7 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import HTMLResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from stillshape.server.bodies import ChatBody, CompletionBody
+from stillshape.server import routes
 from stillshape.server.errors import ApiError, json_response
 from stillshape.server.service import Service
 
@@ -33,13 +34,18 @@ def build_app(service: Service) -> ASGIApp:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     page = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
 
-    @app.post("/v1/completions")
-    async def completions(request: Request) -> Response:
-        return _Deferred(functools.partial(service.generate, CompletionBody, await request.body()))
+    def add_post(path: str, respond: Callable[..., Awaitable[None]]) -> None:
+        @app.post(path)
+        async def post(request: Request) -> Response:
+            return _Deferred(functools.partial(respond, await request.body()))
 
-    @app.post("/v1/chat/completions")
-    async def chat_completions(request: Request) -> Response:
-        return _Deferred(functools.partial(service.generate, ChatBody, await request.body()))
+    add_post("/v1/completions", functools.partial(service.generate, routes.completions))
+    add_post("/v1/chat/completions", functools.partial(service.generate, routes.chat_completions))
+    add_post("/v1/responses", functools.partial(service.generate, routes.responses))
+    add_post("/v1/messages", functools.partial(service.generate, routes.messages))
+    add_post("/v1/messages/count_tokens", service.count_tokens)
+    add_post("/tokenize", service.tokenize)
+    add_post("/detokenize", service.detokenize)
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -48,14 +54,6 @@ def build_app(service: Service) -> ASGIApp:
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
         return json_response(service.model_card(name))
-
-    @app.post("/tokenize")
-    async def tokenize(request: Request) -> Response:
-        return _Deferred(functools.partial(service.tokenize, await request.body()))
-
-    @app.post("/detokenize")
-    async def detokenize(request: Request) -> Response:
-        return _Deferred(functools.partial(service.detokenize, await request.body()))
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
@@ -78,8 +76,8 @@ def build_app(service: Service) -> ASGIApp:
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
-        message = f"{error.detail}: {request.method} {request.scope['path']}. OpenAI's routes are under /v1."
-        return ApiError(error.status_code, message, headers=error.headers).response()
+        message = f"{error.detail}: {request.method} {request.scope['path']}. The APIs' routes are under /v1."
+        return ApiError(error.status_code, message, headers=error.headers).response(request.scope["path"])
 
     @app.exception_handler(Exception)
     async def leave_to_gate(request: Request, error: Exception) -> Response:

@@ -10,9 +10,10 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from stillshape.server import limits
 from stillshape.server.errors import ApiError
 
-_NO_TOOLS = "Tool calls are not supported. For JSON in a fixed shape, use response_format."
+_NO_FUNCTIONS = "Use tools, tool_choice and tool_calls, which replaced it."
+_TOOLS_NEED_CHAT = "Tools go with messages, to /v1/chat/completions."
 _JSON_STRING = re.compile(rb'"(?:[^"\\]++|\\.?)*+"?', re.DOTALL)
-_TEXT_ONLY = "This server reads and writes text only."
+TEXT_ONLY = "This server reads and writes text only."
 
 
 def _count_openings(data: bytes) -> int:
@@ -30,18 +31,18 @@ def _whole_as_integer(value: object) -> object:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _as_parts(value: object) -> object:
+def as_parts(value: object) -> object:
     return [{"type": "text", "text": value}] if isinstance(value, str) else value
 
 
-def _refusal_as_text(part: object) -> object:
+def refusal_as_text(part: object) -> object:
     """What an assistant said in declining is its text, since our models have no other place for it."""
     if isinstance(part, dict) and part.get("type") == "refusal" and "refusal" in part:
         return {"type": "text", "text": part["refusal"]}
     return part
 
 
-class _Object(BaseModel):
+class JsonObject(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
     inert: ClassVar[tuple[str, ...]] = ()  # bookkeeping and hints, which cannot change an answer
@@ -61,7 +62,7 @@ class _Object(BaseModel):
         return {name: _whole_as_integer(value) for name, value in kept.items() if name not in dropped}
 
 
-class Body(_Object):
+class Body(JsonObject):
     model: str | None = None
 
     @classmethod
@@ -86,29 +87,47 @@ class Body(_Object):
             raise ApiError(400, f"{name}: {problem}.", name) from None
 
 
-class TextPart(_Object):
+class TextPart(JsonObject):
     inert = ("cache_control", "prompt_cache_breakpoint")
-    unsupported = dict.fromkeys(("image_url", "input_audio", "file"), ([], _TEXT_ONLY))
+    unsupported = dict.fromkeys(("image_url", "input_audio", "file"), ([], TEXT_ONLY))
 
     type: Literal["text"]
     text: str
 
 
-_Part = Annotated[TextPart, BeforeValidator(_refusal_as_text)]
+_Part = Annotated[TextPart, BeforeValidator(refusal_as_text)]
 
 
-class ChatMessage(_Object):
+class _Function(JsonObject):
+    inert = ("parsed_arguments",)
+
+    name: str
+    arguments: str | dict[str, Any] = ""
+
+
+class _ToolCall(JsonObject):
+    inert = ("index",)
+
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: _Function
+
+
+class ChatMessage(JsonObject):
     inert = ("annotations", "parsed")  # clients send back the message that they were given
     unsupported = {
-        **dict.fromkeys(("tool_calls", "function_call", "tool_call_id"), ([[]], _NO_TOOLS)),
-        "audio": ([], _TEXT_ONLY),
+        "function_call": ([[]], _NO_FUNCTIONS),
+        "audio": ([], TEXT_ONLY),
     }
 
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[list[_Part], Field(fail_fast=True), BeforeValidator(_as_parts)]
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[list[_Part], Field(fail_fast=True), BeforeValidator(as_parts)]
     name: str | None = None
     refusal: str | None = None
     reasoning_content: str | None = None  # not OpenAI's, but other servers send it, and clients send it back
+    reasoning: str | None = None  # its other name
+    tool_calls: list[_ToolCall] = Field([], fail_fast=True)
+    tool_call_id: str | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -117,83 +136,116 @@ class ChatMessage(_Object):
             return {**given, "content": []}
         return given
 
-    def for_template(self) -> dict[str, str | None]:
+    def for_template(self) -> dict[str, Any]:
+        if self.tool_calls and self.role != "assistant":
+            raise ApiError(400, "Only an assistant's message can have tool_calls.", "messages")
         role = "system" if self.role == "developer" else self.role
         content = "\n".join([*(part.text for part in self.content), *filter(None, [self.refusal])])
         return {
             "role": role,
             "content": content,
             "name": self.name or None,
-            "reasoning_content": self.reasoning_content,
+            "reasoning_content": self.reasoning if self.reasoning_content is None else self.reasoning_content,
+            "tool_calls": [call.model_dump() for call in self.tool_calls] or None,
+            "tool_call_id": self.tool_call_id,
         }
 
 
 Messages = Annotated[list[ChatMessage], Field(min_length=1, max_length=limits.MESSAGES, fail_fast=True)]
 _StopString = Annotated[str, Field(max_length=limits.STOP_CHARACTERS)]
+StopStrings = Annotated[list[_StopString], Field(max_length=limits.STOP_STRINGS), BeforeValidator(_stop_strings)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
-class StreamOptions(_Object):
+class StreamOptions(JsonObject):
     inert = ("include_obfuscation",)
 
     include_usage: bool = False
 
 
-class GenerationBody(Body):
-    inert = (
-        *("user", "safety_identifier", "metadata", "store", "service_tier", "parallel_tool_calls", "prediction"),
+class SamplingBody(Body):
+    """What every generating route takes. Those that an API lacks are spelled as other local servers spell them."""
+
+    stream: bool = False
+    temperature: float = Field(1, ge=0, le=2)
+    top_p: float = Field(1, ge=0, le=1)
+    top_k: int = Field(0, ge=-1)
+    min_p: float = Field(0, ge=0, le=1)
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    repetition_penalty: float = Field(1, ge=1e-6, le=1e6)
+    cache_salt: str | None = None
+
+    def sampling(self) -> dict[str, Any]:
+        return self.model_dump(include={*SamplingBody.model_fields})
+
+
+class GenerationBody(SamplingBody):
+    inert: ClassVar[tuple[str, ...]] = (
+        *("user", "safety_identifier", "metadata", "store", "service_tier", "prediction"),
         *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
     )
     unsupported = {
-        **dict.fromkeys(("tools", "functions"), ([[]], _NO_TOOLS)),
-        **dict.fromkeys(("tool_choice", "function_call"), (["none", "auto"], _NO_TOOLS)),
-        "modalities": ([["text"]], _TEXT_ONLY),
-        "audio": ([], _TEXT_ONLY),
-        "suffix": ([""], "Text is only ever added at the end."),
+        "functions": ([[]], _NO_FUNCTIONS),
+        "function_call": (["none", "auto"], _NO_FUNCTIONS),
+        "modalities": ([["text"]], TEXT_ONLY),
+        "audio": ([], TEXT_ONLY),
         "verbosity": (["medium"], "The model has no such setting."),
         "web_search_options": ([], "This server does not search."),
         "moderation": ([], "This server does not moderate."),
     }
 
     n: int = Field(1, ge=1, le=limits.CHOICES)
-    stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     max_tokens: int | None = Field(None, ge=0)
     max_completion_tokens: int | None = Field(None, ge=0)
-    stop: Annotated[list[_StopString], Field(max_length=limits.STOP_STRINGS), BeforeValidator(_stop_strings)] = []
-    temperature: float = Field(1, ge=0, le=2)
-    top_p: float = Field(1, ge=0, le=1)
-    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    stop: StopStrings = []
     presence_penalty: float = Field(0, ge=-2, le=2)
     frequency_penalty: float = Field(0, ge=-2, le=2)
-    logit_bias: dict[str, Any] | None = None  # the library checks these two
-    response_format: dict[str, Any] | None = None
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
-    # Not OpenAI's, but spelled as other local servers spell them.
-    top_k: int = Field(0, ge=-1)
-    min_p: float = Field(0, ge=0, le=1)
-    repetition_penalty: float = Field(1, ge=1e-6, le=1e6)
+    reasoning_effort: Effort | None = None
     ignore_eos: bool = False
+    # The library checks these.
+    logit_bias: dict[str, Any] | None = None
+    response_format: dict[str, Any] | None = None
+    choices: Any = None
+    regex: str | None = None
 
 
 class CompletionBody(GenerationBody):
+    inert = (*GenerationBody.inert, "parallel_tool_calls")
+    unsupported = {
+        **GenerationBody.unsupported,
+        "tools": ([[]], _TOOLS_NEED_CHAT),
+        "tool_choice": (["none", "auto"], _TOOLS_NEED_CHAT),
+    }
     keeps_null = ("prompt",)
 
     prompt: Any  # text, token ids, or a list of either
+    suffix: str = ""
     echo: bool = False
     logprobs: int | None = Field(None, ge=0, le=limits.TOP_LOGPROBS)
     best_of: int | None = None
 
 
 class ChatBody(GenerationBody):
+    unsupported = {**GenerationBody.unsupported, "suffix": ([""], "It goes with a prompt, to /v1/completions.")}
+
     messages: Messages
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=limits.TOP_LOGPROBS)
+    tools: Any = None  # the library checks these two
+    tool_choice: Any = None
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: dict[str, Any] | None = None
+    continue_final_message: bool = False
 
 
 class TokenizeBody(Body):
     prompt: str | None = None
     messages: Messages | None = None
     add_special_tokens: bool | None = None
+    tools: Any = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    continue_final_message: bool = False
 
 
 class DetokenizeBody(Body):

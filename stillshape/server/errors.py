@@ -1,21 +1,24 @@
-"""Refusals and failures, in OpenAI's shape."""
+"""Refusals and failures, in the shape of the API whose route they answer."""
 
 import contextlib
 import json
 import logging
 import traceback
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from starlette.responses import Response
 
 from stillshape.errors import StillshapeError
 from stillshape.pipelines.sampling.response_format import GrammarError
+from stillshape.pipelines.sampling.tool_offer import ToolChoiceError
 from stillshape.pipelines.text.prompts import PromptTooLong
 
 log = logging.getLogger("stillshape.server")
 
 _LONGEST_MESSAGE = 1000  # a message may quote the client's own value
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = {**_TYPES, 404: "not_found_error", 413: "request_too_large", 503: "overloaded_error"}
 
 
 class ApiError(Exception):
@@ -30,11 +33,31 @@ class ApiError(Exception):
         super().__init__(message)
         self.status = status
         self._headers = headers or ({"Retry-After": "1"} if status in (429, 503) else None)
-        kind = "server_error" if status >= 500 else _TYPES.get(status, "invalid_request_error")
-        self.body = {"error": {"message": message[:_LONGEST_MESSAGE], "type": kind, "param": param, "code": code}}
+        self._message, self._param, self._code = message[:_LONGEST_MESSAGE], param, code
+        self.events_before = 0  # in the stream that it ends
 
-    def response(self) -> Response:
-        return json_response(self.body, self.status, self._headers)
+    def response(self, path: str) -> Response:
+        return json_response(self._body(path), self.status, self._headers)
+
+    def event(self, path: str) -> bytes:
+        """The last of a stream."""
+        body, name = self._body(path), "event: error\n" if _is_anthropic(path) or path == "/v1/responses" else ""
+        if path == "/v1/responses":  # its clients read these beside `error`, on which they raise
+            body |= {**body["error"], "type": "error", "sequence_number": self.events_before}
+        return f"{name}data: {json.dumps(body, separators=(',', ':'))}\n\n".encode()
+
+    def _body(self, path: str) -> dict[str, Any]:
+        if _is_anthropic(path):
+            kind = _ANTHROPIC_TYPES.get(self.status, "api_error" if self.status >= 500 else "invalid_request_error")
+            # With no field for it, the message names the parameter.
+            message = self._message if (self._param or "") in self._message else f"{self._param}: {self._message}"
+            return {"type": "error", "error": {"type": kind, "message": message}}
+        kind = "server_error" if self.status >= 500 else _TYPES.get(self.status, "invalid_request_error")
+        return {"error": {"message": self._message, "type": kind, "param": self._param, "code": self._code}}
+
+
+def _is_anthropic(path: str) -> bool:
+    return path == "/v1/messages" or path.startswith("/v1/messages/")
 
 
 class ClientGone(Exception):
@@ -50,20 +73,22 @@ def queue_full() -> ApiError:
 
 
 @contextlib.contextmanager
-def blaming(param: str) -> Iterator[None]:
-    """Turn the library's refusals into a 400 that names a parameter."""
+def blaming(param: str, names: Mapping[str, str] | None = None) -> Iterator[None]:
+    """Turn the library's refusals into a 400 that names a parameter. `names` has a route's own spellings."""
     try:
         yield
     except StillshapeError as error:
         code = "context_length_exceeded" if isinstance(error, PromptTooLong) else None
-        raise ApiError(400, str(error), param, code) from None
+        param = error.option if isinstance(error, GrammarError) else param
+        param = "tool_choice" if isinstance(error, ToolChoiceError) else param
+        raise ApiError(400, str(error), (names or {}).get(param, param), code) from None
 
 
 def as_api_error(error: BaseException) -> ApiError:
     if isinstance(error, ApiError):
         return error
     if isinstance(error, GrammarError):
-        return ApiError(400, str(error), "response_format")
+        return ApiError(400, str(error), error.option)
     if isinstance(error, StillshapeError):  # the engine's own words
         log.error("%s", error)
         return ApiError(500, str(error))

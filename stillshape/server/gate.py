@@ -10,7 +10,6 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from stillshape.server import limits
 from stillshape.server.errors import ApiError, ClientGone, as_api_error
-from stillshape.server.sending import event_pieces
 
 _OPEN_PATHS = ("/health", "/ready")
 
@@ -69,8 +68,9 @@ class Gate:
         if self._key_digest is None or path in _OPEN_PATHS:
             return
         # Digests have one length, so the time taken does not tell the key's length either.
-        if not hmac.compare_digest(_digest(_offered_key(headers)), self._key_digest):
-            challenge, remedy = "Bearer", "Send it as `Authorization: Bearer KEY`."
+        offered = _offered_key(headers), headers.get("x-api-key", "").encode("latin-1")
+        if not any(hmac.compare_digest(_digest(key), self._key_digest) for key in offered):
+            challenge, remedy = "Bearer", "Send it as `Authorization: Bearer KEY`, or as `x-api-key: KEY`."
             if path == "/":
                 challenge = 'Basic realm="The password is the API key"'
                 remedy = "Reload this page and give the key as the password, with any user name."
@@ -101,10 +101,9 @@ class _Client:
     async def send_error(self, error: ApiError, scope: Scope, receive: Receive) -> None:
         try:
             if self._started:  # a stream. It also makes the unfinished JSON of any other reply invalid, as it should
-                event = "".join(event_pieces(iter([error.body])))
-                await self.send({"type": "http.response.body", "body": event.encode()})
+                await self.send({"type": "http.response.body", "body": error.event(scope["path"])})
             else:
-                await error.response()(scope, receive, self.send)
+                await error.response(scope["path"])(scope, receive, self.send)
         except ClientGone:
             return
 

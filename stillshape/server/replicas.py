@@ -27,6 +27,7 @@ from stillshape.resources import usable_cores
 from stillshape.server.app import build_app
 from stillshape.server.errors import ApiError, json_response, queue_full
 from stillshape.server.gate import Gate, replay
+from stillshape.server.inner import without_billing_line
 from stillshape.server.running import Backend
 from stillshape.server.service import Service, ServiceSettings
 
@@ -43,8 +44,12 @@ def routing_key(body: bytes) -> str | None:
     try:
         given = json.loads(body)
         if not (opening := given.get("prompt_cache_key")):
-            if messages := given.get("messages"):
-                opening = messages[: [message["role"] for message in messages].index("user") + 1]
+            if isinstance(messages := given.get("messages") or given.get("input"), list):
+                opening = messages[: [message.get("role") for message in messages].index("user") + 1]
+                if isinstance(content := opening[0].get("content"), str):
+                    opening[0]["content"] = without_billing_line(content)
+            elif messages:
+                opening = [{"role": "user", "content": messages}]
             else:
                 opening = given["prompt"][:_OPENING_LENGTH]
         return hashlib.sha256(json.dumps(opening, sort_keys=True).encode()).hexdigest()

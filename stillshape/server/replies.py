@@ -3,18 +3,18 @@
 import secrets
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import stillshape
 from stillshape.pipelines.opening.loaded_model import LoadedModel
 from stillshape.pipelines.results import Generation, Token
+from stillshape.pipelines.text.reply.transcript import Transcript
 from stillshape.pipelines.text.tokenizer import Tokenizer
 from stillshape.server.aligning import Aligner, place_prompt
 from stillshape.server.bodies import ChatBody, CompletionBody
+from stillshape.server.inner import Json, function_call
 from stillshape.server.logprobs import Scored, chat_logprobs, completion_logprobs
 from stillshape.server.preparing import Choice
-
-Json = dict[str, Any]
+from stillshape.server.sending import event_pieces
 
 
 class _ScoredTokens:
@@ -35,8 +35,9 @@ class _ScoredTokens:
 
 
 class Reply:
-    """Use `whole` once the requests have finished, or `chunks` again and again until `complete`."""
+    """Use `whole` once the requests have finished, or `events` again and again until `complete`."""
 
+    last_bytes = b"data: [DONE]\n\n"
     _id_prefix: str
     _whole_object: str
     _chunk_object: str
@@ -71,7 +72,10 @@ class Reply:
         )
         return {**self._head, "object": self._whole_object, "choices": choices, "usage": self._usage()}
 
-    def chunks(self) -> Iterator[Json]:
+    def events(self) -> Iterator[str]:
+        return event_pieces(self._chunks())
+
+    def _chunks(self) -> Iterator[Json]:
         """A chunk for each token that has arrived since the last call, and has text to show."""
         for index in self._unfinished.copy():
             request = self._choices[index].request
@@ -85,8 +89,8 @@ class Reply:
             for _ in range(len(request.unread)):
                 token = request.unread.popleft()
                 scored = self._take_scored(index, [token], last=token.generation is not None)
-                if token.text or scored:
-                    yield self._chunk(index, self._delta(token.text, scored))
+                if delta := self._token_delta(index, token, scored):
+                    yield self._chunk(index, delta)
             if finished:
                 yield self._chunk(index, self._ending(), self._reason(index))
                 self._unfinished.remove(index)
@@ -104,6 +108,9 @@ class Reply:
 
     def _ending(self) -> Json:
         raise NotImplementedError
+
+    def _token_delta(self, index: int, token: Token, scored: list[Scored] | None) -> Json | None:
+        return self._delta(token.text, scored) if token.text or scored else None
 
     def _take_scored(self, index: int, tokens: Sequence[Token], *, last: bool) -> list[Scored] | None:
         return self._scored[index].take(tokens, last=last) if self.has_logprobs else None
@@ -136,7 +143,12 @@ class ChatReply(Reply):
     _id_prefix, _whole_object, _chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def _content(self, index: int, tokens: Sequence[Token]) -> Json:
-        message = {"role": "assistant", "content": self._generation(index).text, "refusal": None}
+        message: Json = {"role": "assistant", "content": self._generation(index).text, "refusal": None}
+        if transcript := self._split(index):
+            calls = [function_call(call.id, call.name, "".join(call.pieces)) for call in transcript.calls]
+            message["content"] = transcript.text_of("content") or (None if calls else "")
+            found = {"reasoning_content": transcript.text_of("reasoning"), "tool_calls": calls}
+            message |= {name: value for name, value in found.items() if value}
         return {"message": message, "logprobs": self._logprobs(self._take_scored(index, tokens, last=True))}
 
     def _opening(self, index: int) -> Json:
@@ -147,6 +159,37 @@ class ChatReply(Reply):
 
     def _ending(self) -> Json:
         return {"delta": {}, "logprobs": None}
+
+    def _token_delta(self, index: int, token: Token, scored: list[Scored] | None) -> Json | None:
+        if not (transcript := self._split(index)):
+            return super()._token_delta(index, token, scored)
+        delta: Json = {}
+        calls: dict[int, Json] = {}
+        for part in token.parts:
+            if part.call_id is None:
+                name = "content" if part.kind == "content" else "reasoning_content"
+                delta[name] = delta.get(name, "") + part.text
+            elif part.kind == "call":
+                calls[transcript.place_of(part.call_id)] = function_call(part.call_id, part.text, "")
+            else:
+                call = calls.setdefault(transcript.place_of(part.call_id), {"function": {"arguments": ""}})
+                call["function"]["arguments"] += part.text
+        if calls:
+            delta["tool_calls"] = [{"index": place, **call} for place, call in calls.items()]
+        return {"delta": delta, "logprobs": self._logprobs(scored)} if delta or scored else None
+
+    def _reason(self, index: int) -> str:
+        reason, transcript = super()._reason(index), self._split(index)
+        return "tool_calls" if reason == "stop" and transcript and transcript.calls else reason
+
+    def _usage(self) -> Json:
+        split = [transcript for index in range(len(self._choices)) if (transcript := self._split(index))]
+        details = {"reasoning_tokens": sum(transcript.reasoning_tokens for transcript in split)}
+        return super()._usage() | ({"completion_tokens_details": details} if split else {})
+
+    def _split(self, index: int) -> Transcript | None:
+        transcript = self._choices[index].request.transcript
+        return transcript if transcript and transcript.split else None
 
     def _logprobs(self, scored: list[Scored] | None) -> Json | None:
         return None if scored is None else chat_logprobs(self._tokenizer, scored)

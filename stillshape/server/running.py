@@ -6,7 +6,7 @@ import ipaddress
 import logging
 import signal
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import uvicorn
@@ -17,6 +17,7 @@ from stillshape.errors import StillshapeError
 from stillshape.server import limits
 from stillshape.server.app import build_app
 from stillshape.server.connections import ACCEPTED_AT_ONCE, AcceptFailures, Connection
+from stillshape.server.cors import allowing
 from stillshape.server.errors import log
 from stillshape.server.gate import Gate
 from stillshape.server.service import Service, ServiceSettings
@@ -51,9 +52,9 @@ def bind(host: str, port: int) -> socket.socket:
 
 
 class Server(uvicorn.Server):
-    def __init__(self, backend: Backend, api_key: str | None, drain_seconds: int) -> None:
+    def __init__(self, backend: Backend, api_key: str | None, drain_seconds: int, origins: Sequence[str] = ()) -> None:
         config = uvicorn.Config(
-            Gate(backend.app, api_key),
+            allowing(origins, Gate(backend.app, api_key)),
             http=Connection,
             backlog=ACCEPTED_AT_ONCE,
             lifespan="off",
@@ -82,15 +83,19 @@ class Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-def run(listener: socket.socket, backend: Backend, api_key: str | None, drain_seconds: int) -> None:
+def run(
+    listener: socket.socket, backend: Backend, api_key: str | None, drain_seconds: int, origins: Sequence[str] = ()
+) -> None:
     """Serve until SIGTERM or Ctrl-C."""
     start_logging()
     if api_key is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
         notice("anyone who can reach this address can use the model. Set STILLSHAPE_API_KEY to require a key.")
+    if api_key is None and "*" in origins:
+        notice("any web page that is opened near this server can use the model. Name an origin, or require a key.")
     for number in signal.SIGTERM, signal.SIGINT:
         signal.signal(number, lambda *_: None)  # uvicorn raises them again after draining, and that is a clean exit
     with contextlib.closing(backend):
-        Server(backend, api_key, drain_seconds).run([listener])
+        Server(backend, api_key, drain_seconds, origins).run([listener])
 
 
 def start_logging() -> None:

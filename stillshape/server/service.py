@@ -14,13 +14,18 @@ from starlette.types import Receive, Scope, Send
 from stillshape.console import format_bytes
 from stillshape.errors import StillshapeError
 from stillshape.pipelines.opening.loaded_model import LoadedModel
+from stillshape.pipelines.text.tokenizer import Pieces
 from stillshape.server import limits
-from stillshape.server.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from stillshape.server.block_reply import BlockReply
+from stillshape.server.bodies import DetokenizeBody, TokenizeBody
 from stillshape.server.errors import ApiError, ClientGone, as_api_error, blaming, log
+from stillshape.server.inner import ChatRequest
+from stillshape.server.messages_body import CountBody
 from stillshape.server.metrics import Metrics
-from stillshape.server.preparing import Choice, prepare
-from stillshape.server.replies import ChatReply, CompletionReply, Reply
-from stillshape.server.sending import event_pieces, gather, send_json
+from stillshape.server.preparing import chat_settings
+from stillshape.server.replies import Reply
+from stillshape.server.routes import Route, Served, chat_request
+from stillshape.server.sending import gather, send_json
 from stillshape.server.worker import Job, Worker
 
 Result = TypeVar("Result")
@@ -48,6 +53,7 @@ class ServiceSettings:
     draft_model: str | None = None
     adapter: str | None = None
     identity: str | None = None  # of the model that other replicas run
+    split_reasoning: bool = False
 
 
 class Service:
@@ -68,6 +74,7 @@ class Service:
         self.names = list(settings.names or [model.manifest.source])
         self._accepted_names = {*self.names, *settings.aliases, model.manifest.source}
         self._created = int(time.time())
+        self._served = Served(model, lambda name: self.model_card(name)["id"], settings.split_reasoning)
         self._warm_up()
         self.metrics = Metrics()
         self.worker = Worker(model.loop, settings.queue, self.metrics)
@@ -127,9 +134,11 @@ class Service:
             self.model_card((body := TokenizeBody.parse(data)).model)
             if (body.prompt is None) == (body.messages is None):
                 raise ApiError(400, "Give either prompt or messages.", "prompt")
+            if body.prompt is not None and (body.tools or body.chat_template_kwargs or body.continue_final_message):
+                raise ApiError(400, "Tools and template settings go with messages.", "prompt")
             with blaming("messages" if body.messages else "prompt"):
                 if body.messages:
-                    text, pieces = tokenizer.render_chat([message.for_template() for message in body.messages])
+                    text, pieces = self._render(chat_request(body))
                     pieces = tokenizer.encode_in_pieces(text, True) if body.add_special_tokens else pieces
                 else:
                     pieces = tokenizer.encode_in_pieces(body.prompt or "", body.add_special_tokens is not False)
@@ -141,6 +150,18 @@ class Service:
             content = {"tokens": tokens, "count": len(tokens), "max_model_len": self.model.capacity.sequence_length}
             await send_json(content, send, self._aside)
 
+    async def count_tokens(self, data: bytes, scope: Scope, receive: Receive, send: Send) -> None:
+        def count() -> int:
+            self.model_card((body := CountBody.parse(data)).model)
+            with blaming("messages"):
+                return sum(map(len, self._render(body.translate())[1]))
+
+        with self.worker.job():
+            await send_json({"input_tokens": await self._aside(count, data)}, send, self._aside)
+
+    def _render(self, asked: ChatRequest) -> tuple[str, Pieces]:
+        return self.model.chats.render(asked.messages, chat_settings(self.model, asked))[:2]
+
     async def detokenize(self, data: bytes, scope: Scope, receive: Receive, send: Send) -> None:
         def decode() -> str:
             self.model_card((body := DetokenizeBody.parse(data)).model)
@@ -150,14 +171,12 @@ class Service:
         with self.worker.job():
             await send_json({"prompt": await self._aside(decode, data)}, send, self._aside)
 
-    async def generate(
-        self, kind: type[ChatBody | CompletionBody], data: bytes, scope: Scope, receive: Receive, send: Send
-    ) -> None:
+    async def generate(self, route: Route, data: bytes, scope: Scope, receive: Receive, send: Send) -> None:
         """Sends the reply itself, so that one block spans the request's whole time in the queue."""
-        status, job = _CLIENT_LEFT, Job()
+        status, job, reply = _CLIENT_LEFT, Job(), None
         try:
             with self.worker.job() as job:
-                choices, reply, streams = await self._aside(lambda: self._prepare(kind.parse(data)), data)
+                choices, reply, streams = await self._aside(lambda: route(self._served, data), data)
                 self.worker.start(job, [choice.request for choice in choices], streams=streams)
                 if streams:
                     await self._stream(job, reply, send)
@@ -170,28 +189,23 @@ class Service:
         except Exception as error:
             failure = as_api_error(error)
             status = failure.status
+            failure.events_before = reply.events_sent if isinstance(reply, BlockReply) else 0
             raise failure from None
         finally:
             self.metrics.requests.labels(scope["path"], status).inc()
             tokens, seconds = sum(each.new_tokens for each in job.progress), time.perf_counter() - job.arrived
             log.info("%s %d, %d tokens in %.2f s", scope["path"], status, tokens, seconds)
 
-    def _prepare(self, body: ChatBody | CompletionBody) -> tuple[list[Choice], Reply, bool]:
-        """The body is not kept, since as objects it may be many times its size."""
-        name, choices = self.model_card(body.model)["id"], prepare(self.model, body)
-        reply = (ChatReply if isinstance(body, ChatBody) else CompletionReply)(self.model, name, body, choices)
-        return choices, reply, body.stream
-
-    async def _stream(self, job: Job, reply: Reply, send: Send) -> None:
+    async def _stream(self, job: Job, reply: Reply | BlockReply, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         while not reply.complete:
             await job.wait()
-            take = functools.partial(gather, event_pieces(reply.chunks()))
+            take = functools.partial(gather, reply.events())
             while events := await self._aside(take) if reply.has_logprobs else take():
                 self.worker.wake()  # it may have paused while those tokens lay unread
                 await send({"type": "http.response.body", "body": events, "more_body": True})
             self.worker.wake()
-        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+        await send({"type": "http.response.body", "body": reply.last_bytes})
 
     async def _aside(self, work: Callable[[], Result], body: bytes = b"") -> Result:
         helpers = self._large_helper if len(body) > limits.LARGE_BODY_BYTES else self._helpers

@@ -81,7 +81,7 @@ BAD_LINES = {
     b'{"text": "a"}': "'prompt' or 'messages'",
     b'{"prompt": "\\ud800"}': "Unicode",
     b'{"prompt": ["a", "b"]}': "integer",
-    b'{"prompt": "a", "max_tokens": 2}': "max_new_tokens",
+    b'{"prompt": "a", "max_tokens": 2, "max_new_tokens": 3}': "differ",
     b'{"prompt": "a", "max_new_token": 2}': "max_new_tokens",
     b'{"prompt": "a", "top_k": 2}': "deterministic",
     b'{"prompt": "a", "error": 2}': "clash",

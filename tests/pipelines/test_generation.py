@@ -149,7 +149,7 @@ def test_a_bad_call_is_named_and_the_pipeline_still_works(pipe, prompt, options,
         ({"num_threads": 0}, "num_threads"),
         ({"slots": 10**9}, r"1000000000 slots of sequence_length 320 need [\d.]+ TB .* may use"),
         ({"engine_options": {"cache": 1}}, "Unknown engine option"),
-        ({"temperature": 1}, "sampling_temperature"),
+        ({"sampling_temprature": 1}, "sampling_temperature"),
     ],
 )
 def test_a_bad_setting_is_named(tiny, options, message):

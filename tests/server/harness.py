@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import http.client
 import json
 import os
@@ -21,6 +22,7 @@ from stillshape.server.service import Service, ServiceSettings
 PATIENCE = 60  # seconds; only a fault waits this long
 HELLO = [{"role": "user", "content": "Hello there"}]
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 
 
 def wait_until(condition, seconds=PATIENCE):
@@ -36,6 +38,12 @@ class Endpoint:
         self.port, self.key = port, key
         self.url = f"http://127.0.0.1:{port}"
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key or "unused", max_retries=0, timeout=PATIENCE)
+
+    @functools.cached_property
+    def anthropic(self):
+        import anthropic
+
+        return anthropic.Anthropic(base_url=self.url, api_key=self.key or "unused", max_retries=0, timeout=PATIENCE)
 
     def open(self, path, body=None, headers=None):
         """Send a request and read nothing."""
@@ -71,7 +79,7 @@ class Answer:
 
     @property
     def events(self):
-        data = [block.removeprefix("data: ") for block in self.text.split("\n\n")[:-1]]
+        data = [block.partition("data: ")[2] for block in self.text.split("\n\n")[:-1]]
         return [item if item == "[DONE]" else json.loads(item) for item in data]
 
 
@@ -111,11 +119,11 @@ class Steps:
 
 
 @contextlib.contextmanager
-def in_process(folder, key=None, drain_seconds=5, **changes):
+def in_process(folder, key=None, drain_seconds=5, origins=(), **changes):
     fields = {"engine": "onnxruntime", "precision": "float32", "sequence_length": None, "slots": 4, "queue": 64}
     service = Service(ServiceSettings(str(folder), threads=1, names=["tiny"], **fields | changes))
     backend = running.Backend(build_app(service), service.describe(), service.worker.give_up, service.close)
-    server, listener = running.Server(backend, key, drain_seconds), running.bind("127.0.0.1", 0)
+    server, listener = running.Server(backend, key, drain_seconds, origins), running.bind("127.0.0.1", 0)
     endpoint = Endpoint(listener.getsockname()[1], key)
     endpoint.service, endpoint.server, endpoint.listener = service, server, listener
     endpoint.steps = Steps(service.model.loop._engine)

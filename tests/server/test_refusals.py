@@ -27,13 +27,16 @@ def schema(content):
 
 
 BAD_FOR_BOTH = [
-    ("tools", [{"type": "function", "function": {"name": "f"}}], "Tool calls are not supported"),
-    ("tool_choice", "required", "Tool calls are not supported"),
-    ("functions", [{"name": "f"}], "Tool calls are not supported"),
+    ("functions", [{"name": "f"}], "Use tools"),
     ("modalities", ["audio"], "text only"),
     ("reasoning_effort", "high", "no such setting"),
     ("web_search_options", {}, "does not search"),
-    ("suffix", "end", "at the end"),
+    ("regex", "a(?=b)", "look-around"),
+    ("regex", "a" * 5000, "4096"),
+    ("regex", "a\\", "backslash"),
+    ("choices", "yes", "list of strings"),
+    ("choices", list(map(str, range(2000))), "1024"),
+    ("cache_salt", "s" * 2000, "1024"),
     ("temprature", 1, "Unknown parameter"),
     ("temperature", 2.5, "2"),
     ("temperature", "1", "number"),
@@ -60,6 +63,13 @@ BAD = [(path, *case) for path in VALID for case in BAD_FOR_BOTH] + [
     (COMPLETIONS, "prompt", {"a": 1}, "text or"),
     (COMPLETIONS, "prompt", HELLO, "chat/completions"),
     (COMPLETIONS, "prompt", ["a"] * (limits.SEQUENCES + 1), str(limits.SEQUENCES)),
+    (COMPLETIONS, "tools", [{"type": "function", "function": {"name": "f"}}], "go with messages"),
+    (COMPLETIONS, "tool_choice", "required", "go with messages"),
+    (COMPLETIONS, "suffix", "end", "fill-in-the-middle"),
+    (CHAT, "suffix", "end", "/v1/completions"),
+    (CHAT, "tools", [{"type": "function", "function": {"name": "f"}}], "no place for tools"),
+    (CHAT, "tool_choice", "required", "no tools"),
+    (CHAT, "chat_template_kwargs", {"messages": []}, "cannot set"),
     (COMPLETIONS, "best_of", 2, "more than n"),
     (COMPLETIONS, "logprobs", 21, "20"),
     (CHAT, "messages", [], "at least 1"),
@@ -82,8 +92,8 @@ def test_a_bad_parameter_is_named(api, path, name, value, reason):
     ("message", "reason"),
     [
         ({"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}, "text only"),
-        ({"role": "tool", "content": "a", "tool_call_id": "1"}, "Tool calls"),
-        ({"role": "assistant", "tool_calls": [{"id": "1"}]}, "Tool calls"),
+        ({"role": "tool", "content": "a", "tool_call_id": "1"}, "cannot use tools"),
+        ({"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "f"}}]}, "cannot use tools"),
     ],
 )
 def test_messages_that_are_not_text(api, message, reason):
