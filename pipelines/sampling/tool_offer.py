@@ -1,18 +1,19 @@
 """Reading `tools` and `tool_choice`, which have OpenAI's shape."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from stillshape.errors import StillshapeError, check_choice
 from stillshape.pipelines.sampling.response_format import bounded_schema
-from stillshape.pipelines.text.reply.parser import TOOL_NAME
 from stillshape.pipelines.text.reply.schemas import COMBINERS
 
 MOST_TOOLS = 128
 MOST_NAME_CHARACTERS = 128
 MOST_TOOLS_BYTES = 1 << 19  # of all their schemas
 
+_NAME = re.compile(r"[A-Za-z0-9_.:-]+")
 _FIELDS = ("name", "description", "parameters", "strict", "return")  # transformers' get_json_schema writes the last
 _EXAMPLE = "{'type': 'function', 'function': {'name': ..., 'description': ..., 'parameters': SCHEMA}}"
 _CHECKED_FORMATS = ("date", "time", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "uri", "uuid")
@@ -80,7 +81,7 @@ def _read_tool(given: object, index: int) -> Tool:
         raise StillshapeError(f"Tool {index} must be a function, given as {_EXAMPLE}.")
     shown = {check_choice("tool field", field, _FIELDS): each for field, each in function.items() if each is not None}
     name = shown.get("name")
-    if not (isinstance(name, str) and len(name) <= MOST_NAME_CHARACTERS and TOOL_NAME.fullmatch(name)):
+    if not (isinstance(name, str) and len(name) <= MOST_NAME_CHARACTERS and _NAME.fullmatch(name)):
         raise StillshapeError(f"Tool {index} needs a name of 1 to {MOST_NAME_CHARACTERS} letters, digits and _ . : -")
     strict = shown.pop("strict", True)
     description = shown.setdefault("description", "")  # templates take both for granted

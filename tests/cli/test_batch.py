@@ -223,3 +223,13 @@ def test_chat_makes_each_prompt_a_message(batch):
     assert texts(batch('"Hi"', as_chat=True)) == expected
     with pytest.raises(StillshapeError, match="another prompt, model or options"):
         batch()
+
+
+def test_lines_take_the_servers_spellings_and_choices(batch):
+    ours = {"prompt": "a", "max_new_tokens": 5, "deterministic": False, "sampling_temperature": 0.8, "seed": 1}
+    theirs = {"prompt": "a", "max_tokens": 5, "temperature": 0.8, "seed": 1}
+    greedy = [theirs | {"temperature": 0}, {"prompt": "a", "max_completion_tokens": 5}]
+    records = batch(as_lines([ours, theirs, *greedy, {"prompt": "a", "choices": ["b"], "choice": 0}]))
+    first, second, third, fourth, chosen = texts(records)
+    assert first == second != third == fourth and chosen == "b"
+    assert records[-1]["choices"] == ["b"] and "temperature" not in records[1]

@@ -45,17 +45,17 @@ class Endpoint:
 
         return anthropic.Anthropic(base_url=self.url, api_key=self.key or "unused", max_retries=0, timeout=PATIENCE)
 
-    def open(self, path, body=None, headers=None):
+    def open(self, path, body=None, headers=None, method=None):
         """Send a request and read nothing."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)
         if headers is None:
             headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
         data = json.dumps(body) if isinstance(body, dict) else body
-        connection.request("GET" if body is None else "POST", path, data, headers)
+        connection.request(method or ("GET" if body is None else "POST"), path, data, headers)
         return connection
 
-    def call(self, path, body=None, headers=None):
-        return finish(self.open(path, body, headers))
+    def call(self, path, body=None, headers=None, method=None):
+        return finish(self.open(path, body, headers, method))
 
     def samples(self, name):
         families = text_string_to_metric_families(self.call("/metrics").text)

@@ -13,6 +13,7 @@ from stillshape import StillshapeError, TextGenerationPipeline
 from stillshape.cli.serve import serve
 from tests.server.harness import CHAT, COMPLETIONS, PATIENCE, as_command, finish, wait_until
 from tests.server.load import run_load
+from tests.support.scripted import chat_checkpoint
 
 
 def test_from_start_to_sigterm(tiny, tmp_path):
@@ -70,12 +71,13 @@ def test_a_missing_extra_is_named(module, flags, extra):
 
 
 @pytest.mark.full
-def test_two_thousand_mixed_requests(tiny, tmp_path):
-    folder, log, resident = tiny("llama").folder, tmp_path / "log", []
+def test_two_thousand_mixed_requests(tmp_path):
+    folder, log, resident = chat_checkpoint(tmp_path / "model"), tmp_path / "log", []
     alone = TextGenerationPipeline(folder, num_threads=1, slots=1, speculate=False, reuse_prefix=False)
     with as_command(log, folder, "--slots", "8") as api, alone:
         for seed in range(4):
-            assert run_load(api, alone, 500, clients=32, seed=seed) == {"finished": 400, "left": 50, "malformed": 50}
+            counts = run_load(api, alone, 500, clients=32, seed=seed, with_tools=True)
+            assert counts == {"finished": 400, "left": 50, "malformed": 50}
             resident.append(psutil.Process(api.process.pid).memory_info().rss / 1e6)
         print("resident MB after each 500:", resident, "left in flight:", api.metric("requests_total", status="499"))
         assert api.metric("requests_total", status="499") > 50

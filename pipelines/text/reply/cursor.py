@@ -42,23 +42,19 @@ class Cursor:
                 return max(whole, key=len, default=None)
             yield
 
-    def expect(self, options: Sequence[str]) -> Reading[None]:
+    def expect(self, options: Sequence[str]) -> Reading[str]:
         if (found := (yield from self.peek(options))) is not None:
             self.take(len(found))
-        elif self.ended:
+            return found
+        if self.ended:
             raise TextEnded
-        else:  # a grammar keeps every call to its format
-            raise StillshapeError("The model wrote a tool call that does not follow its format.")
+        raise StillshapeError("The model wrote a tool call that its grammar should have ruled out.")
 
     def run_of(self, pattern: re.Pattern[str]) -> Reading[str]:
         """All the next characters of a class, once another has followed them."""
         taken = []
-        while not self.unread or (found := pattern.match(self.unread)):
-            if self.unread:
-                assert found
-                taken.append(self.take(found.end()))
-            else:
-                yield from self.need()
+        while (yield from self.need()) and (found := pattern.match(self.unread)):
+            taken.append(self.take(found.end()))
         return "".join(taken)
 
     def until(self, markers: tuple[str, ...], emit: Callable[[str], object]) -> Reading[str]:

@@ -1,7 +1,6 @@
 """The one streaming parser: a reply's text in, its reasoning, content and calls out."""
 
 import contextlib
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -11,8 +10,6 @@ from stillshape.pipelines.text.reply.cursor import Cursor, Reading, TextEnded
 from stillshape.pipelines.text.reply.formats import CallFormat, ReasoningFormat
 from stillshape.pipelines.text.reply.marks import Marks
 from stillshape.pipelines.text.reply.schemas import Schema
-
-TOOL_NAME = re.compile(r"[A-Za-z0-9_.:-]+")
 
 # opening: it may yet reason. answer: it has reasoned, or may not. text: its content has begun.
 Phase = Literal["opening", "reasoning", "answer", "text", "calls"]
@@ -128,15 +125,15 @@ class ReplyParser:
         assert form
         self._emit("markup", cursor.unread)
         self._enter("calls")
+        names = {name + ending: name for ending in marked(form.after_name) for name in self._plan.tools}
         arguments = ArgumentReader(cursor, self._marks, lambda text: self._emit("arguments", text))
         yield from cursor.expect(marked([*form.opening, *form.leading]))
         yield from cursor.expect(marked(form.after_opening))
         while True:
             yield from cursor.expect(marked(form.before_name))
-            name = yield from cursor.run_of(TOOL_NAME)
-            yield from cursor.expect(marked(form.after_name))
+            name = names[(yield from cursor.expect([*names]))]
             self._emit("call", name)
-            yield from arguments.read(form.arguments, self._plan.tools.get(name, {}))
+            yield from arguments.read(form.arguments, self._plan.tools[name])
             yield from cursor.expect(marked(form.after_arguments))
             self._events.append(Event("call end", ""))
             if not (separator := (yield from cursor.peek(marked(form.separator)))):

@@ -1,0 +1,79 @@
+"""`acall`, `achat` and `astream`."""
+
+import asyncio
+import threading
+
+import pytest
+
+from stillshape import StillshapeError, TextGenerationPipeline
+from tests.server.harness import HELLO, Steps, wait_until
+
+
+@pytest.fixture
+def pipe(tiny):
+    with TextGenerationPipeline(tiny("llama").folder, precision="float32", num_threads=1, slots=12) as pipeline:
+        yield pipeline
+    wait_until(lambda: "stillshape-async" not in [thread.name for thread in threading.enumerate()])
+
+
+def test_they_equal_the_blocking_calls_and_share_batches(pipe):
+    steps, prompts, options = (
+        Steps(pipe._loop._engine),
+        [f"Prompt {index}" for index in range(30)],
+        {"num_tokens_to_generate": 20},
+    )
+
+    async def run():
+        steps.hold()
+        calls = asyncio.gather(*(pipe.acall(prompt, **options) for prompt in prompts))
+        while len(pipe._loop.scheduler.waiting) + len(steps.seen[0] if steps.seen else ()) < len(prompts):
+            await asyncio.sleep(0.005)  # the event loop runs while a step is under way
+        steps.release()
+        streamed = [token.text async for token in pipe.astream(HELLO, **options)]
+        return await calls, await pipe.achat(HELLO, **options), "".join(streamed)
+
+    outputs, chat, streamed = asyncio.run(asyncio.wait_for(run(), 60))
+    assert max(map(len, steps.seen)) == pipe.slots
+    assert [output.sequences[0] for output in outputs] == pipe(prompts, **options).sequences
+    assert chat.generations[0].text == streamed == pipe.chat(HELLO, **options).generations[0].text
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_cancelling_frees_the_slot(pipe, streams):
+    steps = Steps(pipe._loop._engine)
+
+    async def consume():
+        long = {"num_tokens_to_generate": 300}
+        return [token async for token in pipe.astream("a", **long)] if streams else await pipe.acall("a", **long)
+
+    async def run():
+        steps.hold()
+        task = asyncio.create_task(consume())
+        await asyncio.to_thread(wait_until, lambda: steps.blocked)
+        task.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await task
+        steps.release()
+        await pipe.acall("b", max_new_tokens=1)
+
+    asyncio.run(run())
+    assert list(map(len, steps.seen)) == [1, 1] and not any(slot.request for slot in pipe._loop.scheduler.slots)
+
+
+def test_refusals_and_closing_reach_the_coroutine(pipe):
+    steps = Steps(pipe._loop._engine)
+
+    async def run():
+        with pytest.raises(StillshapeError, match="empty"):
+            await pipe.acall("")
+        steps.hold()
+        task = asyncio.create_task(pipe.acall("a", num_tokens_to_generate=300))
+        await asyncio.to_thread(wait_until, lambda: steps.blocked)
+        closing = asyncio.create_task(asyncio.to_thread(pipe.close))
+        await asyncio.to_thread(wait_until, lambda: pipe._loop._closed)
+        steps.release()
+        with pytest.raises(StillshapeError, match="closed"):
+            await task
+        await closing
+
+    asyncio.run(run())

@@ -1,0 +1,51 @@
+"""Other people's agents against a real model that is trained for tools."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.server.harness import COMPLETIONS, as_command
+from tests.support.exports import CHECKOUT, run_python
+
+pytestmark = pytest.mark.full
+
+MODEL = "ibm-granite/granite-4.0-350m"
+FRAMEWORKS = os.environ.get("AGENT_FRAMEWORKS_PYTHON")
+WITHOUT_THEM = "set AGENT_FRAMEWORKS_PYTHON to a Python with langchain[openai,anthropic], pydantic-ai and openai-agents"
+
+
+@pytest.fixture(scope="module")
+def granite(tmp_path_factory):
+    with as_command(tmp_path_factory.mktemp("granite") / "log", MODEL, "--slots", "4") as api:
+        yield api
+
+
+def run_loops(python, api, *clients):
+    command = [python, Path(__file__).with_name("tool_loops.py"), api.url, MODEL, *clients]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert len(done.stdout.splitlines()) == 2 * len(clients)
+
+
+def test_the_official_clients(granite):
+    run_loops(sys.executable, granite, "openai_chat", "openai_responses", "anthropic_messages")
+
+
+@pytest.mark.skipif(not FRAMEWORKS, reason=WITHOUT_THEM)
+@pytest.mark.parametrize(("framework", "routes"), [("langchain", 3), ("pydantic_ai", 3), ("agents_sdk", 2)])
+def test_a_framework(granite, framework, routes):
+    run_loops(FRAMEWORKS, granite, *(f"{framework}_{route}" for route in ("chat", "responses", "messages")[:routes]))
+
+
+def test_the_example(granite):
+    done = run_python(CHECKOUT / "examples" / "agent.py", f"{granite.url}/v1")
+    assert done.stdout.startswith('get_weather({"city": "Lisbon"})') and "17" in done.stdout, done.stderr
+
+
+def test_it_fills_in_the_middle(granite):
+    around = {"prompt": "def area(width, height):\n    ", "suffix": "\n    return result\n", "temperature": 0}
+    (choice,) = granite.call(COMPLETIONS, around | {"max_tokens": 40}).json["choices"]
+    assert "result = width * height" in choice["text"] and choice["finish_reason"] == "stop"
