@@ -45,6 +45,11 @@ def max_positions(config: dict[str, Any]) -> int:
     return next(iter(_counts(config, _LIMIT_FIELDS)), _UNLIMITED)
 
 
+def head_size(config: dict[str, Any]) -> int | None:
+    sizes = _counts(config, ("hidden_size", "num_attention_heads"))
+    return next(iter(_counts(config, ("head_dim",))), sizes[0] // sizes[1] if len(sizes) == 2 else None)
+
+
 def sliding_window(config: dict[str, Any]) -> int | None:
     """How far back some layer sees, if not to the start."""
     layers = config.get("layer_types") or config.get("attention_layers")
@@ -72,8 +77,10 @@ def find_graph(folder: Path) -> Path | None:
     """The first of the usual files that has a cache, else any of them, else a folder's only ONNX file."""
     places = [folder / name for name in ONNX_FOLDERS]
     for place in places:
-        if (place / GENAI_CONFIG_FILE).exists() and (named := place / read_genai_config(place)["graph_file"]).is_file():
-            return Path(named)
+        if (place / GENAI_CONFIG_FILE).exists():
+            if not (named := Path(place, read_genai_config(place)["graph_file"])).is_file():
+                raise StillshapeError(f"{place / GENAI_CONFIG_FILE} names the graph {named.name}, which is missing.")
+            return named
     found = [place / name for place in places for name in DECODER_FILES if (place / name).is_file()]
     if found:
         return next((path for path in found if _has_cache(path)), found[0])

@@ -9,8 +9,8 @@ import onnxruntime
 
 from stillshape.arrays import Array
 from stillshape.errors import StillshapeError
-from stillshape.graph_tools.foreign.finding import OnnxExport
-from stillshape.graph_tools.onnx_files.reading import read_graph, serialize_in_place
+from stillshape.graph_tools.foreign.finding import OnnxExport, head_size
+from stillshape.graph_tools.onnx_files.reading import blaming_the_graph, read_graph, serialize_in_place
 from stillshape.graph_tools.onnx_files.static_graph import (
     ATTENTION_MASK,
     CACHE_AXIS,
@@ -36,9 +36,10 @@ class Original:
         """`unrounded` takes the rounding of activations out, where there is any: see passes/unrounding.py."""
         self._name = export.graph.name
         graph = read_graph(export.graph)
-        drop_cache_branch(graph)
-        declare_head_size(graph, export.config.get("head_dim"))
-        self.was_unrounded = unrounded and bool(unround_activations(graph).count)
+        with blaming_the_graph(export.graph):
+            drop_cache_branch(graph)
+            declare_head_size(graph, head_size(export.config))
+            self.was_unrounded = unrounded and bool(unround_activations(graph).count)
         with explained(self._name):
             self._open(export.graph, graph, edited=_free_lengths(graph) or self.was_unrounded)
             types = {port.name: _NUMPY_TYPES.get(port.type, port.type[7:-1]) for port in self._session.get_inputs()}

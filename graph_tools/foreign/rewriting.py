@@ -11,12 +11,19 @@ from stillshape.console import notice
 from stillshape.errors import StillshapeError, check_integer
 from stillshape.folder import Manifest, is_model_folder, write_manifest
 from stillshape.graph_tools.checkpoint.tokenizer_files import write_tokenizer
-from stillshape.graph_tools.foreign.finding import OnnxExport, check_fits, max_positions, open_export, sliding_window
+from stillshape.graph_tools.foreign.finding import (
+    OnnxExport,
+    check_fits,
+    head_size,
+    max_positions,
+    open_export,
+    sliding_window,
+)
 from stillshape.graph_tools.foreign.original import Original
 from stillshape.graph_tools.foreign.precision import precision_of
 from stillshape.graph_tools.foreign.self_check import Mismatch, SelfCheck
 from stillshape.graph_tools.kinds import check_length
-from stillshape.graph_tools.onnx_files.reading import read_graph, serialize_in_place
+from stillshape.graph_tools.onnx_files.reading import blaming_the_graph, read_graph, serialize_in_place
 from stillshape.graph_tools.onnx_files.saving import ExternalDataFile, save
 from stillshape.graph_tools.onnx_files.static_graph import (
     DECODE_FILE,
@@ -103,14 +110,13 @@ def write_rewritten(
     check_fits(export.config, sequence_length or 1)
     report(f"read {export.graph.parent.name}/{export.graph.name}")
     graph = read_graph(export.graph)
-    declare_head_size(graph, export.config.get("head_dim"))
-    for apply in PASSES:
-        change = apply(graph)
+    with blaming_the_graph(export.graph):
+        declare_head_size(graph, head_size(export.config))
+        changes = [(apply, apply(graph)) for apply in PASSES]
+        declared, limit = max_positions(export.config), position_limit(graph, export.config)
+    for apply, change in changes:
         if apply not in _FOR_ONE_EXPORTER or change.count:
             report(f"{apply.__name__}: {change}")
-
-    declared = max_positions(export.config)
-    limit = position_limit(graph, export.config)
     check_length(sequence_length or 1, limit)
     length = sequence_length or min(limit, DEFAULT_SEQUENCE_LENGTH)
     lengths = Lengths(length, chunk_length or default_chunk_length(length), batch_size)

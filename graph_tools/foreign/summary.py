@@ -10,10 +10,10 @@ import onnx_graphsurgeon as gs
 
 from stillshape.errors import StillshapeError
 from stillshape.graph_tools.foreign.faster_route import faster_route
-from stillshape.graph_tools.foreign.finding import sliding_window
+from stillshape.graph_tools.foreign.finding import head_size, sliding_window
 from stillshape.graph_tools.foreign.precision import count_parameters, precision_of
 from stillshape.graph_tools.foreign.rewriting import PASSES, position_limit
-from stillshape.graph_tools.onnx_files.reading import import_graph, read_model, stored_at, tensors_of
+from stillshape.graph_tools.onnx_files.reading import blaming_the_graph, import_graph, read_model, stored_at, tensors_of
 from stillshape.graph_tools.onnx_files.static_graph import POSITION_IDS
 from stillshape.graph_tools.passes.cache_branch import drop_cache_branch
 from stillshape.graph_tools.passes.fused_attention import GROUPED_ATTENTION
@@ -44,18 +44,19 @@ def summarize_export(path: Path, config: dict[str, Any]) -> dict[str, Any]:
         "has_cache": any("past" in port["name"] for port in inputs),
     }
     graph = import_graph(model, path)
-    declare_head_size(graph, config.get("head_dim"))
+    declare_head_size(graph, head_size(config))
     faster = {"faster": command} if (command := faster_route(path.parent, config)) else {}
     report |= {"merged": False, "precision": None, "positions": None, "sliding_window": sliding_window(config)}
     try:
-        report["merged"] = bool(drop_cache_branch(graph).count)
-        report["precision"] = precision_of(graph)
-        report["positions"] = position_origin(graph)
-        for apply in PASSES:
-            apply(graph)
+        with blaming_the_graph(path):
+            report["merged"] = bool(drop_cache_branch(graph).count)
+            report["precision"] = precision_of(graph)
+            report["positions"] = position_origin(graph)
+            for apply in PASSES:
+                apply(graph)
+            length = min(_SUGGESTED_LENGTH, position_limit(graph, config))
     except StillshapeError as refusal:
-        return {**report, "next": f"It cannot be rewritten. {refusal}"}
-    length = min(_SUGGESTED_LENGTH, position_limit(graph, config))
+        return {**report, "next": f"It cannot be rewritten. {refusal}", **({} if report["has_cache"] else faster)}
     command = f"stillshape rewrite {shlex.quote(str(path.parent))} OUT --sequence-length {length}"
     return {**report, "next": command, **faster}
 

@@ -17,7 +17,7 @@ from stillshape.graph_tools.lifting.genai import work_out_config
 from stillshape.graph_tools.lifting.naming import name_tensors
 from stillshape.graph_tools.lifting.operations import Operations
 from stillshape.graph_tools.lifting.skeleton import Skeleton, find_skeleton
-from stillshape.graph_tools.onnx_files.reading import read_graph
+from stillshape.graph_tools.onnx_files.reading import blaming_the_graph, read_graph
 from stillshape.graph_tools.passes.cache_branch import drop_cache_branch
 from stillshape.graph_tools.passes.genai_options import keep_short_rotation
 
@@ -30,7 +30,7 @@ class OnnxReader:
     def __init__(self, export: OnnxExport) -> None:
         self._export = export
         graph = read_graph(export.graph)
-        with _refusing(export.graph):
+        with blaming_the_graph(export.graph), _refusing(export.graph):
             check_liftable(export.config)
             drop_cache_branch(graph)
             keep_short_rotation(graph)
@@ -66,8 +66,11 @@ def _as_exported(config: dict[str, Any], operations: Operations, skeleton: Skele
     if stated := [config[name] for name in LAYER_FIELDS if config.get(name, layers) != layers]:
         raise StillshapeError(f"It has {layers} layers of attention, and its config.json has {stated[0]!r}.")
     # optimum traces PyTorch's own attention, which has no soft cap, and transformers then leaves Gemma 2's out.
-    scores = operations.nodes_before(skeleton.layers[0].attention.node.inputs[0])
-    if config["model_type"] == "gemma2" and not any(node.op == "Tanh" for node in scores):
+    attention = skeleton.layers[0].attention.node
+    capped = attention.attrs.get("softcap") or any(
+        node.op == "Tanh" for node in operations.nodes_before(attention.inputs[0])
+    )
+    if config["model_type"] == "gemma2" and not capped:
         return config | {"attn_logit_softcapping": None}
     return config
 
@@ -78,6 +81,3 @@ def _refusing(path: Path) -> Iterator[None]:
         yield
     except StillshapeError as error:
         raise StillshapeError(f"The weights of {path} cannot be lifted. {error} {AS_IT_IS}") from None
-    except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
-        # An operator with operands or attributes that ONNX does not allow.
-        raise StillshapeError(f"{path} is not a valid ONNX graph: {error}.") from None

@@ -1,5 +1,7 @@
 """Opening anyone's ONNX file with its weights left on disk."""
 
+import contextlib
+import graphlib
 import math
 import mmap
 import os
@@ -43,16 +45,21 @@ def read_graph(path: Path) -> gs.Graph:
 
 
 def import_graph(model: onnx.ModelProto, path: Path) -> gs.Graph:
-    graph = model.graph
-    known = {"", *(each.name for each in (*graph.input, *graph.initializer))}
-    known |= {each.values.name for each in graph.sparse_initializer}
-    known |= {name for node in graph.node for name in node.output}
-    if unknown := next((name for node in graph.node for name in node.input if name not in known), None):
-        raise StillshapeError(f"{path} is not a valid ONNX graph: it reads {unknown!r}, which nothing gives it.")
+    _check_edges(model.graph, path)
     try:
         return gs.import_onnx(model)
     except Exception as error:  # onnx-graphsurgeon raises whatever a malformed graph leads to
         raise StillshapeError(f"{path} is not a valid ONNX graph: {error}.") from None
+
+
+@contextlib.contextmanager
+def blaming_the_graph(path: Path) -> Iterator[None]:
+    """Around code that takes each operator to have the operands and attributes that ONNX demands."""
+    try:
+        yield
+    except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+        cause = f"an operator's inputs or attributes are not as ONNX defines them ({error})"
+        raise StillshapeError(f"{path} is not a valid ONNX graph: {cause}.") from error
 
 
 def serialize_in_place(graph: gs.Graph) -> tuple[bytes, list[Path]]:
@@ -118,6 +125,18 @@ def map_values(constant: gs.Constant) -> Array:
         return np.asarray(constant.values)
     path, offset, _ = stored_at(tensor)
     return np.memmap(path, constant.dtype, "r", offset, tuple(constant.shape))
+
+
+def _check_edges(graph: onnx.GraphProto, path: Path) -> None:
+    reads = {name: [*node.input] for node in graph.node for name in node.output if name}
+    given = [*graph.input, *graph.initializer, *(each.values for each in graph.sparse_initializer)]
+    known = {"", *reads, *(each.name for each in given)}
+    if unknown := next((name for node in graph.node for name in node.input if name not in known), None):
+        raise StillshapeError(f"{path} is not a valid ONNX graph: it reads {unknown!r}, which nothing gives it.")
+    try:
+        graphlib.TopologicalSorter(reads).prepare()
+    except graphlib.CycleError as error:
+        raise StillshapeError(f"{path} is not a valid ONNX graph: {error.args[1][0]!r} depends on itself.") from None
 
 
 def _without_weights(model: Message, name: str) -> bytes:

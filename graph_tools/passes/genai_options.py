@@ -7,11 +7,11 @@ from stillshape.graph_tools.passes.editing import Change, as_constant, axes_of, 
 from stillshape.graph_tools.passes.flow import Flow
 
 
-def declare_head_size(graph: gs.Graph, head_size: object) -> None:
+def declare_head_size(graph: gs.Graph, head_size: int | None) -> None:
     """The builder leaves it as a symbol, and its config has the number."""
     for tensor in graph.inputs:
         if PAST.fullmatch(tensor.name) and tensor.shape and not isinstance(tensor.shape[-1], int):
-            tensor.shape = [*tensor.shape[:-1], head_size if type(head_size) is int else tensor.shape[-1]]
+            tensor.shape = [*tensor.shape[:-1], head_size or tensor.shape[-1]]
 
 
 def keep_short_rotation(graph: gs.Graph) -> Change:

@@ -36,6 +36,11 @@ def open_engine(folder: ModelFolder, settings: EngineSettings) -> Engine:
 
 class DeepSparseRuntime:
     def __init__(self, graph: PortableGraph, threads: int) -> None:
+        if "com.microsoft" in graph.opsets and graph.opsets.get("", 0) > _NEWEST_OPSET:
+            raise StillshapeError(
+                "This graph has ONNX Runtime's own operators, as ONNX Runtime GenAI writes them, and DeepSparse lacks "
+                'those. Use engine_type="onnxruntime".'
+            )
         if (opset := graph.opsets.get("", 0)) > _NEWEST_OPSET:
             raise StillshapeError(
                 f"This graph has opset {opset}, and DeepSparse reads up to {_NEWEST_OPSET}. Export it with "

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 import stillshape
@@ -20,6 +21,12 @@ KEPT = CHECKOUT / "tests" / "data" / "exports"
 SAMPLES = {
     path.parent.name: path.parent
     for root in (KEPT, CHECKOUT.parent / "shared" / "exports")
+    for path in sorted(root.glob("*/expected.json"))
+}
+# The same, of SparseML and ONNX Runtime GenAI.
+FOREIGN = {
+    path.parent.name: path.parent
+    for root in (KEPT.with_name("foreign"), CHECKOUT.parent / "shared" / "foreign")
     for path in sorted(root.glob("*/expected.json"))
 }
 ENGINES = ("onnxruntime", "openvino", "deepsparse")
@@ -42,7 +49,8 @@ def open_pipeline(model, engine="onnxruntime", sequence_length=None, **options):
 
 
 def copy_sample(name, destination):
-    return Path(shutil.copytree(KEPT / name, destination, copy_function=shutil.copyfile))
+    home = KEPT if (KEPT / name).exists() else KEPT.with_name("foreign")
+    return Path(shutil.copytree(home / name, destination, copy_function=shutil.copyfile))
 
 
 def edit_config(folder, remove=(), **changes):
@@ -65,6 +73,40 @@ def assert_expected(pipe, sample):
         logits = pipe.logits(prompt + expected[:-1])[len(prompt) - 1 :]
         np.testing.assert_allclose(logits[0], case["first_logits"], atol=2e-4)
         assert logits.argmax(-1).tolist() == expected
+
+
+def assert_expected_but_for_rounding(pipe, sample, share):
+    """Where activations are rounded, another order of sums flips a code now and then, and so a close choice.
+
+    `share` bounds that, as a share of the logits' range.
+    """
+    for case in cases_of(sample):
+        prompt, expected = case["prompt_ids"], case["greedy_ids"]
+        logits = pipe.logits(prompt + expected[:-1])[len(prompt) - 1 :]
+        allowed = share * np.ptp(case["first_logits"])
+        np.testing.assert_allclose(logits[0], case["first_logits"], atol=allowed)
+        changed = logits.argmax(-1) != expected
+        assert changed.mean() <= 1 / 3 and (np.array(case["top2_gaps"])[changed] < allowed).all()
+
+
+def edit_model(path, change):
+    model = onnx.load(path, load_external_data=False)
+    change(model)
+    path.write_bytes(model.SerializeToString())
+
+
+def tool_environment(name, *requirements):
+    """The Python of an environment of its own, made once a machine."""
+    home = ENVIRONMENTS / name
+    if not (home / "complete").exists():
+        subprocess.run([sys.executable, "-m", "venv", "--clear", home], check=True)
+        subprocess.run([home / "bin" / "pip", "install", "--quiet", "--no-compile", *requirements], check=True)
+        (home / "complete").touch()
+    return home / "bin" / "python"
+
+
+def optimum_python():
+    return tool_environment("optimum", "torch==2.13.0", "optimum-onnx[onnxruntime]==0.1.0")
 
 
 def run_python(*arguments, **options):

@@ -4,7 +4,6 @@ import copy
 import functools
 import os
 import subprocess
-import sys
 
 import numpy as np
 import onnx
@@ -17,11 +16,11 @@ from stillshape.graph_tools.foreign.optimum_export import TESTED_MODEL_TYPES
 from tests.support.exports import (
     CHECKOUT,
     ENGINES,
-    ENVIRONMENTS,
     KEPT,
     cases_of,
     copy_sample,
     open_pipeline,
+    optimum_python,
     run_python,
 )
 from tests.support.tiny import (
@@ -42,15 +41,10 @@ PROMPT = "The old harbour town had two bakeries, one ferry and a clock that ran 
 @pytest.fixture(scope="module")
 def optimum():
     """optimum-cli on the PATH, from an environment of its own: it holds transformers at version 4."""
-    home = ENVIRONMENTS / "optimum"
-    if not (home / "complete").exists():
-        subprocess.run([sys.executable, "-m", "venv", "--clear", home], check=True)
-        requirements = ["torch==2.13.0", "optimum-onnx[onnxruntime]==0.1.0"]
-        subprocess.run([home / "bin" / "pip", "install", "--quiet", "--no-compile", *requirements], check=True)
-        (home / "complete").touch()
+    commands = optimum_python().parent
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PATH", f"{os.environ['PATH']}{os.pathsep}{home / 'bin'}")
-        yield home / "bin" / "optimum-cli"
+        patch.setenv("PATH", f"{os.environ['PATH']}{os.pathsep}{commands}")
+        yield commands / "optimum-cli"
 
 
 @pytest.fixture(scope="module")

@@ -19,17 +19,12 @@ from tests.support.exports import (
     cases_of,
     copy_sample,
     edit_config,
+    edit_model,
     open_pipeline,
 )
 
 # The other two count positions from the mask, so they are right as they are, a token at a time.
 LEGACY = [name for name in SAMPLES if name.startswith("legacy") and name != "legacy-opt" and "patched" not in name]
-
-
-def edit_model(path, change):
-    model = onnx.load(path, load_external_data=False)
-    change(model)
-    path.write_bytes(model.SerializeToString())
 
 
 def with_external_data(tmp_path, **options):
