@@ -19,8 +19,9 @@ INLINE size_t divide_up(size_t a, size_t b) { return (a + b - 1) / b; }
 
 /* ---- Matrices. docs/model-format.md gives the layouts. */
 
-enum { PANEL = 16, BLOCK = 32, SCALE_BYTES = 2 * PANEL };
-typedef enum { FLOAT32, FLOAT16, INT8, INT6, INT5, INT4, SPARSE_INT8, SPARSE_INT4 } Encoding;
+enum { PANEL = 16, BLOCK = 32, SCALE_BYTES = 2 * PANEL, ZERO_POINT_BYTES = 2 * PANEL };
+/* FINE_INT8 has the bytes of INT8. Without VNNI it rounds its inputs more finely, and takes a fifth more arithmetic. */
+typedef enum { FLOAT32, FLOAT16, INT8, FINE_INT8, INT6, INT5, INT4, SHIFTED_INT5, SHIFTED_INT4, SPARSE_INT8, SPARSE_INT4 } Encoding;
 
 /* A sparse matrix ends with this many spare bytes, so that a block which starts inside it can be read whole. */
 enum { SPARSE_SLACK = 704 };
@@ -33,10 +34,12 @@ typedef struct {
 } Matrix;
 
 INLINE bool is_quantized(Encoding encoding) { return encoding >= INT8; }
+INLINE bool has_zero_points(Encoding encoding) { return encoding == SHIFTED_INT5 || encoding == SHIFTED_INT4; }
 INLINE bool is_sparse(Encoding encoding) { return encoding >= SPARSE_INT8; }
 
 INLINE int code_bits(Encoding encoding) {
-  return encoding == INT4 || encoding == SPARSE_INT4 ? 4 : encoding == INT5 ? 5 : encoding == INT6 ? 6 : 8;
+  if (encoding == INT4 || encoding == SHIFTED_INT4 || encoding == SPARSE_INT4) return 4;
+  return encoding == INT5 || encoding == SHIFTED_INT5 ? 5 : encoding == INT6 ? 6 : 8;
 }
 
 /* For codes of 8 or 4 bits: the size of a sparse block's mask, and the byte that it leaves out. */
@@ -51,8 +54,11 @@ INLINE Encoding dense_layout(Encoding encoding) {
 /* Its offsets and its slack. The kernels check the rest as they read. */
 INLINE size_t least_sparse_bytes(size_t outputs) { return (divide_up(outputs, PANEL) + 1) * sizeof(uint64_t) + SPARSE_SLACK; }
 
+/* A block's zero points, if it has them, follow its codes. */
+INLINE size_t codes_end(Encoding encoding) { return SCALE_BYTES + PANEL * BLOCK * code_bits(encoding) / 8; }
+
 /* These two are the sizes when dense. */
-INLINE size_t block_bytes(Encoding encoding) { return SCALE_BYTES + PANEL * BLOCK * code_bits(encoding) / 8; }
+INLINE size_t block_bytes(Encoding encoding) { return codes_end(encoding) + (has_zero_points(encoding) ? ZERO_POINT_BYTES : 0); }
 
 INLINE size_t panel_bytes(Encoding encoding, size_t inputs) {
   if (is_quantized(encoding)) return divide_up(inputs, BLOCK) * block_bytes(encoding);
@@ -86,10 +92,10 @@ typedef struct {
 } LinearSplit;
 
 /* y = times * v + residual, where v is activation(x' matrix) or activation(x' gate) * (x' matrix), and x' = norm(x).
- * Weight [n, k] is its stored value * column_scale[k] + column_offset[k]. */
+ * Weight [n, k] is its stored value * column_scale[k] + column_offset[k]. With column_order, that is for x'[order[k]]. */
 typedef struct {
   size_t rows, inputs, outputs;
-  const float *x, *residual, *column_scale, *column_offset;
+  const float *x, *residual, *column_scale, *column_offset, *column_order;
   const uint32_t *picked; /* [rows]: which rows of x, or NULL for the first ones */
   const float *times;     /* [rows, times_width], or NULL */
   size_t times_width;     /* 1 or `outputs` */

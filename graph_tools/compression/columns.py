@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stillshape.arrays import Floats
+from stillshape.arrays import Array, Floats
 
 
 class Columns(NamedTuple):
     scale: Floats | None = None
     offset: Floats | None = None
+    order: Array | None = None  # the input that each stored column is for. Only kept codes have one
 
     def to_stored(self, rows: Floats) -> Floats:
         if self.offset is not None:

@@ -16,7 +16,7 @@ from stillshape.graph_tools.compression.options import CompressionOptions
 from stillshape.graph_tools.compression.prune import prune
 from stillshape.graph_tools.compression.recipe import Recipe
 from stillshape.graph_tools.compression.rounding import balance_columns, round_columns
-from stillshape.graph_tools.weights.quantize import CODE_BITS, Quantized, quantize
+from stillshape.graph_tools.weights.quantize import CODE_BITS, Quantized, join_rows, quantize
 from stillshape.patches.steps import Experts
 from stillshape.patches.wiring import head_of
 
@@ -83,7 +83,7 @@ class Compressor:
             scale = balance_columns(columns, curvature, bits) if scale is None else scale
             parts.append(round_columns(columns, columns == 0, scale, curvature, bits))
         assert scale is not None
-        quantized = Quantized(*map(np.concatenate, zip(*parts, strict=True)))
+        quantized = join_rows(parts)
         return Compressed(quantized, bits, Columns(scale[curvature.restore], centred.offset))
 
 
@@ -151,7 +151,8 @@ class _Compressing(Forward):
         return self._finish(group, quantized, scale[curvature.restore], zeros)
 
     def _finish(self, group: Group, quantized: Quantized, scale: Floats, zeros: Array) -> Floats:
-        for module, codes, scales in zip(group, *(np.split(part, len(group)) for part in quantized), strict=True):
+        shares = np.split(quantized.codes, len(group)), np.split(quantized.scales, len(group))
+        for module, codes, scales in zip(group, *shares, strict=True):
             self.finished[module] = Compressed(Quantized(codes, scales), self._bits[group], Columns(scale))
         self.zeros, self.weights = self.zeros + int(zeros.sum()), self.weights + zeros.size
         return quantized.dequantize(len(scale)) * scale

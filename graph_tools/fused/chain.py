@@ -13,7 +13,8 @@ INPUT_PORTS = {
     "Embedding": "ids weights live residual column_scale column_offset",
     "Experts": "x scores gate up down live residual norm_weight norm_bias gate_bias up_bias down_bias "
     "up_column_scale down_column_scale choice_bias expert_scale",
-    "Linear": "x weights live bias residual norm_weight norm_bias column_scale column_offset gate gate_bias times",
+    "Linear": "x weights live bias residual norm_weight norm_bias column_scale column_offset gate gate_bias times "
+    "column_order",
     "Norm": "x weight bias live residual scale",
     "Pick": "x rows live",
     "Rotation": "positions frequencies live",

@@ -12,6 +12,7 @@ from stillshape.graph_tools.weights.quantize import BLOCK, CODE_BITS, Quantized,
 PANEL = 16
 ALIGNMENT = 64
 VECTOR = "vector"  # the encoding of a plain list of float32
+SHIFTED = "shifted_int"  # with its bits, an encoding that has zero points
 _SCALE_BYTES = 2 * PANEL
 _ZERO_BYTES = {8: 0x80, 4: 0x88}  # by bits: the byte of zero codes, for the encodings that may be sparse
 _SPARSE_SLACK = 704  # as in kernels/kernels.h
@@ -62,7 +63,7 @@ class PackedWeightsFile:
         return offset
 
     def _record(self, name: str, encoding: str, shape: tuple[int, ...], offset: int) -> None:
-        block_size = BLOCK if encoding.removeprefix("sparse_") in CODE_BITS else None
+        block_size = BLOCK if encoding.rpartition("_")[2] in CODE_BITS else None
         self.tensors[name] = StoredWeights(encoding, list(shape), block_size, offset, self._file.tell() - offset)
 
 
@@ -81,6 +82,8 @@ def pack(matrix: Floats, encoding: str) -> Array:
 def pack_matrix(bands: Iterable[Quantized], bits: int, *, sparse: bool | None = None) -> tuple[str, list[Array]]:
     """The encoding's name and the bytes, in pieces. By default the matrix is sparse where that is faster."""
     blocks = [pack_blocks(band, bits) for band in bands]
+    if blocks[0].shape[-1] > dense_bytes(PANEL, BLOCK, bits):
+        return f"{SHIFTED}{bits}", [band.ravel() for band in blocks]
     if sparse is None and bits in _ZERO_BYTES:
         kept = sum(np.count_nonzero(band[..., _SCALE_BYTES:] != _ZERO_BYTES[bits]) for band in blocks)
         fixed = sum(band.shape[0] * band.shape[1] for band in blocks) * (_SCALE_BYTES + 8 * bits) + _SPARSE_SLACK
@@ -103,6 +106,8 @@ def pack_blocks(quantized: Quantized, bits: int) -> Array:
     parts += [groups] if bits == 8 else [_bit_plane(groups, 0, 4)]
     if bits in (5, 6):
         parts.append(_bit_plane(groups, 4, bits - 4))
+    if quantized.zero_points is not None:
+        parts.append(_panels(quantized.zero_points).transpose(0, 2, 1))
     as_bytes = [np.ascontiguousarray(part).reshape(panels, blocks, -1).view(np.uint8) for part in parts]
     return np.concatenate(as_bytes, axis=-1)
 

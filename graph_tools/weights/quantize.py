@@ -1,5 +1,6 @@
 """Rounding weights to integer codes, with one float16 scale for every 32 inputs of a row."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -23,9 +24,11 @@ _PEAK_CODES = {
 class Quantized(NamedTuple):
     codes: Array  # int8 [rows, blocks, 32], from -2^(bits-1) to 2^(bits-1) - 1
     scales: Array  # float16 [rows, blocks], of either sign
+    zero_points: Array | None = None  # float16 [rows, blocks], taken from the codes
 
     def dequantize(self, width: int) -> Floats:
-        values = self.codes * self.scales.astype(np.float32)[..., None]
+        codes = self.codes if self.zero_points is None else self.codes - self.zero_points.astype(np.float32)[..., None]
+        values = codes * self.scales.astype(np.float32)[..., None]
         return np.asarray(values.reshape(len(values), -1)[:, :width], np.float32)
 
 
@@ -39,6 +42,13 @@ def quantize(matrix: Floats, bits: int) -> Quantized:
     scales = to_float16(best)
     kernels.stillshape_round_weights(blocks, len(blocks), bits, scales.astype(np.float32), codes)
     return Quantized(codes.reshape(rows, -1, BLOCK), scales.reshape(rows, -1))
+
+
+def join_rows(parts: Sequence[Quantized]) -> Quantized:
+    """All have zero points, or none."""
+    codes, scales, zero_points = zip(*parts, strict=True)
+    shifted = zero_points[0] is not None
+    return Quantized(np.concatenate(codes), np.concatenate(scales), np.concatenate(zero_points) if shifted else None)
 
 
 def to_float16(values: Floats) -> Array:

@@ -60,7 +60,7 @@ INLINE const uint8_t *read_block(Reader *reader, const Encoding encoding, uint8_
 
 /* One vector of a block's codes for a group of 4 inputs, a byte each. `from` is that vector's place in the first line. */
 INLINE Words group_codes(const uint8_t *from, const int group, const Encoding layout) {
-  if (layout == INT8) return (Words)load(from + group * LINE);
+  if (code_bits(layout) == 8) return (Words)load(from + group * LINE);
   const Words low = (Words)load(from + group / 2 * LINE) >> group % 2 * 4 & 0x0F0F0F0F;
   const int extra = code_bits(layout) - 4, at = group * extra % 8;
   if (!extra) return low;
@@ -68,7 +68,22 @@ INLINE Words group_codes(const uint8_t *from, const int group, const Encoding la
   return low | ((at <= 4 ? high << ((4 - at) & 7) : high >> ((at - 4) & 7)) & 0x10101010u * ((1u << extra) - 1));
 }
 
+/* What turns the dot products of one vector of a block's outputs into their sums. */
+typedef struct {
+  Floats scales;
+  Floats zero_points; /* over the offset of the codes, by which an input block's correction multiplies its sum */
+} Factors;
+
+INLINE Factors block_factors(const uint8_t *block, const int output, const Encoding layout) {
+  Factors factors = {load_halves(block + output * 2), {0}};
+  if (has_zero_points(layout))
+    factors.zero_points = load_halves(block + codes_end(layout) + output * 2) * (1.0f / (float)(1 << (code_bits(layout) - 1)));
+  return factors;
+}
+
 /* Every quantized output is one chain of these in input order, so no choice of loops changes its value. */
-INLINE void add_block(float *sums, Ints dots, Floats scales, float input_scale) {
-  save(sums, multiply_add(to_floats(dots), scales * input_scale, load(sums)));
+INLINE void add_block(float *sums, Ints dots, Factors factors, float input_scale, int32_t correction, const Encoding layout) {
+  Floats products = to_floats(dot_finish(dots, correction, code_bits(layout)));
+  if (has_zero_points(layout)) products = multiply_add(factors.zero_points, splat((float)correction), products);
+  save(sums, multiply_add(products, factors.scales * input_scale, load(sums)));
 }

@@ -21,6 +21,25 @@ INLINE Floats prepare_piece(const Linear *job, Moments moments, const float *x, 
   return shift;
 }
 
+/* The same for a matrix whose columns are in an order of their own. A damaged order gives wrong numbers, and no more. */
+static Floats prepare_reordered(const Linear *job, Moments moments, const float *x, size_t at, size_t count, float *values,
+                                Floats shift) {
+  float inputs[PIECE], weights[PIECE], biases[PIECE];
+  for (size_t i = 0; i < count; i++) {
+    const float place = job->column_order[at + i];
+    const size_t from = place > 0 && place < (float)job->inputs ? smaller((size_t)place, job->inputs - 1) : 0;
+    inputs[i] = x[from];
+    if (job->norm.weight) weights[i] = job->norm.weight[from];
+    if (job->norm.bias) biases[i] = job->norm.bias[from];
+  }
+  const Linear piece = {
+      .norm = {job->norm.kind, job->norm.epsilon, job->norm.weight ? weights : NULL, job->norm.bias ? biases : NULL},
+      .column_scale = job->column_scale ? job->column_scale + at : NULL,
+      .column_offset = job->column_offset ? job->column_offset + at : NULL,
+  };
+  return prepare_piece(&piece, moments, inputs, 0, count, values, shift);
+}
+
 INLINE const float *input_row(const Linear *job, size_t row) { return job->x + (job->picked ? job->picked[row] : row) * job->inputs; }
 
 static void prepare(const Linear *job, size_t row) {
@@ -33,13 +52,14 @@ static void prepare(const Linear *job, size_t row) {
     _Alignas(64) float values[PIECE];
     const size_t count = smaller(PIECE, width - at);
     if (next) prefetch_range((uintptr_t)(next + at), count * sizeof(float));
-    shift = count == PIECE ? prepare_piece(job, moments, x, at, PIECE, values, shift)
-                           : prepare_piece(job, moments, x, at, count, values, shift);
+    shift = job->column_order ? prepare_reordered(job, moments, x, at, count, values, shift)
+            : count == PIECE  ? prepare_piece(job, moments, x, at, PIECE, values, shift)
+                              : prepare_piece(job, moments, x, at, count, values, shift);
     if (is_quantized(job->matrix.encoding)) {
       InputBlock *blocks = (InputBlock *)job->prepared + band.first * depth + at / BLOCK * band.rows + (row - band.first);
       for (size_t i = 0; i < PIECE_BLOCKS && row + ROWS_AHEAD < band.first + band.rows; i++)
         prefetch_to_write((uintptr_t)blocks + (i * band.rows + ROWS_AHEAD) * sizeof *blocks);
-      quantize_blocks(values, divide_up(count, BLOCK), blocks, band.rows, code_bits(job->matrix.encoding));
+      quantize_blocks(values, divide_up(count, BLOCK), blocks, band.rows, job->matrix.encoding);
     } else {
       memcpy((float *)job->prepared + row * width + at, values, count * sizeof(float));
     }

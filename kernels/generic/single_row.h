@@ -19,11 +19,11 @@ INLINE void dense_row(Reader *readers, const InputBlock *x, size_t blocks, float
       UNROLL for (int v = 0; v < V; v++) {
         const uint8_t *codes = panels[v / PANEL_VECTORS] + at + SCALE_BYTES + v % PANEL_VECTORS * sizeof(Words);
         const Words first = group_codes(codes, group, encoding), second = group_codes(codes, group + 1, encoding);
-        dots[v] = dot_step(dots[v], first, second, x->codes + 4 * group, bits);
+        dots[v] = dot_step(dots[v], first, second, x->codes + 4 * group, encoding);
       }
     UNROLL for (int v = 0; v < V; v++) {
-      const Floats scales = load_halves(panels[v / PANEL_VECTORS] + at + v % PANEL_VECTORS * LANES * 2);
-      add_block(sums + v * LANES, dot_finish(dots[v], x->correction, bits), scales, x->scale);
+      const Factors factors = block_factors(panels[v / PANEL_VECTORS] + at, v % PANEL_VECTORS * LANES, encoding);
+      add_block(sums + v * LANES, dots[v], factors, x->scale, x->correction, encoding);
     }
   }
 }
@@ -41,11 +41,11 @@ INLINE const uint8_t *sparse_block(const uint8_t *block, const InputBlock *x, fl
       UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
         const uint8_t *codes = (const uint8_t *)(lines + v);
         const Words first = group_codes(codes, 2 * step, layout), second = group_codes(codes, 2 * step + 1, layout);
-        dots[v] = dot_step(dots[v], first, second, x->codes + 8 * (steps * pair + step), bits);
+        dots[v] = dot_step(dots[v], first, second, x->codes + 8 * (steps * pair + step), layout);
       }
   }
   UNROLL for (int v = 0; v < PANEL_VECTORS; v++)
-    add_block(sums + v * LANES, dot_finish(dots[v], x->correction, bits), load_halves(block + v * LANES * 2), x->scale);
+    add_block(sums + v * LANES, dots[v], block_factors(block, v * LANES, layout), x->scale, x->correction, layout);
   return spreader.kept;
 }
 
@@ -62,9 +62,12 @@ INLINE void sparse_row(Reader *readers, const InputBlock *x, size_t blocks, floa
 /* Adds the products of x[blocks] and ROW_PANELS panels to sums[ROW_PANELS * PANEL]. */
 static void multiply_single_row(Reader *readers, const InputBlock *x, size_t blocks, float *sums, Encoding encoding) {
   switch (encoding) {
+    case FINE_INT8: dense_row(readers, x, blocks, sums, FINE_INT8); break;
     case INT4: dense_row(readers, x, blocks, sums, INT4); break;
     case INT5: dense_row(readers, x, blocks, sums, INT5); break;
     case INT6: dense_row(readers, x, blocks, sums, INT6); break;
+    case SHIFTED_INT4: dense_row(readers, x, blocks, sums, SHIFTED_INT4); break;
+    case SHIFTED_INT5: dense_row(readers, x, blocks, sums, SHIFTED_INT5); break;
     case SPARSE_INT4: sparse_row(readers, x, blocks, sums, SPARSE_INT4); break;
     case SPARSE_INT8: sparse_row(readers, x, blocks, sums, SPARSE_INT8); break;
     default: dense_row(readers, x, blocks, sums, INT8); break;

@@ -8,45 +8,46 @@ enum { HELD_VECTORS = 2 }; /* of outputs, which share each load of the inputs */
 
 typedef struct {
   Words codes[HELD_VECTORS][GROUPS];
-  Floats scales[HELD_VECTORS];
+  Factors factors[HELD_VECTORS];
 } HeldWeights;
 
 /* Adds the products of R rows and V held vectors to sums[R, TILE_WIDTH]. */
 INLINE void quantized_tile(const HeldWeights *held, const InputBlock *restrict x, float *restrict sums, const int R,
-                           const int V, const int bits) {
+                           const int V, const Encoding layout) {
+  const int bits = code_bits(layout);
   Ints dots[TILE_ROWS][HELD_VECTORS];
   UNROLL for (int r = 0; r < R; r++)
     UNROLL for (int v = 0; v < V; v++) dots[r][v] = dot_start(x[r].correction, bits);
   UNROLL for (int group = 0; group < GROUPS; group += 2)
     UNROLL for (int r = 0; r < R; r++)
       UNROLL for (int v = 0; v < V; v++)
-        dots[r][v] = dot_step(dots[r][v], held->codes[v][group], held->codes[v][group + 1], x[r].codes + 4 * group, bits);
+        dots[r][v] = dot_step(dots[r][v], held->codes[v][group], held->codes[v][group + 1], x[r].codes + 4 * group, layout);
   UNROLL for (int r = 0; r < R; r++) {
     const float scale = x[r].scale; /* read before the stores, which the compiler fears may change them */
     const int32_t correction = x[r].correction;
     UNROLL for (int v = 0; v < V; v++)
-      add_block(sums + r * TILE_WIDTH + v * LANES, dot_finish(dots[r][v], correction, bits), held->scales[v], scale);
+      add_block(sums + r * TILE_WIDTH + v * LANES, dots[r][v], held->factors[v], scale, correction, layout);
   }
 }
 
 /* One block of P panels, for every row. */
 INLINE void multiply_block(const uint8_t *const blocks[], const InputBlock *x, size_t rows, float *sums, const int P,
                            const Encoding layout) {
-  const int bits = code_bits(layout), V = P * PANEL_VECTORS < HELD_VECTORS ? P * PANEL_VECTORS : HELD_VECTORS;
+  const int V = P * PANEL_VECTORS < HELD_VECTORS ? P * PANEL_VECTORS : HELD_VECTORS;
   UNROLL for (int first = 0; first < P * PANEL_VECTORS; first += V) {
     HeldWeights held;
     UNROLL for (int v = 0; v < V; v++) {
       const uint8_t *block = blocks[(first + v) / PANEL_VECTORS];
       const int output = (first + v) % PANEL_VECTORS * LANES;
-      held.scales[v] = load_halves(block + output * 2);
+      held.factors[v] = block_factors(block, output, layout);
       UNROLL for (int group = 0; group < GROUPS; group++)
         held.codes[v][group] = group_codes(block + SCALE_BYTES + output * 4, group, layout);
     }
     size_t row = 0;
     NO_UNROLL for (; row < rows % TILE_ROWS; row++)
-      quantized_tile(&held, x + row, sums + row * TILE_WIDTH + first * LANES, 1, V, bits);
+      quantized_tile(&held, x + row, sums + row * TILE_WIDTH + first * LANES, 1, V, layout);
     NO_UNROLL for (; row < rows; row += TILE_ROWS)
-      quantized_tile(&held, x + row, sums + row * TILE_WIDTH + first * LANES, TILE_ROWS, V, bits);
+      quantized_tile(&held, x + row, sums + row * TILE_WIDTH + first * LANES, TILE_ROWS, V, layout);
   }
 }
 
@@ -78,9 +79,12 @@ INLINE void multiply_encoded(Reader *readers, size_t panels, const InputBlock *x
 static void multiply_rows(Reader *readers, size_t panels, const InputBlock *x, size_t rows, size_t depth, float *sums,
                           Encoding encoding) {
   switch (encoding) {
+    case FINE_INT8: multiply_encoded(readers, panels, x, rows, depth, sums, FINE_INT8); break;
     case INT4: multiply_encoded(readers, panels, x, rows, depth, sums, INT4); break;
     case INT5: multiply_encoded(readers, panels, x, rows, depth, sums, INT5); break;
     case INT6: multiply_encoded(readers, panels, x, rows, depth, sums, INT6); break;
+    case SHIFTED_INT4: multiply_encoded(readers, panels, x, rows, depth, sums, SHIFTED_INT4); break;
+    case SHIFTED_INT5: multiply_encoded(readers, panels, x, rows, depth, sums, SHIFTED_INT5); break;
     case SPARSE_INT4: multiply_encoded(readers, panels, x, rows, depth, sums, SPARSE_INT4); break;
     case SPARSE_INT8: multiply_encoded(readers, panels, x, rows, depth, sums, SPARSE_INT8); break;
     default: multiply_encoded(readers, panels, x, rows, depth, sums, INT8); break;

@@ -36,8 +36,8 @@ INLINE void spread(Spreader *spreader, const int pair, uint8_t *to, const int bi
  * correction. 8-bit codes lose theirs by a flip of the top bit. */
 INLINE Ints dot_start(int32_t correction, int bits) { return vdupq_n_s32(bits < 8 ? correction : 0); }
 
-INLINE Ints dot_step(Ints dot, Words first, Words second, const int8_t *codes, int bits) {
-  const uint32_t flip = bits < 8 ? 0 : 0x80808080u;
+INLINE Ints dot_step(Ints dot, Words first, Words second, const int8_t *codes, Encoding layout) {
+  const uint32_t flip = code_bits(layout) < 8 ? 0 : 0x80808080u;
   const int8x8_t inputs = vld1_s8(codes);
   dot = vdotq_lane_s32(dot, (int8x16_t)(first ^ flip), inputs, 0);
   return vdotq_lane_s32(dot, (int8x16_t)(second ^ flip), inputs, 1);

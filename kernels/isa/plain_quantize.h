@@ -22,6 +22,6 @@ INLINE void quantize_block(const float *values, InputBlock *block, int bits) {
   block->scale = finite ? scale : NAN; /* values that are not finite must reach the output */
 }
 
-INLINE void quantize_blocks(const float *values, size_t count, InputBlock *blocks, size_t stride, int bits) {
-  for (size_t i = 0; i < count; i++) quantize_block(values + i * BLOCK, blocks + i * stride, bits);
+INLINE void quantize_blocks(const float *values, size_t count, InputBlock *blocks, size_t stride, Encoding encoding) {
+  for (size_t i = 0; i < count; i++) quantize_block(values + i * BLOCK, blocks + i * stride, code_bits(encoding));
 }

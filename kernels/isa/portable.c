@@ -58,8 +58,8 @@ INLINE Ints dot_start(int32_t correction, int bits) {
   return (Ints){0} + correction;
 }
 
-INLINE Ints dot_step(Ints dot, Words first, Words second, const int8_t *codes, int bits) {
-  (void)bits;
+INLINE Ints dot_step(Ints dot, Words first, Words second, const int8_t *codes, Encoding layout) {
+  (void)layout;
   return dot + dot_four(first, codes) + dot_four(second, codes + 4);
 }
 

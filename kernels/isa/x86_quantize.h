@@ -30,17 +30,17 @@ INLINE __m256i reduce_each(const __m256i v[8], const bool adding) {
 }
 
 /* By lane, the largest size that the block's scale must cover. Sizes are compared as integers, so that NaN wins. */
-INLINE __m256i block_sizes(const float *values, const bool narrow_sums) {
+INLINE __m256i block_sizes(const float *values, const int together) {
   const __m256 sign = _mm256_set1_ps(-0.0f);
   __m256i top = _mm256_castps_si256(_mm256_set1_ps(1e-30f));
   UNROLL for (int i = 0; i < 4; i++) {
     const __m256 v = _mm256_loadu_ps(values + 8 * i);
     __m256 size = _mm256_andnot_ps(sign, v);
-    if (narrow_sums) { /* the larger of the positive and the negative sum is (sum of sizes + size of sum) / 2 */
+    if (together > 1) { /* the larger of the positive and the negative sum is (sum of sizes + size of sum) / 2 */
       __m256 sum = _mm256_add_ps(v, _mm256_permute_ps(v, 0xB1));
       size = _mm256_add_ps(size, _mm256_permute_ps(size, 0xB1));
-      sum = _mm256_andnot_ps(sign, _mm256_add_ps(sum, both_halves(sum)));
-      size = _mm256_add_ps(_mm256_add_ps(size, both_halves(size)), sum);
+      if (together == 4) sum = _mm256_add_ps(sum, both_halves(sum)), size = _mm256_add_ps(size, both_halves(size));
+      size = _mm256_add_ps(size, _mm256_andnot_ps(sign, sum));
     }
     top = _mm256_max_epi32(top, _mm256_castps_si256(size));
   }
@@ -56,16 +56,17 @@ INLINE __m256i round_block(const float *values, float inverse, int8_t *to) {
   return _mm256_add_epi32(_mm256_add_epi32(codes[0], codes[1]), _mm256_add_epi32(codes[2], codes[3]));
 }
 
-/* With `narrow_sums`, the scale leaves room for 16-bit sums of four products with unsigned bytes: among codes 0, 1, 4, 5
- * and among codes 2, 3, 6, 7 of every eight, those of one sign add up to at most 128, and 128 * 255 < 2^15. */
+/* The scale leaves room for 16-bit sums of `together` products with unsigned bytes. If that is 4, then among codes 0, 1,
+ * 4, 5 and among codes 2, 3, 6, 7 of every eight, those of one sign add up to at most 128, and 128 * 255 < 2^15.
+ * If it is 2, that holds for each pair of neighbours. */
 INLINE void quantize_with_avx2(const float *values, size_t count, InputBlock *blocks, size_t stride, int bits,
-                               const bool narrow_sums) {
+                               const int together) {
   __m256i each[8];
-  UNROLL for (int i = 0; i < 8; i++) each[i] = block_sizes(values + i * BLOCK, narrow_sums);
+  UNROLL for (int i = 0; i < 8; i++) each[i] = block_sizes(values + i * BLOCK, together);
   const __m256 tops = _mm256_castsi256_ps(reduce_each(each, false));
   /* Rounding four codes adds at most 2 to their sum, which is an integer: 126.9 becomes at most 128.
    * Values that are not finite must reach the output, not be rounded away: they make the scale NaN. */
-  const __m256 scales = tops * (narrow_sums ? 0.5f / 126.9f : 1 / 127.0f) + tops * 0.0f;
+  const __m256 scales = tops * (together > 1 ? 0.5f / 126.9f : 1 / 127.0f) + tops * 0.0f;
   float scale[8], inverse[8];
   _mm256_storeu_ps(scale, scales);
   _mm256_storeu_ps(inverse, 1.0f / scales);

@@ -3,8 +3,8 @@
 
 #include "isa/x86_quantize.h"
 
-INLINE void quantize_blocks(const float *values, size_t count, InputBlock *blocks, size_t stride, int bits) {
-  quantize_with_avx2(values, count, blocks, stride, bits, false);
+INLINE void quantize_blocks(const float *values, size_t count, InputBlock *blocks, size_t stride, Encoding encoding) {
+  quantize_with_avx2(values, count, blocks, stride, code_bits(encoding), 1);
 }
 
 INLINE Ints multiply_add_pairs(Ints a, int32_t b, Ints sums) {
@@ -16,8 +16,8 @@ INLINE Ints dot_start(int32_t correction, int bits) {
   return (Ints){0} + correction;
 }
 
-INLINE Ints dot_step(Ints dot, Words first, Words second, const int8_t *codes, int bits) {
-  (void)bits;
+INLINE Ints dot_step(Ints dot, Words first, Words second, const int8_t *codes, Encoding layout) {
+  (void)layout;
   const Integers half = DOT_BYTES((Integers)dot, (Integers)first, X86(set1_epi32)(four_codes(codes)));
   return (Ints)DOT_BYTES(half, (Integers)second, X86(set1_epi32)(four_codes(codes + 4)));
 }

@@ -3,8 +3,9 @@
 
 #include "isa/x86_quantize.h"
 
-INLINE void quantize_blocks(const float *values, size_t count, InputBlock *blocks, size_t stride, int bits) {
-  quantize_with_avx2(values, count, blocks, stride, bits, bits > 4);
+INLINE void quantize_blocks(const float *values, size_t count, InputBlock *blocks, size_t stride, Encoding encoding) {
+  const int bits = code_bits(encoding);
+  quantize_with_avx2(values, count, blocks, stride, bits, encoding == FINE_INT8 ? 2 : bits > 4 ? 4 : 1);
 }
 
 INLINE Ints multiply_add_pairs(Ints a, int32_t b, Ints sums) {
@@ -18,11 +19,12 @@ INLINE Ints widen(Integers shorts) { return (Ints)X86(madd_epi16)(shorts, X86(se
 /* With 4-bit weights a whole block stays in 16 bits: 16 * 15 * 127 < 2^15. */
 INLINE Ints dot_start(int32_t correction, int bits) { return (Ints){0} + (bits == 4 ? 0 : correction); }
 
-INLINE Ints dot_step(Ints dot, Words first, Words second, const int8_t *codes, int bits) {
+INLINE Ints dot_step(Ints dot, Words first, Words second, const int8_t *codes, Encoding layout) {
   const Integers low = X86(maddubs_epi16)((Integers)first, X86(set1_epi32)(four_codes(codes)));
   const Integers high = X86(maddubs_epi16)((Integers)second, X86(set1_epi32)(four_codes(codes + 4)));
   const Integers both = X86(add_epi16)(low, high);
-  dot = bits == 4 ? (Ints)X86(add_epi16)((Integers)dot, both) : (Ints)((Words)dot + (Words)widen(both));
+  const Words wide = layout == FINE_INT8 ? (Words)widen(low) + (Words)widen(high) : (Words)widen(both);
+  dot = code_bits(layout) == 4 ? (Ints)X86(add_epi16)((Integers)dot, both) : (Ints)((Words)dot + wide);
   SETTLE(dot); /* or the compiler delays the additions and runs out of registers */
   return dot;
 }

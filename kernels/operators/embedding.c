@@ -55,7 +55,7 @@ static void decode_row(const Matrix *table, size_t entry, size_t width, float *y
   const Encoding encoding = table->encoding;
   const uint8_t *panel = table->data + entry / PANEL * panel_bytes(encoding, width);
   const size_t lane = entry % PANEL;
-  float scale = 0;
+  float scale = 0, zero_point = 0;
   for (size_t k = 0; k < width; k++) {
     if (encoding == FLOAT32) {
       memcpy(y + k, panel + (k * PANEL + lane) * 4, 4);
@@ -64,7 +64,8 @@ static void decode_row(const Matrix *table, size_t entry, size_t width, float *y
     } else {
       const uint8_t *block = panel + k / BLOCK * block_bytes(encoding);
       if (k % BLOCK == 0) scale = read_half(block + lane * 2);
-      y[k] = (float)read_code(block + SCALE_BYTES + lane * 4 + k % 4, k % BLOCK / 4, code_bits(encoding)) * scale;
+      if (k % BLOCK == 0 && has_zero_points(encoding)) zero_point = read_half(block + codes_end(encoding) + lane * 2);
+      y[k] = ((float)read_code(block + SCALE_BYTES + lane * 4 + k % 4, k % BLOCK / 4, code_bits(encoding)) - zero_point) * scale;
     }
   }
 }

@@ -1,12 +1,15 @@
 /* Linear: a norm, a packed matrix, a bias, an activation, a gate, a factor and a residual, for x of any rank. */
 #include "operators/operator.h"
 
-enum { X, WEIGHTS, LIVE, BIAS, RESIDUAL, NORM_WEIGHT, NORM_BIAS, COLUMN_SCALE, COLUMN_OFFSET, GATE, GATE_BIAS, TIMES };
+enum {
+  X, WEIGHTS, LIVE, BIAS, RESIDUAL, NORM_WEIGHT, NORM_BIAS, COLUMN_SCALE, COLUMN_OFFSET, GATE, GATE_BIAS, TIMES, COLUMN_ORDER
+};
 static const Port inputs[] = {
     {"x", FLOAT_TENSOR},         {"weights", UINT8_TENSOR},      {"live", INT32_TENSOR},
     {"bias", FLOAT_TENSOR},      {"residual", FLOAT_TENSOR},     {"norm_weight", FLOAT_TENSOR},
     {"norm_bias", FLOAT_TENSOR}, {"column_scale", FLOAT_TENSOR}, {"column_offset", FLOAT_TENSOR},
     {"gate", UINT8_TENSOR},      {"gate_bias", FLOAT_TENSOR},    {"times", FLOAT_TENSOR},
+    {"column_order", FLOAT_TENSOR},
 };
 static const Port outputs[] = {{"y", FLOAT_TENSOR}};
 
@@ -85,6 +88,7 @@ static void plan(Call *call, const void *memory) {
   linear->norm = norm_inputs(call, settings->norm, NORM_WEIGHT, depth);
   linear->column_scale = sized_input(call, COLUMN_SCALE, depth);
   linear->column_offset = sized_input(call, COLUMN_OFFSET, depth);
+  linear->column_order = sized_input(call, COLUMN_ORDER, depth);
   linear->y = output_like(call, 0, &x, width);
   linear->damaged = &call->plan->damaged;
   if (!linear->rows) return;

@@ -71,13 +71,15 @@ Encoding encoding_attribute(Call *call, const char *name, int fallback) {
   static const char *const names[] = {
       [FLOAT32] = "float32", [FLOAT16] = "float16", [INT8] = "int8",               [INT6] = "int6",
       [INT5] = "int5",       [INT4] = "int4",       [SPARSE_INT8] = "sparse_int8", [SPARSE_INT4] = "sparse_int4",
+      [SHIFTED_INT5] = "shifted_int5", [SHIFTED_INT4] = "shifted_int4", [FINE_INT8] = "fine_int8",
   };
   return (Encoding)choice_attribute(call, name, names, COUNT(names), fallback);
 }
 
 Encoding gate_encoding_attribute(Call *call, Encoding matrix) {
   const Encoding gate = encoding_attribute(call, "gate_encoding", (int)matrix);
-  require(call, is_quantized(gate) == is_quantized(matrix) && code_bits(gate) == code_bits(matrix),
+  require(call, is_quantized(gate) == is_quantized(matrix) && code_bits(gate) == code_bits(matrix) &&
+                    (gate == FINE_INT8) == (matrix == FINE_INT8),
           "the gate must have as many bits as the weights");
   return gate;
 }

@@ -203,3 +203,50 @@ def test_bad_operands_are_errors(run, inputs, attributes, message):
     sound = {"x": normal(0, 2, 32), "weights": pack(normal(1, 16, 32), "int8")}
     with pytest.raises(Exception, match=message):
         run("Linear", sound | inputs, {"inputs": 32, "outputs": 16, "encoding": "int8"} | attributes)
+
+
+@pytest.mark.parametrize("bits", [4, 5])
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), SIZES)
+def test_zero_points_are_taken_from_the_codes(run, bits, rows, inputs, outputs):
+    x, rounded = normal(0, rows, inputs) + 1, quantize(normal(1, outputs, inputs), bits)
+    shifted = rounded._replace(zero_points=(4 * normal(2, *rounded.scales.shape)).astype(np.float16))
+    weights, _, encoding = packed(shifted, bits, None)
+    matrix = shifted.dequantize(inputs)
+    actual = linear(run, x, weights, outputs, encoding, threads=2)
+    assert encoding == f"shifted_int{bits}"
+    assert np.abs(actual - x @ matrix.T).max() <= 0.1 * math.sqrt(inputs)
+    assert np.array_equal(linear(run, x[-1:], weights, outputs, encoding), actual[-1:])
+    table = {"ids": np.arange(outputs, dtype=np.int32), "weights": weights}
+    assert np.array_equal(run("Embedding", table, {"entries": outputs, "width": inputs, "encoding": encoding}), matrix)
+
+
+@pytest.mark.parametrize("rows", [1, 20])
+def test_fine_int8_is_no_coarser_and_does_not_saturate(run, rows):
+    x, matrix = normal(0, rows, 640), normal(1, 70, 640)
+    exact, weights = x @ stored_values(matrix, "int8").T, pack(matrix, "int8")
+    fine, plain = (linear(run, x, weights, 70, encoding) for encoding in ("fine_int8", "int8"))
+    assert np.linalg.norm(fine - exact) <= min(np.linalg.norm(plain - exact), 0.008 * np.linalg.norm(exact))
+    assert np.array_equal(linear(run, x[-1:], weights, 70, "fine_int8"), fine[-1:])
+    largest = packed(Quantized(np.full((2, 2, 32), 127, np.int8), np.ones((2, 2), np.float16)), 8, False)[0]
+    x = np.random.default_rng(0).uniform(0.97, 1, (rows, 64)).astype(np.float32) * np.resize([1, -1], (rows, 1)).astype(
+        np.float32
+    )
+    np.testing.assert_allclose(linear(run, x, largest, 2, "fine_int8")[:, 0], 127 * x.sum(1), rtol=0.01)
+
+
+@pytest.mark.parametrize("norm", [None, "rms", "layer"])
+@pytest.mark.parametrize(("rows", "inputs"), [(1, 33), (3, 256), (9, 700)])
+def test_columns_may_have_an_order_of_their_own(run, norm, rows, inputs):
+    x, matrix, order = normal(0, rows, inputs), normal(1, 20, inputs), np.random.default_rng(2).permutation(inputs)
+    weight, bias = normal(3, inputs) if norm else None, normal(4, inputs) if norm == "layer" else None
+    scale, attributes = normal(5, inputs), {"norm": norm, "epsilon": 1e-5} if norm else {}
+    given = {"norm_weight": weight, "norm_bias": bias, "column_scale": scale}
+    actual = linear(
+        run, x, pack(matrix, "float32"), 20, "float32", attributes, column_order=order.astype(np.float32), **given
+    )
+    expected = (normalize(x, norm, weight, bias, 1e-5) if norm else x)[:, order] @ (matrix * scale).T
+    np.testing.assert_allclose(actual, expected, atol=1e-3)
+    damaged = np.resize(np.array([np.nan, -1, inputs, 1e30, np.inf], np.float32), inputs)
+    assert np.isfinite(
+        linear(run, x, pack(matrix, "float32"), 20, "float32", attributes, column_order=damaged, **given)
+    ).all()
