@@ -11,9 +11,12 @@ from stillshape.errors import StillshapeError, check_choice
 from stillshape.files import read_json
 from stillshape.folder import Manifest, ModelFolder, write_manifest
 from stillshape.graph_tools.fused.layout import OPERATOR_DOMAIN
+from stillshape.graph_tools.gguf_names import is_gguf
 from stillshape.graph_tools.kinds import CHECKPOINT, UNPATCHED, check_length, judge, no_kernels_for
-from stillshape.graph_tools.source import Source
+from stillshape.graph_tools.source import AdaptedSource, Source
+from stillshape.graph_tools.weights.pack import SHIFTED
 from stillshape.identity import folder_identity
+from stillshape.patches.architecture import Architecture
 
 if TYPE_CHECKING:  # opening a converted model must not pay for these
     from stillshape.arrays import Array
@@ -27,6 +30,8 @@ _WRITERS = {
     "portable": "stillshape.graph_tools.portable.writer",
     "coreml": "stillshape.graph_tools.coreml.writer",
 }
+_KEPT_CODES_VERSION = 4  # of the format: zero points, and columns in an order of their own
+_TO_KEEP_CODES = "The fused form with no precision given keeps its codes"
 
 
 def find_writer(form: str) -> ModuleType:
@@ -36,19 +41,21 @@ def find_writer(form: str) -> ModuleType:
 def export_to_cache(source: Source, form: str, precision: str | None, sequence_length: int | None = None) -> Path:
     """The converted model, converting only if this source has not been with these options.
 
-    `precision` may be None for a source that is not a `CHECKPOINT`: its graph keeps its own.
+    With no `precision`, a graph keeps its own, and a quantized checkpoint its codes.
     """
+    keeps_codes = precision is None and form == "fused"
 
     def convert(folder: Path) -> None:
         _fetch_if_convertible(source, form, sequence_length)
-        notice(f"converting {source.name} to {precision or 'static shapes'}, once, into {cache.cache_root()}")
+        goal = "the fused form" if keeps_codes else precision or "static shapes"
+        notice(f"converting {source.name} to {goal}, once, into {cache.cache_root()}")
         write_folder(source, folder, form, precision, sequence_length)
         if source.identity() != identity:
             raise StillshapeError(f"{source.name} changed while it was being converted. Try again when it is whole.")
 
     identity = source.identity()
     key = [identity, form, precision, *([sequence_length] if sequence_length else [])]
-    return cache.cached(f"{source.name}-{precision or 'static'}", key, convert)
+    return cache.cached(f"{source.name}-{'kept' if keeps_codes else precision or 'static'}", key, convert)
 
 
 def quantize_to_cache(portable: ModelFolder, precision: str, *, on_kernels: bool) -> Path:
@@ -77,8 +84,11 @@ def _fetch_if_convertible(source: Source, form: str, sequence_length: int | None
 
     folder, kind = (outline := source.outline()).folder, judge(outline)
     if kind == CHECKPOINT:
-        architecture = patches.describe(read_json(folder / "config.json")).architecture
-        check_length(sequence_length or 1, architecture.max_positions)
+        if not is_gguf(folder):
+            architecture = patches.describe(read_json(folder / "config.json")).architecture
+            check_length(sequence_length or 1, architecture.max_positions)
+    elif isinstance(source, AdaptedSource):
+        raise StillshapeError(f"{no_kernels_for(folder)} For others, merge the adapter with PEFT first.")
     elif kind == UNPATCHED and form == "portable":
         require_optimum(folder)
     elif kind == UNPATCHED:
@@ -89,7 +99,7 @@ def _fetch_if_convertible(source: Source, form: str, sequence_length: int | None
     elif form != "portable":
         raise StillshapeError(
             f"{folder} holds an ONNX export, not a checkpoint. "
-            "It can take the portable form only (--form portable), by `stillshape rewrite`."
+            f"Lift it first: `stillshape export FOLDER OUT --form {form}`."
         )
     return source.fetch(), kind
 
@@ -100,16 +110,26 @@ def write_folder(source: Source, folder: Path, form: str, precision: str | None,
         from stillshape.graph_tools.foreign.importing import write_imported
 
         return write_imported(origin, source.name, folder, precision, sequence_length)
-    write_manifest(folder, write_checkpoint(_open(origin, source.name), folder, form, precision, sequence_length))
+    write_manifest(folder, write_checkpoint(_open(source), folder, form, precision, sequence_length))
 
 
 def write_checkpoint(
     checkpoint: "Checkpoint", folder: Path, form: str, precision: str | None, sequence_length: int | None
 ) -> Manifest:
     """Writes all but the manifest. With no `precision`, codes are kept, and floats take the form's default."""
+    from stillshape.graph_tools.compression.keeping import CodeKeeper
+
     writer = find_writer(form)
-    precision = precision or writer.DEFAULT_PRECISION
+    check_length(sequence_length or 1, checkpoint.architecture.max_positions)
     checkpoint.reader.write_tokenizer(folder)
+    keeper = CodeKeeper(checkpoint)
+    if keeper.has_codes and form == "fused" and precision in (None, f"int{keeper.usual_bits}"):
+        details = writer.write(checkpoint, folder, writer.DEFAULT_PRECISION, sequence_length, keeper=keeper)
+        notice(keeper.summary())
+        return _manifest(checkpoint, form, keeper.precision, sequence_length, details)
+    precision = precision or writer.DEFAULT_PRECISION
+    if keeper.has_codes and precision.startswith("int"):
+        notice(f"{checkpoint.name} is quantized, and {precision} rounds it again. {_TO_KEEP_CODES}")
     details = writer.write(checkpoint, folder, precision, sequence_length)
     return _manifest(checkpoint, form, precision, sequence_length, details)
 
@@ -118,25 +138,34 @@ def write_compressed(
     source: Source, folder: Path, form: str, sequence_length: int | None, options: "CompressionOptions"
 ) -> tuple[Manifest, "Checkpoint", "Array"]:
     """Returns the manifest, not yet written, the checkpoint, and windows of text that the weights did not see."""
-    from stillshape.graph_tools.compression.calibration import cut_windows
-    from stillshape.graph_tools.compression.compressor import Compressor
-
     if (kind := judge(outline := source.outline())) != CHECKPOINT:
         cause = no_kernels_for(outline.folder) if kind == UNPATCHED else f"{outline.folder} holds an ONNX export."
         raise StillshapeError(f"Calibration needs a checkpoint of a supported architecture. {cause}")
-    checkpoint = _open(_fetch_if_convertible(source, form, sequence_length)[0], source.name)
+    _fetch_if_convertible(source, form, sequence_length)
+    manifest, held_out = compress_checkpoint(checkpoint := _open(source), folder, form, sequence_length, options)
+    return manifest, checkpoint, held_out
+
+
+def compress_checkpoint(
+    checkpoint: "Checkpoint", folder: Path, form: str, sequence_length: int | None, options: "CompressionOptions"
+) -> tuple[Manifest, "Array"]:
+    from stillshape.graph_tools.compression.calibration import cut_windows
+    from stillshape.graph_tools.compression.compressor import Compressor
+
+    check_length(sequence_length or 1, checkpoint.architecture.max_positions)
     checkpoint.reader.write_tokenizer(folder)
     windows = cut_windows(options.corpus, folder, checkpoint.architecture)
     compressor = Compressor(checkpoint, windows.fitted, options)
     details = find_writer(form).write(checkpoint, folder, options.precision, sequence_length, compressor)
     details["calibration"] = {"tokens": windows.fitted.size, "pruning": options.sparsity and str(options.sparsity)}
-    return _manifest(checkpoint, form, options.precision, sequence_length, details), checkpoint, windows.held_out
+    return _manifest(checkpoint, form, options.precision, sequence_length, details), windows.held_out
 
 
-def _open(origin: Path, name: str) -> "Checkpoint":
+def _open(source: Source) -> "Checkpoint":
+    from stillshape.graph_tools.checkpoint.formats import open_source
     from stillshape.graph_tools.checkpoint.reader import Checkpoint
 
-    return Checkpoint(origin, name)
+    return Checkpoint(source.fetch(), source.name, open_source(source))
 
 
 def _manifest(
@@ -152,5 +181,12 @@ def _manifest(
         sequence_length=sequence_length,
         end_token_ids=checkpoint.reader.end_token_ids(architecture.vocabulary),
         details=details,
-        format_version=architecture.format_version if "architecture" in details else 1,
+        format_version=_format_version(architecture, details),
     )
+
+
+def _format_version(architecture: Architecture, details: dict[str, Any]) -> int:
+    tensors = details.get("tensors", {}).items()
+    if any(tensor["encoding"].startswith(SHIFTED) or name.endswith(".column_order") for name, tensor in tensors):
+        return _KEPT_CODES_VERSION
+    return architecture.format_version if "architecture" in details else 1

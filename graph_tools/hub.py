@@ -17,14 +17,25 @@ from stillshape import cache
 from stillshape.console import notice
 from stillshape.errors import StillshapeError
 from stillshape.folder import list_files
-from stillshape.graph_tools.source import DECODER_FILES, ONNX_FOLDERS, WEIGHT_FILES, Outline, shard_names
+from stillshape.graph_tools import gguf_names
+from stillshape.graph_tools.source import (
+    ADAPTER_CONFIG,
+    ADAPTER_FILES,
+    DECODER_FILES,
+    ONNX_FOLDERS,
+    WEIGHT_FILES,
+    Outline,
+    holds_only_gguf,
+    shard_names,
+)
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _SMALL_FILES = (
-    *("config.json", "onnx/config.json", "generation_config.json", "adapter_config.json"),
+    *("config.json", "onnx/config.json", "genai_config.json", "generation_config.json", ADAPTER_CONFIG),
+    *("deployment/config.json", "quantize_config.json", "quant_config.json"),
     *("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt"),
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("chat_template.jinja", "chat_template.json"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/tool_use.jinja"),
     *(name for name in WEIGHT_FILES if name.endswith(".json")),
 )
 _SLOW_FAILURE_SECONDS, _QUIET_SECONDS = 5, 24 * 3600
@@ -34,31 +45,37 @@ _GRAPHS = [Path(place, name).as_posix() for place in ONNX_FOLDERS for name in DE
 class HubSource:
     """One commit of a repository. The hub's list of its files is kept, so that a partial download can be told."""
 
-    def __init__(self, repository: str, revision: str) -> None:
-        self.name = repository
-        self._revision = revision
+    def __init__(self, repository: str, revision: str, tag: str | None = None) -> None:
+        """`tag` chooses one of its GGUF files."""
+        self.name = f"{repository}:{tag.upper()}" if tag else repository
+        self._repository, self._revision, self._tag = repository, revision, tag
         self._local = Path(constants.HF_HUB_CACHE) / f"models--{repository.replace('/', '--')}"
 
     def identity(self) -> str:
+        if gguf := self._choose_gguf(self.file_names()):
+            return f"{self._commit}:{gguf}"
         if self._listing is not None:
             return self._commit
         return json.dumps([self._commit, list_files(self._snapshot)])  # so that it changes if more files arrive
 
+    def file_names(self) -> list[str]:
+        return list_files(self._snapshot) if self._listing is None else self._listing
+
     def outline(self) -> Outline:
-        files = list_files(self._snapshot) if self._listing is None else self._listing
-        if "config.json" not in files and any(name.endswith(".gguf") for name in files):
-            raise StillshapeError(f"{self.name} holds GGUF files, which are not supported. Give the original model.")
+        if gguf := self._choose_gguf(files := self.file_names()):
+            return Outline(self._snapshot / gguf, True, False)
         self._download([name for name in _SMALL_FILES if name in files])
         return Outline(self._snapshot, any(name in files for name in WEIGHT_FILES), any(g in files for g in _GRAPHS))
 
     def fetch(self, *, onnx: bool = False) -> Path:
         folder = self.outline().folder
         if self._listing is None:
-            self._warn_of_gaps()
+            if folder.is_dir() and (folder / "config.json").exists():
+                self._warn_of_gaps()
         else:
-            self._download(_weight_files(folder, self._listing, onnx))
-            cache.remember(["commit", self.name, self._revision], self._commit)
-            cache.remember(["downloaded", self.name, self._commit], "yes")
+            self._download(self._weight_files(self._snapshot, self._listing, onnx))
+            cache.remember(["commit", self._repository, self._revision], self._commit)
+            cache.remember(["downloaded", self._repository, self._commit], "yes")
         return folder
 
     @property
@@ -74,7 +91,11 @@ class HubSource:
         """
         if _COMMIT.fullmatch(self._revision):
             return self._revision
-        known = [commit for commit in (self._read_ref(), cache.recall(["commit", self.name, self._revision])) if commit]
+        known = [
+            commit
+            for commit in (self._read_ref(), cache.recall(["commit", self._repository, self._revision]))
+            if commit
+        ]
         if known and self._was_downloaded(known[0]):
             return known[0]
         usable = [each for each in known if self._was_downloaded(each) or self._has_weights(each)]
@@ -83,7 +104,7 @@ class HubSource:
             if commit != self._read_ref():
                 with self._explained():  # asking by name moves the cache's view
                     small = [name for name in files if name == "config.json"]
-                    huggingface_hub.snapshot_download(self.name, revision=self._revision, allow_patterns=small)
+                    huggingface_hub.snapshot_download(self._repository, revision=self._revision, allow_patterns=small)
         except StillshapeError:
             if usable:
                 return usable[0]
@@ -93,7 +114,7 @@ class HubSource:
     @functools.cached_property
     def _listing(self) -> list[str] | None:
         """The commit's files. None if the hub cannot be asked, and another library has downloaded the weights."""
-        if noted := cache.recall(["files", self.name, self._commit]):
+        if noted := cache.recall(["files", self._repository, self._commit]):
             return list(json.loads(noted))
         try:
             return self._ask_hub(self._commit, can_do_without=self._has_weights(self._commit))[1]
@@ -108,12 +129,25 @@ class HubSource:
         return None
 
     def _was_downloaded(self, commit: str) -> bool:
-        return cache.recall(["downloaded", self.name, commit]) is not None
+        return cache.recall(["downloaded", self._repository, commit]) is not None
 
     def _has_weights(self, commit: str) -> bool:
         snapshot = self._local / "snapshots" / commit
-        weights = _weight_files(snapshot, list_files(snapshot), onnx=False)
+        try:
+            weights = self._weight_files(snapshot, list_files(snapshot), onnx=False)
+        except StillshapeError:  # the GGUF file that is wanted is not here
+            return False
         return bool(weights) and all((snapshot / name).exists() for name in weights)
+
+    def _choose_gguf(self, files: list[str]) -> str | None:
+        wanted = self._tag or holds_only_gguf(files)
+        return gguf_names.choose_model(files, self._tag, self._repository, ":") if wanted else None
+
+    def _weight_files(self, snapshot: Path, files: list[str], onnx: bool) -> list[str]:
+        if gguf := self._choose_gguf(files):
+            return gguf_names.part_names(gguf)
+        adapter = [name for name in ADAPTER_FILES if name in files and ADAPTER_CONFIG in files]
+        return _model_files(snapshot, files, onnx) + adapter[:1]
 
     def _ask_hub(self, revision: str, *, can_do_without: bool) -> tuple[str, list[str]]:
         """Behind a firewall that drops packets, a model that is here already waits for the hub only once a day."""
@@ -122,13 +156,13 @@ class HubSource:
             raise StillshapeError("The Hugging Face hub did not answer when it was last asked.")
         try:
             with self._explained():
-                info = huggingface_hub.model_info(self.name, revision=revision, timeout=30)
+                info = huggingface_hub.model_info(self._repository, revision=revision, timeout=30)
         except StillshapeError:
             if time.time() - began > _SLOW_FAILURE_SECONDS:
                 cache.remember(["hub silent until", constants.ENDPOINT], str(began + _QUIET_SECONDS))
             raise
         commit, files = str(info.sha), [sibling.rfilename for sibling in info.siblings or []]
-        cache.remember(["files", self.name, commit], json.dumps(files))
+        cache.remember(["files", self._repository, commit], json.dumps(files))
         return commit, files
 
     def _download(self, names: list[str]) -> None:
@@ -138,7 +172,7 @@ class HubSource:
         if wanted := missing():
             with self._explained(f"Cannot get {wanted[0]} of {self.name}:"):
                 patterns = list(map(glob.escape, wanted))
-                huggingface_hub.snapshot_download(self.name, revision=self._commit, allow_patterns=patterns)
+                huggingface_hub.snapshot_download(self._repository, revision=self._commit, allow_patterns=patterns)
         if wanted := missing():  # with no network, the client returns whatever it has
             raise StillshapeError(f"Cannot get {wanted[0]} of {self.name} from the Hugging Face hub. Try again.")
 
@@ -173,12 +207,13 @@ class HubSource:
             raise StillshapeError(f"{opening} {cause}.") from None
 
 
-def _weight_files(snapshot: Path, files: list[str], onnx: bool) -> list[str]:
+def _model_files(snapshot: Path, files: list[str], onnx: bool) -> list[str]:
     """Those of the first checkpoint format that a repository has, or else of its first ONNX decoder."""
     for name in () if onnx else WEIGHT_FILES:
         if name in files:
             return shard_names(snapshot / name) if name.endswith(".json") else [name]
     for graph in _GRAPHS:
         if graph in files:
-            return [graph, *fnmatch.filter(files, f"{graph}[._]data*")]
+            beside = f"{graph.removesuffix('.onnx')}.data"  # as SparseML names it
+            return [graph, *(name for name in files if fnmatch.fnmatch(name, f"{graph}[._]data*") or name == beside)]
     return []

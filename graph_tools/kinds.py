@@ -1,11 +1,14 @@
 """What kind of model a source is, and whether it can run, told from its config alone."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from stillshape import cache, patches
 from stillshape.errors import StillshapeError
 from stillshape.files import read_json
 from stillshape.folder import is_model_folder
+from stillshape.graph_tools.gguf_names import is_gguf
+from stillshape.graph_tools.quantization_config import read_quantization
 from stillshape.graph_tools.source import LocalSource, Outline, Source, require_config
 
 # The kinds of source. Only the first can be written in every form; the others become portable folders.
@@ -13,13 +16,26 @@ CHECKPOINT, UNPATCHED, ONNX_EXPORT = "checkpoint", "checkpoint of another archit
 
 
 def source_kind(source: Source) -> str:
-    """A hub model's is remembered, so that its conversion still opens when its download has been deleted."""
+    return _remembered("kind", source, judge)
+
+
+def may_have_codes(source: Source) -> bool:
+    """Of a checkpoint. A GGUF file counts, since its types are known only once it is here."""
+
+    def tell(outline: Outline) -> str:
+        return str(is_gguf(outline.folder) or read_quantization(outline.folder) is not None)
+
+    return _remembered("quantized", source, tell) == str(True)
+
+
+def _remembered(question: str, source: Source, answer: Callable[[Outline], str]) -> str:
+    """A hub model's answers are kept, so that its conversion still opens when its download has been deleted."""
     if isinstance(source, LocalSource):
-        return judge(source.outline())
-    key = ["kind", source.identity(), patches.MODEL_TYPES, cache.CONVERTER_REVISION]
-    if (kind := cache.recall(key)) is None:
-        cache.remember(key, kind := judge(source.outline()))
-    return kind
+        return answer(source.outline())
+    key = [question, source.identity(), patches.MODEL_TYPES, cache.CONVERTER_REVISION]
+    if (known := cache.recall(key)) is None:
+        cache.remember(key, known := answer(source.outline()))
+    return known
 
 
 def no_kernels_for(checkpoint: Path) -> str:
@@ -38,19 +54,17 @@ def check_length(sequence_length: int, max_positions: int) -> None:
 def judge(outline: Outline) -> str:
     """The kind of source, or its refusal. Neither needs the weights, which may be a long download."""
     folder = outline.folder
+    if is_gguf(folder):
+        return CHECKPOINT
     if is_model_folder(folder):
         raise StillshapeError(f"{folder} is already converted. Export from the original checkpoint.")
     if outline.has_onnx and not outline.has_checkpoint:
         return ONNX_EXPORT
     require_config(folder)
-    if (folder / "adapter_config.json").exists():
-        raise StillshapeError(
-            f"{folder} holds an adapter (adapter_config.json) beside its model, and adapters are not supported. "
-            "Merge it into the model first, or move it away to run the model without it."
-        )
     config = read_json(folder / "config.json")
     generates = any(name in str(config.get("architectures")) for name in ("ForCausalLM", "LMHeadModel"))
     if generates and not (patches.has_patch(config) or config.get("auto_map")):
         return UNPATCHED
     patches.describe(config)
+    read_quantization(folder)
     return CHECKPOINT

@@ -1,4 +1,4 @@
-"""What the user's MODEL argument points to: a folder or a hub id, with an identity that changes when it does."""
+"""What the user's MODEL argument points to, with an identity that changes when it does."""
 
 import os
 import re
@@ -8,7 +8,9 @@ from typing import NamedTuple, Protocol
 
 from stillshape.errors import StillshapeError
 from stillshape.files import read_json
-from stillshape.identity import files_identity
+from stillshape.folder import MANIFEST_FILE, is_model_folder
+from stillshape.graph_tools import gguf_names
+from stillshape.identity import file_digest, files_identity
 
 # In order of preference.
 WEIGHT_FILES = (
@@ -18,17 +20,20 @@ WEIGHT_FILES = (
     "pytorch_model.bin.index.json",
 )
 DECODER_FILES = ("model.onnx", "decoder_with_past_model.onnx", "decoder_model_merged.onnx", "decoder_model.onnx")
-ONNX_FOLDERS = ("", "onnx")
+ONNX_FOLDERS = ("", "onnx", "deployment")
+ADAPTER_CONFIG, ADAPTER_FILES = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
 ModelPath = str | os.PathLike[str]
 
-_HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(?P<revision>\w[\w./-]*))?", re.ASCII)
+_HUB_ID = re.compile(
+    r"(?P<repository>\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(?P<revision>\w[\w./-]*))?(?::(?P<tag>\w[\w./-]*))?", re.ASCII
+)
 _SMALL_FILE_SUFFIXES = (".json", ".txt", ".jinja", ".model")
 
 
 class Outline(NamedTuple):
     """Enough to tell whether a model can run, without its weights."""
 
-    folder: Path  # holds its config and its other small files
+    folder: Path  # holds its config and its other small files. Of GGUF it is the file, perhaps not yet downloaded
     has_checkpoint: bool
     has_onnx: bool
 
@@ -40,6 +45,8 @@ class Source(Protocol):
 
     def identity(self) -> str:
         """The revision, or a hash of the content. Cheap and offline once the source has been seen."""
+
+    def file_names(self) -> list[str]: ...
 
     def outline(self) -> Outline: ...
 
@@ -57,15 +64,19 @@ class LocalSource:
 
     def identity(self) -> str:
         folder = self.folder
-        if has_checkpoint(folder):
+        if has_checkpoint(folder) or (folder / ADAPTER_CONFIG).exists():
             files = [path for path in folder.glob("*") if path.suffix in _SMALL_FILE_SUFFIXES]
-            files += checkpoint_files(folder)
+            files += [*(folder / name for name in ADAPTER_FILES), *folder.glob("additional_chat_templates/*")]
+            files += checkpoint_files(folder) if has_checkpoint(folder) else []
         else:  # an ONNX graph may keep its weights in files of any name, and its config above its own folder
             files = [path for place in ONNX_FOLDERS for path in (folder / place).glob("*")]
             if folder.name in ONNX_FOLDERS:
                 folder = folder.parent
                 files += [path for path in folder.glob("*") if path.suffix in _SMALL_FILE_SUFFIXES]
         return files_identity(folder, filter(Path.is_file, files))
+
+    def file_names(self) -> list[str]:
+        return [path.name for path in self.folder.glob("*")]
 
     def outline(self) -> Outline:
         return Outline(self.folder, has_checkpoint(self.folder), has_onnx(self.folder))
@@ -74,24 +85,118 @@ class LocalSource:
         return self.folder
 
 
+@dataclass(frozen=True)
+class GgufSource:
+    """The file stands where the other sources have a folder."""
+
+    file: Path
+
+    @property
+    def name(self) -> str:
+        return gguf_names.stem(self.file.name)
+
+    def identity(self) -> str:
+        return "-".join(file_digest(self.file.with_name(name)) for name in gguf_names.part_names(self.file.name))
+
+    def file_names(self) -> list[str]:
+        return gguf_names.part_names(self.file.name)
+
+    def outline(self) -> Outline:
+        return Outline(self.file, True, False)
+
+    def fetch(self, *, onnx: bool = False) -> Path:
+        return self.file
+
+
+@dataclass(frozen=True)
+class AdaptedSource:
+    """Its folder is the base's. The adapter is merged as that is read."""
+
+    base: Source
+    adapter: Source
+
+    @property
+    def name(self) -> str:
+        return self.adapter.name if self.adapter == self.base else f"{self.base.name}+{self.adapter.name}"
+
+    def identity(self) -> str:
+        return f"{self.base.identity()}+{self.adapter.identity()}"
+
+    def file_names(self) -> list[str]:
+        return self.base.file_names()
+
+    def outline(self) -> Outline:
+        outline = self.base.outline()
+        if is_model_folder(outline.folder) or (outline.has_onnx and not outline.has_checkpoint):
+            raise StillshapeError(f"An adapter is merged into a checkpoint, and {self.base.name} is not one.")
+        return outline
+
+    def fetch(self, *, onnx: bool = False) -> Path:
+        return self.base.fetch(onnx=onnx)
+
+
 def find_source(model: ModelPath, adapter: ModelPath | None = None) -> Source:
-    if adapter is not None:
-        raise StillshapeError("Adapters are not supported. Merge the adapter into the model first.")
+    source = _with_base(_locate(model, "model"))
+    if adapter is None:
+        return source
+    if ADAPTER_CONFIG not in (given := _locate(adapter, "adapter")).file_names():
+        raise StillshapeError(f"{adapter} is not a PEFT adapter: it has no {ADAPTER_CONFIG}.")
+    if isinstance(source, AdaptedSource) and source.adapter.identity() == given.identity():
+        return source
+    return AdaptedSource(source, given)
+
+
+def _locate(model: ModelPath, role: str) -> Source:
     if not isinstance(model, str | os.PathLike) or not str(model):
-        raise StillshapeError(f"The model must be a folder or a Hugging Face id, not {model!r}.")
+        raise StillshapeError(f"The {role} must be a folder or a Hugging Face id, not {model!r}.")
     path = Path(os.path.expanduser(model))
     if os.path.isdir(path):
-        return LocalSource(path.absolute())
-    if path.suffix == ".gguf":
-        raise StillshapeError(f"{path} is a GGUF file, which is not supported. Give the original checkpoint.")
+        names = (folder := LocalSource(path.absolute())).file_names()
+        if holds_only_gguf(names):
+            return GgufSource(folder.folder / gguf_names.choose_model(names, None, str(path), "/"))
+        return folder
     if os.path.exists(path):
-        raise StillshapeError(f"{path} is a file. Give the folder that holds the model.")
-    hub_id = _HUB_ID.fullmatch(model) if isinstance(model, str) else None
-    if hub_id is None:
-        raise StillshapeError(f"Model not found: there is no folder {path}.")
+        if gguf_names.is_gguf(path):
+            return GgufSource(path.absolute())
+        raise StillshapeError(f"{path} is a file. Give the folder that holds the {role}, or a .gguf file.")
+    if str(model).startswith("zoo:"):
+        raise StillshapeError(
+            f"{model} is a SparseZoo name, and SparseZoo has closed. Give the deployment folder that it downloaded, "
+            "or a Hugging Face id such as org/repo."
+        )
+    hub_id = _HUB_ID.fullmatch(model.removeprefix("hf:")) if isinstance(model, str) else None
+    if hub_id is None or gguf_names.is_gguf(Path(hub_id["repository"])):
+        kind = "file" if gguf_names.is_gguf(path) else "folder"
+        raise StillshapeError(f"{role.capitalize()} not found: there is no {kind} {path}.")
     from stillshape.graph_tools.hub import HubSource
 
-    return HubSource(hub_id["repository"], hub_id["revision"] or "main")
+    return HubSource(hub_id["repository"], hub_id["revision"] or "main", hub_id["tag"])
+
+
+def holds_only_gguf(names: list[str]) -> bool:
+    others = {*WEIGHT_FILES, MANIFEST_FILE, ADAPTER_CONFIG}
+    return bool(gguf_names.list_models(names)) and not any(name in others or name.endswith(".onnx") for name in names)
+
+
+def _with_base(source: Source) -> Source:
+    """As in transformers, an adapter applies to the model in its own folder, or else to the one that it names."""
+    names = source.file_names()
+    if ADAPTER_CONFIG not in names:
+        return source
+    if any(name in names for name in WEIGHT_FILES):
+        return AdaptedSource(source, source)
+    folder = source.outline().folder
+    config, remedy = read_json(folder / ADAPTER_CONFIG), "Give the base as the model, and this as its adapter."
+    if not isinstance(base := config.get("base_model_name_or_path"), str) or not base:
+        raise StillshapeError(f"{source.name} is an adapter that does not name its base model. {remedy}")
+    revision = f"@{config['revision']}" if config.get("revision") and not os.path.exists(base) else ""
+    try:
+        found = _locate(folder / base if os.path.exists(folder / base) else base + revision, "model")
+        if ADAPTER_CONFIG in (own := found.file_names()) and not any(name in own for name in WEIGHT_FILES):
+            raise StillshapeError("That is an adapter too.")
+    except StillshapeError as error:
+        raise StillshapeError(f"{source.name} is an adapter for {base}. {error} {remedy}") from None
+    return AdaptedSource(found, source)
 
 
 def has_checkpoint(folder: Path) -> bool:
@@ -129,10 +234,6 @@ def require_config(folder: Path) -> None:
     """Say what a folder is, if it is no checkpoint."""
     if (folder / "config.json").exists():
         return
-    if any(folder.glob("*.gguf")):
-        raise StillshapeError(f"{folder} holds a GGUF file, which is not supported. Give the original checkpoint.")
-    if (folder / "adapter_config.json").exists():
-        raise StillshapeError(f"{folder} holds an adapter, not a whole model. Merge it into its base model first.")
     if snapshots := sorted(folder.glob("snapshots/*/config.json")):
         raise StillshapeError(f"{folder} is a hub cache entry. Give the hub id, or {snapshots[-1].parent}.")
     raise StillshapeError(f"{folder} is not a model: it has no config.json.")

@@ -16,7 +16,6 @@ _DENSE = (
 _MIXTURES = ("gpt_oss", "granitemoe", "mixtral", "qwen2_moe", "qwen3_moe")
 _RECURRENT = ("granitemoehybrid", "lfm2", "lfm2_moe", "qwen3_5_moe_text", "qwen3_5_text")
 MODEL_TYPES = tuple(sorted(_DENSE + _MIXTURES + _RECURRENT))
-_SPARSE_LAYOUTS = ("dense", "sparse-bitmask", "sparse-24-bitmask")
 
 
 def has_patch(values: Mapping[str, Any]) -> bool:
@@ -34,37 +33,13 @@ def describe(values: Mapping[str, Any]) -> Description:
     generators = ("ForCausalLM", *(["ForConditionalGeneration"] if config.get("model_type") in WRAPPERS else []))
     if any("For" in name and not name.endswith(generators) for name in _class_names(config)):
         config.refuse("architectures", "this checkpoint was not trained to generate text")
-    outer, config = config, text_config(values)
-    for field in "quantization_config", "compression_config":
-        _check_compression(field, outer.get(field) or config.get(field) or {})
+    config = text_config(values)
     if config.get("per_layer_config") and config.get("model_type") != "gemma4_text":
         config.refuse("per_layer_config", "all layers must be alike")
     if config.get("is_causal") is False:
         config.refuse("is_causal", "attention must be causal to generate text")
     description: Description = importlib.import_module(f"{__name__}.{config.get('model_type')}").describe(config)
     return description
-
-
-def _check_compression(field: str, settings: object) -> None:
-    """Float weights in compressed-tensors' sparse layouts can be read. No other compression can."""
-    if not settings:
-        return
-    given = settings if isinstance(settings, dict) else {}
-    method, sparsity = given.get("quant_method"), given.get("sparsity_config")
-    # Rotations and quantization change what the stored weights mean, even where those are floats.
-    alters = any(given.get(name) for name in ("config_groups", "kv_cache_scheme", "transform_config"))
-    if method in (None, "compressed-tensors") and isinstance(sparsity, dict) and not alters:
-        if (layout := sparsity.get("format", "dense")) not in _SPARSE_LAYOUTS:
-            raise StillshapeError(
-                f"This checkpoint's sparse layout {layout!r} is not supported. Supported: {', '.join(_SPARSE_LAYOUTS)}."
-            )
-        return
-    if method is None and (given.get("load_in_8bit") or given.get("load_in_4bit")):
-        method = "bitsandbytes"
-    raise StillshapeError(
-        f"This checkpoint is already quantized ({method or 'an unknown method'}, see {field}), which is not supported. "
-        "Give the original float checkpoint and choose a precision."
-    )
 
 
 def _class_names(config: Config) -> list[str]:

@@ -74,6 +74,8 @@ def program(name: str) -> Path:
 
 
 def gguf(source: Checkpoint, precision: str) -> Path:
+    """`precision` is ours, or one of llama.cpp's own formats."""
+    kind = FORMATS.get(precision, precision)
     folder = HOME / "models" / source.key
 
     def convert(target: Path) -> None:
@@ -82,9 +84,9 @@ def gguf(source: Checkpoint, precision: str) -> Path:
         run(_python(), script, source.path, "--outtype", "f16", "--outfile", target, *flags)
 
     def quantize(target: Path) -> None:
-        run(program("llama-quantize"), built(folder / "F16.gguf", convert), target, FORMATS[precision])
+        run(program("llama-quantize"), built(folder / "F16.gguf", convert), target, kind)
 
-    return built(folder / f"{FORMATS[precision]}.gguf", quantize)
+    return built(folder / f"{kind}.gguf", quantize)
 
 
 def candidates(source: Checkpoint, precision: str, isa: str = "native") -> list[Contender]:
@@ -93,7 +95,7 @@ def candidates(source: Checkpoint, precision: str, isa: str = "native") -> list[
     return [
         Contender(
             "llama.cpp",
-            FORMATS[precision] + ("" if flash_attention else ", no flash attention"),
+            model.stem + ("" if flash_attention else ", no flash attention"),
             _python(),
             "run_llama_cpp.py",
             model,

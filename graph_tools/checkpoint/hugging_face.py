@@ -1,4 +1,4 @@
-"""A folder that transformers saved: safetensors or torch files, whole or in shards, dense or with bitmasks."""
+"""A folder that transformers saved: safetensors or torch files, whole or in shards, dense, sparse or quantized."""
 
 import shutil
 from collections.abc import Mapping
@@ -11,10 +11,17 @@ from stillshape.files import read_json, refuse_lfs_pointer
 from stillshape.graph_tools.checkpoint import tokenizer_files
 from stillshape.graph_tools.checkpoint.bitmask import find_bitmask_tensors
 from stillshape.graph_tools.checkpoint.protocol import Tensor
+from stillshape.graph_tools.checkpoint.quantized.finding import find_quantized_tensors
 from stillshape.graph_tools.checkpoint.safetensors_file import list_safetensors
 from stillshape.graph_tools.checkpoint.stored import StoredTensor
 from stillshape.graph_tools.checkpoint.torch_file import list_torch_tensors
+from stillshape.graph_tools.quantization_config import read_quantization
 from stillshape.graph_tools.source import checkpoint_files
+
+
+def list_tensors(file: Path) -> dict[str, StoredTensor]:
+    refuse_lfs_pointer(file)
+    return list_safetensors(file) if file.suffix == ".safetensors" else list_torch_tensors(file)
 
 
 @dataclass(frozen=True)
@@ -25,16 +32,17 @@ class HuggingFaceReader:
         return read_json(self.path / "config.json")
 
     def tensors(self) -> Mapping[str, Tensor]:
+        quantization = read_quantization(self.path)
         tensors: dict[str, StoredTensor] = {}
         for file in checkpoint_files(self.path):
-            refuse_lfs_pointer(file)
-            tensors |= list_safetensors(file) if file.suffix == ".safetensors" else list_torch_tensors(file)
+            tensors |= list_tensors(file)
         if adapted := next((name for name in tensors if ".lora_" in name), None):
             raise StillshapeError(
-                f"{self.path} holds a LoRA adapter's weights ({adapted}), and adapters are not supported. "
-                "Merge the adapter into the model first."
+                f"{self.path} holds a LoRA adapter's weights among its own ({adapted}). "
+                "Merge the adapter into the model first, or save it apart with PEFT's save_pretrained."
             )
-        return {**tensors, **find_bitmask_tensors(tensors)}
+        dense: dict[str, Tensor] = {**tensors, **find_bitmask_tensors(tensors)}
+        return {**dense, **find_quantized_tensors(tensors, dense, quantization)} if quantization else dense
 
     def end_token_ids(self, vocabulary: int) -> list[int]:
         return tokenizer_files.read_end_token_ids(self.path, vocabulary)

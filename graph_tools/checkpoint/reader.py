@@ -9,7 +9,8 @@ import numpy as np
 from stillshape import patches
 from stillshape.arrays import Array, Floats
 from stillshape.errors import StillshapeError
-from stillshape.graph_tools.checkpoint.hugging_face import HuggingFaceReader
+from stillshape.graph_tools.checkpoint.coded import CodedTensor, Codes
+from stillshape.graph_tools.checkpoint.formats import open_reader
 from stillshape.graph_tools.checkpoint.protocol import Reader, Tensor
 from stillshape.patches.description import Part
 from stillshape.patches.wrappers import text_name
@@ -50,13 +51,7 @@ class Checkpoint:
 
     def read(self, name: str, start: int = 0, stop: int | None = None) -> Floats:
         """The tensor, or its rows from `start` to `stop`."""
-        stop = self.shape(name)[0] if stop is None else stop
-        pieces = []
-        for part in self._parts[name]:
-            rows = _rows(part)
-            if len(wanted := rows[max(start, 0) : max(stop, 0)]):
-                pieces.append(self._read_part(part, wanted))
-            start, stop = start - len(rows), stop - len(rows)
+        pieces = [self._read_part(part, rows) for part, rows in self._pieces(name, start, stop)]
         return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 
     def rows(self, name: str, indices: Array) -> Floats:
@@ -66,18 +61,57 @@ class Checkpoint:
 
     def bands(self, name: str) -> Iterator[Floats]:
         """A matrix in bands of a few megabytes. All but the last have a multiple of 64 rows."""
+        for start, stop in self._band_edges(name):
+            yield self.read(name, start, stop)
+
+    def coded_parts(self, name: str) -> list[tuple[CodedTensor | None, int]]:
+        """For each part of a matrix, its quantized tensor or None, and how many weights it has."""
+        return [(self._coded(part), len(_rows(part)) * part.shape[1]) for part in self._parts[name]]
+
+    def coded_bands(self, name: str) -> Iterator[list[Codes | Floats]]:
+        """The same bands, each in pieces, which are codes where the file has them."""
+        for start, stop in self._band_edges(name):
+            yield [self._read_codes(part, rows) for part, rows in self._pieces(name, start, stop)]
+
+    def _band_edges(self, name: str) -> Iterator[tuple[int, int]]:
         rows, width = self.shape(name)
         step = max(_BAND_ELEMENTS // width // _BAND_ROW_MULTIPLE, 1) * _BAND_ROW_MULTIPLE
-        for start in range(0, rows, step):
-            yield self.read(name, start, start + step)
+        return ((start, start + step) for start in range(0, rows, step))
+
+    def _pieces(self, name: str, start: int, stop: int | None) -> Iterator[tuple[Part, Array]]:
+        stop = self.shape(name)[0] if stop is None else stop
+        for part in self._parts[name]:
+            rows = _rows(part)
+            if len(wanted := rows[max(start, 0) : max(stop, 0)]):
+                yield part, wanted
+            start, stop = start - len(rows), stop - len(rows)
+
+    def _coded(self, part: Part) -> CodedTensor | None:
+        stored = self._check(part)
+        if isinstance(stored, CodedTensor) and stored.bits <= 8 and stored.flipped == part.transposed:
+            return None if part.added else stored
+        return None
+
+    def _read_codes(self, part: Part, rows: Array) -> Codes | Floats:
+        coded = self._coded(part)
+        codes = coded.codes(rows) if coded else None
+        if not isinstance(codes, Codes):
+            return self._altered(part, codes) if codes is not None else self._read_part(part, rows)
+        self._require_finite(part, codes.scales, codes.zeros)
+        return codes._replace(scales=codes.scales * np.float32(part.times))
+
+    def _require_finite(self, part: Part, *arrays: Array) -> None:
+        if not all(np.isfinite(array).all() for array in arrays):
+            raise StillshapeError(f"{part.name} in {self.folder} holds NaN or infinity: the checkpoint is damaged.")
 
     def _read_part(self, part: Part, rows: Array) -> Floats:
         stored = self._check(part)
         if stored is None:
             return np.full((len(rows), *part.shape[1:]), part.fill, np.float32)
-        values = stored.read(rows, transposed=part.transposed)
-        if not np.isfinite(values).all():
-            raise StillshapeError(f"{part.name} in {self.folder} holds NaN or infinity: the checkpoint is damaged.")
+        return self._altered(part, stored.read(rows, transposed=part.transposed))
+
+    def _altered(self, part: Part, values: Floats) -> Floats:
+        self._require_finite(part, values)
         values = values + np.float32(part.added) if part.added else values
         return values if part.times == 1 else values * np.float32(part.times)
 
@@ -102,7 +136,9 @@ class Checkpoint:
                 f"but config.json implies {list(expected)}."
             )
         if not stored.is_float:
-            raise StillshapeError(f"{part.name} in {stored.path} is {stored.dtype}. Give a float checkpoint.")
+            raise StillshapeError(
+                f"{part.name} in {stored.path} is {stored.dtype}, and config.json does not say how it is quantized."
+            )
         return stored.select(part.key) if part.key else stored
 
     def _settle_tied_head(self) -> None:
@@ -110,7 +146,7 @@ class Checkpoint:
         (embedding,), (head,) = self._parts["embedding.weight"], self._parts["head.weight"]
         if self._find(head.name) and not self._find(embedding.name):
             self._parts["embedding.weight"] = [head]
-        elif self._find(head.name):
+        elif self._find(head.name) not in (None, self._find(embedding.name)):
             pairs = zip(self.bands("embedding.weight"), self.bands("head.weight"), strict=True)
             if not all(np.array_equal(*pair) for pair in pairs):
                 self.architecture = dataclasses.replace(self.architecture, tied_head=False)
@@ -121,8 +157,3 @@ class Checkpoint:
 def _rows(part: Part) -> Array:
     rows = range(part.shape[0]) if part.rows is None else part.rows
     return np.arange(rows.start, rows.stop, rows.step) if isinstance(rows, range) else np.asarray(rows)
-
-
-def open_reader(path: Path) -> Reader:
-    """The one place that knows which formats there are."""
-    return HuggingFaceReader(path)

@@ -3,14 +3,20 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from stillshape.arrays import Array, Floats
 from stillshape.errors import StillshapeError
 
 _STORAGE_TYPES = {"float64": "<f8", "float32": "<f4", "float16": "<f2", "bfloat16": "<u2"}
-_INTEGER_TYPES = {"U8": "u1", "I64": "<i8"}  # of a sparse tensor's mask and shape
+_CODE_TYPES = {  # as safetensors and torch name them
+    **{"U8": "u1", "I8": "i1", "I32": "<i4", "I64": "<i8", "int8": "i1", "int32": "<i4", "int64": "<i8"},
+    **{"F8_E4M3": ml_dtypes.float8_e4m3fn, "F8_E5M2": ml_dtypes.float8_e5m2, "F8_E8M0": ml_dtypes.float8_e8m0fnu},
+}
+_READABLE_TYPES: dict[str, Any] = {**_STORAGE_TYPES, **_CODE_TYPES}
 
 
 def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -34,9 +40,19 @@ class StoredTensor:
         """Elements from the first to the last, both included."""
         return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
 
+    @property
+    def is_readable(self) -> bool:
+        return self.dtype in _READABLE_TYPES
+
     def flattened(self) -> "StoredTensor":
-        """Of a contiguous tensor."""
-        return StoredTensor(self.path, self.dtype, self.offset, (math.prod(self.shape),), (1,))
+        return self.reshaped(math.prod(self.shape))
+
+    def reshaped(self, *shape: int) -> "StoredTensor":
+        if shape == self.shape:
+            return self
+        if self.extent != math.prod(shape) or (self.strides != contiguous_strides(self.shape) and 1 not in self.shape):
+            raise StillshapeError(f"{self.path} holds a tensor that is not contiguous. Save it as safetensors.")
+        return StoredTensor(self.path, self.dtype, self.offset, shape, contiguous_strides(shape))
 
     def select(self, key: tuple[int | slice, ...]) -> "StoredTensor":
         """Of floats."""
@@ -53,7 +69,7 @@ class StoredTensor:
 
     def view(self) -> Array:
         try:
-            flat = np.memmap(self.path, (_STORAGE_TYPES | _INTEGER_TYPES)[self.dtype], "r", self.offset, (self.extent,))
+            flat = np.memmap(self.path, _READABLE_TYPES[self.dtype], "r", self.offset, (self.extent,))
         except (OSError, ValueError) as error:
             raise StillshapeError(f"{self.path} is truncated or unreadable: {error}.") from None
         return np.lib.stride_tricks.as_strided(flat, self.shape, [stride * flat.itemsize for stride in self.strides])

@@ -58,7 +58,7 @@ def _serialize(layout: FusedLayout, nodes: list[gs.Node], inputs: list[gs.Tensor
 
 class _FusedForm:
     def __init__(self, layout: FusedLayout) -> None:
-        self.model, self.tensors = layout.architecture, layout.tensors
+        self.model, self.tensors, self.keeps_codes = layout.architecture, layout.tensors, layout.keeps_codes
         self.constants: dict[str, gs.Constant] = {}
         self.members: list[Member] = []
         self.inputs = {
@@ -101,13 +101,21 @@ class _FusedForm:
         inputs |= {"weights": self._weights(step.matrix, "weight"), "bias": self._weights(step.name, "bias")}
         inputs |= {"gate": self._weights(step.gate, "weight"), "gate_bias": self._weights(step.gate, "bias")}
         inputs |= self._pair(step.norm, "norm_") | self._columns(step.matrix)
-        attributes = {"inputs": width, "outputs": outputs, "encoding": stored.encoding, "limit": float(step.limit)}
+        inputs["column_order"] = self._weights(step.matrix, "column_order")
+        attributes = {"inputs": width, "outputs": outputs, "encoding": self._encoding(step, step.matrix)}
+        attributes["limit"] = float(step.limit)
         attributes |= {"activation": step.activation or "none", **(self._norm_attributes() if step.norm else {})}
         if step.gate:
-            attributes["gate_encoding"] = self.tensors[f"{step.gate}.weight"].encoding
+            attributes["gate_encoding"] = self._encoding(step, step.gate)
         if step.times:
             attributes["times_width"] = inputs["times"].shape[1]
         return self._add("Linear", step.name, inputs, live, outputs, attributes)
+
+    def _encoding(self, step: steps.Linear, module: str) -> str:
+        """Kept codes have no column scales to even their inputs out. At 8 bits the inputs' error would then lead."""
+        all_int8 = all(self.tensors[f"{each}.weight"].encoding == "int8" for each in step.group)
+        is_fine = self.keeps_codes and all_int8 and f"{step.matrix}.column_scale" not in self.tensors
+        return "fine_int8" if is_fine else self.tensors[f"{module}.weight"].encoding
 
     def experts(self, step: steps.Experts, **operands: _Rows) -> _Rows:
         (inputs, live), mixture = self._wanted(operands), step.mixture

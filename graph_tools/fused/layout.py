@@ -14,7 +14,7 @@ from stillshape.patches import steps, wiring
 from stillshape.patches.architecture import Architecture
 
 OPERATOR_DOMAIN = "ai.stillshape.v1"  # portable folders use its Linear too, so that operator must stay as it is
-GRAPH_VERSION = f"{OPERATOR_DOMAIN}/2"  # raise it whenever another operator or the graph's inputs change
+GRAPH_VERSION = f"{OPERATOR_DOMAIN}/3"  # raise it whenever another operator or the graph's inputs change
 GRAPH_FILE = FUSED_GRAPH_FILE
 WEIGHTS_FILE = "weights.bin"
 _MIXER_SIZES = ("heads", "kv_heads", "head_size", "key_heads", "key_size", "value_size", "taps")
@@ -24,6 +24,7 @@ _MIXER_SIZES = ("heads", "kv_heads", "head_size", "key_heads", "key_size", "valu
 class FusedLayout:
     architecture: Architecture
     tensors: dict[str, StoredWeights]
+    keeps_codes: bool = False  # of a quantized source
 
     @classmethod
     def of(cls, folder: ModelFolder) -> "FusedLayout":
@@ -34,7 +35,7 @@ class FusedLayout:
             )
         try:
             tensors = {name: StoredWeights(**entry) for name, entry in details["tensors"].items()}
-            layout = cls(Architecture.from_json(details["architecture"]), tensors)
+            layout = cls(Architecture.from_json(details["architecture"]), tensors, "codes" in details)
             layout._check_sizes(folder.manifest.vocabulary)
             wiring.stages(layout.architecture)  # a field of the wrong kind fails here, and not in a later reader
         except (TypeError, LookupError, AttributeError, ValueError, ArithmeticError) as error:

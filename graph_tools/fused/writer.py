@@ -13,6 +13,7 @@ from stillshape.errors import StillshapeError
 from stillshape.graph_tools.checkpoint.reader import Checkpoint
 from stillshape.graph_tools.compression.columns import Columns
 from stillshape.graph_tools.compression.compressor import Compressor
+from stillshape.graph_tools.compression.keeping import CodeKeeper
 from stillshape.graph_tools.compression.recipe import Recipe
 from stillshape.graph_tools.fused.graph import build_graph
 from stillshape.graph_tools.fused.layout import (
@@ -23,7 +24,7 @@ from stillshape.graph_tools.fused.layout import (
     checksum,
 )
 from stillshape.graph_tools.weights.pack import PackedWeightsFile, pack, pack_matrix
-from stillshape.graph_tools.weights.quantize import CODE_BITS, quantize
+from stillshape.graph_tools.weights.quantize import CODE_BITS, Quantized, quantize
 from stillshape.patches import steps, wiring
 
 DEFAULT_PRECISION = "int8"
@@ -35,20 +36,25 @@ def write(
     precision: str,
     sequence_length: int | None,
     compressor: Compressor | None = None,
+    keeper: CodeKeeper | None = None,
 ) -> dict[str, Any]:
-    """Lengths are bound at load, so `sequence_length` changes nothing here."""
+    """Lengths are bound at load, so `sequence_length` changes nothing here.
+
+    With a `keeper`, `precision` is only for the matrices that have no codes.
+    """
     with (folder / WEIGHTS_FILE).open("wb", buffering=1 << 22) as file:
         weights = PackedWeightsFile(file)
-        writer = _WeightsWriter(weights, checkpoint, Recipe(checkpoint, precision), compressor)
-        for name, members in track(_in_order_of_use(checkpoint), f"Writing {precision} weights"):
+        writer = _WeightsWriter(weights, checkpoint, Recipe(checkpoint, precision), compressor, keeper)
+        for name, members in track(_in_order_of_use(checkpoint), f"Writing {'the' if keeper else precision} weights"):
             writer.add(name, members)
-    layout = FusedLayout(checkpoint.architecture, weights.tensors)
+    layout = FusedLayout(checkpoint.architecture, weights.tensors, keeper is not None)
     graph = build_graph(layout)
     (folder / GRAPH_FILE).write_bytes(graph)
     return {
         **layout.to_json(),
         "graph": {"operators": GRAPH_VERSION, "checksum": checksum(graph)},
         "sparsity": compressor.sparsity if compressor else writer.sparsity,
+        **({"codes": keeper.record} if keeper else {}),
     }
 
 
@@ -82,9 +88,15 @@ def _in_order_of_use(checkpoint: Checkpoint) -> list[tuple[str, list[str]]]:
 
 class _WeightsWriter:
     def __init__(
-        self, weights: PackedWeightsFile, checkpoint: Checkpoint, recipe: Recipe, compressor: Compressor | None
+        self,
+        weights: PackedWeightsFile,
+        checkpoint: Checkpoint,
+        recipe: Recipe,
+        compressor: Compressor | None,
+        keeper: CodeKeeper | None,
     ) -> None:
         self._weights, self._checkpoint, self._recipe, self._compressor = weights, checkpoint, recipe, compressor
+        self._keeper = keeper
         self._tables = {step.name for step in wiring.steps_of(checkpoint.architecture, steps.Lookup)}
         self._zeros: dict[str, int] = {}
 
@@ -129,12 +141,18 @@ class _WeightsWriter:
         if not module.endswith(".gate"):  # it shares those of `up`
             self._weights.add_vector(f"{module}.column_scale", columns.scale)
             self._weights.add_vector(f"{module}.column_offset", columns.offset)
+            self._weights.add_vector(f"{module}.column_order", columns.order)
 
     def _pack(self, module: str) -> tuple[Columns, str, Iterable[Array]]:
         sparse = False if module in self._tables else None  # a sparse layout cannot give one row at a time
         if self._compressor and (compressed := self._compressor.take(module)):
             return compressed.columns, *pack_matrix([compressed.quantized], compressed.bits, sparse=sparse)
         encoding, self._zeros[module] = self._recipe.encoding(module), 0
+        if self._keeper and encoding in CODE_BITS and (target := self._keeper.target(module)):
+            if target.keeps_codes:
+                kept = self._counting_zeros(module, self._keeper.bands(module, target))
+                return Columns(order=target.order), *pack_matrix(kept, target.bits, sparse=sparse)
+            encoding = f"int{target.bits}"
         bits = CODE_BITS.get(encoding)
         columns = self._recipe.columns(module, bits) if bits else Columns()
 
@@ -146,3 +164,10 @@ class _WeightsWriter:
         if bits:
             return columns, *pack_matrix((quantize(band, bits) for band in bands), bits, sparse=sparse)
         return columns, encoding, (pack(band, encoding) for band in bands)
+
+    def _counting_zeros(self, module: str, bands: Iterable[Quantized]) -> Iterator[Quantized]:
+        width = self._checkpoint.shape(f"{module}.weight")[1]
+        for band in bands:
+            zeros = band.codes == (0 if band.zero_points is None else band.zero_points[..., None])
+            self._zeros[module] += int(np.count_nonzero(zeros.reshape(len(zeros), -1)[:, :width]))
+            yield band

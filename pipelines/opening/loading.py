@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from stillshape.errors import StillshapeError, check_choice, check_integer
-from stillshape.files import read_json
 from stillshape.folder import PRECISIONS, ModelFolder, is_model_folder, open_folder
 from stillshape.graph_tools.exporting import export_to_cache, quantize_to_cache
-from stillshape.graph_tools.foreign.finding import check_fits, find_home
-from stillshape.graph_tools.kinds import CHECKPOINT, ONNX_EXPORT, check_length, source_kind
+from stillshape.graph_tools.foreign.finding import check_fits, find_home, read_config
+from stillshape.graph_tools.kinds import CHECKPOINT, ONNX_EXPORT, check_length, may_have_codes, source_kind
 from stillshape.graph_tools.onnx_files.static_graph import DEFAULT_SEQUENCE_LENGTH
 from stillshape.graph_tools.source import LocalSource, ModelPath, find_source
+from stillshape.graph_tools.weights.quantize import CODE_BITS
 from stillshape.pipelines.engines import EngineType, find_engine_type
 from stillshape.pipelines.engines.protocol import EngineSettings
 from stillshape.resources import check_threads, usable_cores
@@ -28,6 +28,7 @@ def find_folder(
     """The folder itself if it is converted, and otherwise its conversion in the cache.
 
     With no `precision`, a graph keeps its own, and a checkpoint takes `checkpoint_precision` or the engine's default.
+    A quantized one keeps its codes rather than take another integer precision.
     """
     engine = find_engine_type(engine_type)
     if precision is not None:
@@ -38,14 +39,15 @@ def find_folder(
 
     engine.require_available()  # before a long conversion
     kind = source_kind(source)
-    if kind != ONNX_EXPORT:
+    has_codes = kind == CHECKPOINT and "fused" in engine.openers and may_have_codes(source)
+    if kind != ONNX_EXPORT and not (has_codes and checkpoint_precision in (None, *CODE_BITS)):
         precision = precision or checkpoint_precision or engine.default_precision
     if kind == CHECKPOINT or "portable" not in engine.openers:
         length = None if engine.binds_length else sequence_length
         return open_folder(export_to_cache(source, next(iter(engine.openers)), precision, length))
     folder = open_folder(export_to_cache(source, "portable", None))
     if sequence_length and sequence_length > folder.manifest.max_positions:
-        config = read_json(find_home(source.outline().folder) / "config.json")
+        config = read_config(find_home(source.outline().folder))
         check_fits(config, sequence_length)  # names a sliding window
     return _at_precision(folder, engine, precision)
 

@@ -11,8 +11,10 @@ import threading
 import pytest
 
 import stillshape
+from tests.graph_tools.checkpoint import test_lora
+from tests.graph_tools.checkpoint.gguf_samples.make import HERE as GGUF_SAMPLES
 from tests.support.exports import edit_config, run_python, run_stillshape
-from tests.support.tiny import save_checkpoint
+from tests.support.tiny import assert_logits_close, save_checkpoint
 
 COMMITS = {"main": "a" * 40, "old": "b" * 40}
 DOWNLOAD = "import sys, huggingface_hub as hub; [hub.hf_hub_download('org/tiny', name) for name in sys.argv[1:]]"
@@ -24,12 +26,14 @@ class Hub(http.server.BaseHTTPRequestHandler):
         self.server.requests.append(self.path)
         name, kind, revision, file = match.groups() if (match := ROUTE.fullmatch(self.path)) else [None] * 4
         commit = self.server.commits.get(revision or "main", revision)
-        if name != "tiny":
+        if name not in ("tiny", *self.server.others):
             return self.answer(401, b"{}", {"X-Error-Code": "GatedRepo" if name == "gated" else "RepoNotFound"})
         if commit not in self.server.folders:
             return self.answer(404, b"{}", {"X-Error-Code": "RevisionNotFound"})
-        files = {path.name: path.read_bytes() for path in self.server.folders[commit].iterdir()}
-        files["pytorch_model.bin"] = b"not needed"
+        files = {
+            path.name: path.read_bytes() for path in self.server.others.get(name, self.server.folders[commit]).iterdir()
+        }
+        files |= {"pytorch_model.bin": b"not needed"} if name == "tiny" else {}
         ids = {name: hashlib.sha1(data).hexdigest() for name, data in files.items()}
         if kind == "resolve" and file in self.server.withheld:
             return self.answer(403, b"{}", {})
@@ -57,6 +61,7 @@ def hub(tiny, tmp_path):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.folders = {COMMITS["main"]: tiny("llama").folder, COMMITS["old"]: tiny("gpt2").folder}
         server.requests, server.withheld, server.commits = [], set(), dict(COMMITS)
+        server.others = {}  # more repositories' folders, by name
         variables = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
         variables |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path / "hub")}
         variables |= {"STILLSHAPE_CACHE": str(tmp_path / "cache"), "NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}
@@ -154,9 +159,8 @@ def test_shards_come_from_the_index(hub, published, tiny):
     ("change", "message"),
     [
         (lambda folder: edit_config(folder, model_type="t5", architectures=[], is_encoder_decoder=True), "encoder"),
-        (lambda folder: edit_config(folder, quantization_config={"quant_method": "awq"}), "already quantized"),
+        (lambda folder: edit_config(folder, quantization_config={"quant_method": "hqq"}), "quantized with hqq"),
         (lambda folder: edit_config(folder, model_type="mamba"), "'mamba' is not supported by Stillshape's kernels"),
-        (lambda folder: (folder / "adapter_config.json").write_text("{}"), "adapters are not supported"),
     ],
 )
 def test_what_the_config_rules_out_is_refused_before_its_weights_are_downloaded(hub, published, change, message):
@@ -165,6 +169,37 @@ def test_what_the_config_rules_out_is_refused_before_its_weights_are_downloaded(
         pytest.skip("optimum would take this model")
     assert message in hub.inspect("org/tiny").stderr
     assert not [path for path in hub.requests if "safetensors" in path]
+
+
+def test_a_tag_downloads_its_own_gguf_files_and_no_others(hub, tmp_path):
+    (folder := tmp_path / "files").mkdir()
+    hub.others["files"] = folder
+    names = {"qwen3": "M-Q8_0", "gpt2": "M-Q4_K_M", "phi": "mmproj-F16"}
+    names |= {f"split-0000{part}-of-00002": f"M-F16-0000{part}-of-00002" for part in (1, 2)}
+    for sample, name in names.items():
+        shutil.copy(GGUF_SAMPLES / f"{sample}.gguf", folder / f"{name}.gguf")
+    assert "as in org/files:F16: F16, Q4_K_M, Q8_0" in hub.inspect("org/files").stderr
+    assert "no GGUF file for Q5_0" in hub.inspect("org/files:Q5_0").stderr
+    assert not [path for path in hub.requests if "resolve" in path]
+    assert architecture(hub.inspect("org/files:q8_0")) == "qwen3"
+    assert {path.rpartition("/")[2] for path in hub.requests if "resolve" in path} == {"M-Q8_0.gguf"}
+    assert architecture(hub.inspect("hf:org/files:F16")) == "llama"
+    shutil.rmtree(tmp_path / "hub")
+    assert architecture(hub.offline("org/files:Q8_0")) == "qwen3"
+
+
+def test_an_adapter_on_the_hub_brings_its_base(hub, tiny, tmp_path):
+    hub.others["tuned"] = folder = tmp_path / "tuned"
+    expected = test_lora.save_adapter(tiny("llama").folder, folder)
+    test_lora.edit(folder, base_model_name_or_path="org/tiny")
+    done = hub.inspect("org/tuned", "--precision", "float32")
+    assert done.returncode == 0, done.stderr
+    assert_logits_close(test_lora.logits_of(json.loads(done.stdout)["path"]), expected)
+
+
+def test_a_sparsezoo_name_gets_our_spelling():
+    with pytest.raises(stillshape.StillshapeError, match="deployment folder"):
+        stillshape.TextGenerationPipeline("zoo:mpt-7b-dolly_mpt_pretrain-pruned50_quantized")
 
 
 def test_a_sentencepiece_file_alone_is_not_mistaken_for_no_tokenizer(hub, published):

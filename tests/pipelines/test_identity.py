@@ -162,5 +162,5 @@ def test_an_adapter_is_never_ignored(tiny, tmp_path, where):
         safetensors.torch.save_file(tensors, tmp_path / "new")
         (tmp_path / "new").replace(folder / "model.safetensors")
     for use in TextGenerationPipeline, stillshape.inspect, lambda model: stillshape.export(model, tmp_path / "out"):
-        with pytest.raises(StillshapeError, match="adapters are not supported"):
+        with pytest.raises(StillshapeError, match="adapter"):
             use(folder)

@@ -75,11 +75,14 @@ def test_damage_is_an_error(tmp_path, layout, part, damage):
 @pytest.mark.parametrize(
     ("settings", "named"),
     [
-        ({"quant_method": "gptq", "bits": 4}, "gptq"),
-        ({"quant_method": "awq"}, "awq"),
+        ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "marlin"),
+        ({"quant_method": "gptq", "bits": 7}, "bits = 7"),
+        ({"quant_method": "awq", "version": "GEMV"}, "GEMV"),
+        ({"quant_method": "hqq"}, "hqq"),
         ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
         ({"load_in_8bit": True}, "bitsandbytes"),
-        ({"quant_method": "compressed-tensors", "config_groups": {"0": {}}, "sparsity_config": {}}, "compressed-t"),
+        ({"quant_method": "compressed-tensors", "transform_config": {"config_groups": {}}}, "rotates"),
+        ({"quant_method": "compressed-tensors", "config_groups": {"0": {}}, "format": "nvfp4-pack-quantized"}, "nvfp4"),
         ({"sparsity_config": {"format": "marlin-24"}}, "marlin-24"),
     ],
 )

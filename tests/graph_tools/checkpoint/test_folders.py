@@ -110,7 +110,7 @@ def missing_shard(folder):
 
 
 def only_gguf(folder):
-    (folder / "config.json").rename(folder / "model.gguf")
+    (folder / "model.safetensors").rename(folder / "model.gguf")
 
 
 def configured(**changes):
@@ -122,7 +122,7 @@ def configured(**changes):
     [
         (shutil.rmtree, "Model not found"),
         (missing_shard, "model-00002-of-00002.safetensors is missing"),
-        (only_gguf, "GGUF"),
+        (only_gguf, "not a GGUF file"),
         (lambda folder: (folder / "model.safetensors").unlink(), "no weights"),
         (lambda folder: (folder / "config.json").unlink(), "no config.json"),
         (overwrite("model.safetensors", LFS), "Git LFS pointer"),

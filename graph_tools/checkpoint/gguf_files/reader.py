@@ -1,0 +1,47 @@
+"""A GGUF file, whole or split, as a source."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from stillshape import patches
+from stillshape.errors import StillshapeError
+from stillshape.files import write_json
+from stillshape.graph_tools.checkpoint.gguf_files.config import read_config
+from stillshape.graph_tools.checkpoint.gguf_files.header import read_header
+from stillshape.graph_tools.checkpoint.gguf_files.metadata import Metadata
+from stillshape.graph_tools.checkpoint.gguf_files.tensors import TensorFinder
+from stillshape.graph_tools.checkpoint.gguf_files.tokenizer import GgufTokenizer
+from stillshape.graph_tools.checkpoint.protocol import Tensor
+
+
+class GgufReader:
+    def __init__(self, path: Path) -> None:
+        header = read_header(path)
+        if (kind := header.metadata.get("general.type", "model")) != "model":
+            remedy = " Give the PEFT folder that it was made from." if kind == "adapter" else ""
+            raise StillshapeError(f"{path} is a GGUF file of the type {kind!r}, and not a model.{remedy}")
+        if rotated := next((key for key in header.metadata if "hadamard" in key), None):
+            raise StillshapeError(f"{path} has rotated weights ({rotated}), which are not supported.")
+        self._file, self._tokenizer = Metadata(path, header), GgufTokenizer(path, header.metadata)
+        self._config = read_config(self._file)
+        try:
+            patches.describe(self._config)
+        except StillshapeError as error:
+            raise StillshapeError(str(error).replace("config.json", f"The metadata of {path}")) from None
+
+    def config(self) -> dict[str, Any]:
+        return self._config
+
+    def tensors(self) -> Mapping[str, Tensor]:
+        return TensorFinder(self._file, self._config).find_all()
+
+    def end_token_ids(self, vocabulary: int) -> list[int]:
+        return self._tokenizer.end_token_ids(vocabulary)
+
+    def write_tokenizer(self, folder: Path) -> None:
+        self._tokenizer.write(folder)
+
+    def write_configs(self, folder: Path) -> None:
+        ends = self.end_token_ids(self._config["vocab_size"])
+        write_json(folder / "config.json", self._config | {"eos_token_id": ends})

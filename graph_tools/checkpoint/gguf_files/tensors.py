@@ -1,0 +1,143 @@
+"""A GGUF file's tensors under their names in transformers, with what llama.cpp's converter did to them undone."""
+
+import dataclasses
+import math
+import re
+from typing import Any
+
+import gguf
+import numpy as np
+
+from stillshape import patches
+from stillshape.arrays import Array
+from stillshape.errors import StillshapeError
+from stillshape.graph_tools.checkpoint.coded import CodedTensor, as_floats
+from stillshape.graph_tools.checkpoint.gguf_files.blocks import FLOAT_TYPES, open_rows, take_columns
+from stillshape.graph_tools.checkpoint.gguf_files.metadata import Metadata
+from stillshape.graph_tools.checkpoint.gguf_files.rows import alternate, change_rows, take_rows
+from stillshape.graph_tools.checkpoint.protocol import Tensor
+from stillshape.graph_tools.checkpoint.small import SmallTensor
+from stillshape.patches.description import Part
+from stillshape.patches.rotary import half_split_rows
+
+# By the end of transformers' name: those that the gguf package's table lacks. A gate and its matrix are two tensors.
+_OWN_NAMES = {
+    r"(experts\.gate_up_proj|sparse_moe\.input_linear\.weight)": "ffn_gate_up_exps.weight",
+    r"(experts\.down_proj|sparse_moe\.output_linear\.weight)": "ffn_down_exps.weight",
+    r"experts\.gate_up_proj_bias": "ffn_gate_up_exps.bias",
+    r"experts\.down_proj_bias": "ffn_down_exps.bias",
+    r"shared_mlp\.input_linear\.weight": "ffn_gate_up{shared}.weight",
+    r"shared_mlp\.output_linear\.weight": "ffn_down{shared}.weight",
+    r"router\.scale": "ffn_gate_inp.scale",
+    r"router\.per_expert_scale": "ffn_down_exps.scale",
+    r"self_attn\.sinks": "attn_sinks.weight",
+    r"layer_scalar": "layer_output_scale.weight",
+    r"expert_bias": "exp_probs_b.bias",
+    r"dt_bias": "ssm_dt.bias",
+}
+# Matrices that may be stored as one: its name, and how many of their own lengths before its end they start, or 0.
+_JOINED = {
+    **{"attn_q": ("attn_qkv", 0), "attn_k": ("attn_qkv", 2), "attn_v": ("attn_qkv", 1)},
+    **{"attn_qkv": ("attn_qkv_gate", 0), "attn_gate": ("attn_qkv_gate", 1)},
+    **{"ssm_beta": ("ssm_beta_alpha", 0), "ssm_alpha": ("ssm_beta_alpha", 1)},
+}
+_ROTATE_NEIGHBOURS = ("granite", "granitehybrid", "granitemoe", "llama", "mistral3", "smollm3")
+_LAYER = re.compile(r"\.(?:layers|h)\.(\d+)\.")
+
+
+class TensorFinder:
+    def __init__(self, file: Metadata, config: dict[str, Any]) -> None:
+        self._file, self._config = file, config
+        self._description = patches.describe(config)
+        (architecture,) = (key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == file.architecture)
+        self._names = gguf.get_tensor_name_map(architecture, file.layers)
+
+    def find_all(self) -> dict[str, Tensor]:
+        """Those that the architecture's patch asks for. Any other would change the answer, so it is refused."""
+        found: dict[str, Tensor] = {}
+        for name, parts in self._description.tensors.items():
+            if name == "head.weight" and self._description.architecture.tied_head:
+                continue
+            found |= {part.name: self._find(part) for part in parts if part.fill is None and part.name not in found}
+        if unused := [name for name in self._file.entries if not self._is_accounted_for(name)]:
+            raise StillshapeError(f"{self._file.path} has the tensor {unused[0]}, which is not supported.")
+        return found
+
+    def _is_accounted_for(self, name: str) -> bool:
+        layer = re.match(r"blk\.(\d+)\.", name)
+        if name in self._file.tensors_read or layer is None:
+            return name in self._file.tensors_read
+        predicts_further = self._file.layers <= int(layer[1]) < self._file.get("block_count")
+        shares_keys = 0 < self._file.layers - int(layer[1]) <= self._config.get("num_kv_shared_layers", 0)
+        return predicts_further or (shares_keys and bool(re.search(r"\.attn_[kv]", name)))
+
+    def _find(self, part: Part) -> Tensor:
+        shape = part.whole_shape or (part.shape[::-1] if part.transposed else part.shape)
+        is_matrix, is_convolution = len(part.shape) == 2, len(part.shape) == 1 and len(shape) == 3
+        width = shape[-2 if part.transposed else -1] if is_matrix or is_convolution else 1
+        rows = self._undo(part, self._open(self._stored_name(part.name), math.prod(shape) // width, width))
+        if is_matrix:
+            return dataclasses.replace(rows, shape=shape, flipped=part.transposed)
+        return SmallTensor(rows.path, shape, lambda: rows.read(np.arange(rows.shape[0])))
+
+    def _stored_name(self, name: str) -> str:
+        layer = _LAYER.search(name)
+        for ending, stored in _OWN_NAMES.items():
+            if layer and re.search(rf"{ending}$", name):
+                return (
+                    f"blk.{layer[1]}.{stored.format(shared='_shexp' if self._config.get('num_local_experts') else '')}"
+                )
+        return self._names.get_name(name, try_suffixes=(".weight", ".bias")) or name
+
+    def _open(self, name: str, count: int, width: int) -> CodedTensor:
+        """[count, width]"""
+        entries, module = self._file.entries, name.split(".")[2] if name.startswith("blk.") else ""
+        if name not in entries and "gate_up" in module:
+            gate, up = (self._open(name.replace("gate_up", role), count // 2, width) for role in ("gate", "up"))
+            if self._file.architecture == "gpt-oss":
+                return alternate(gate, up, 1)
+            return alternate(gate, up, self._file.shape(name.replace("gate_up", "up"))[-2])
+        if (
+            name not in entries
+            and module in _JOINED
+            and (joined := name.replace(module, _JOINED[module][0])) in entries
+        ):
+            before_end = _JOINED[module][1]
+            total = max(entries[joined].shape[0], count, before_end * count)
+            start = total - before_end * count if before_end else 0
+            return take_rows(self._open(joined, total, width), np.arange(start, start + count))
+        shape = self._file.shape(name)
+        if math.prod(shape) != count * width or (shape[-1] != width and not self._is_flat(name, width)):
+            raise StillshapeError(
+                f"{name} in {self._file.path} has shape {list(shape)}, but its metadata implies {[count, width]}."
+            )
+        self._file.tensors_read.add(name)
+        return open_rows(entries[name], width)
+
+    def _is_flat(self, name: str, width: int) -> bool:
+        return width == 1 and self._file.entries[name].kind.name in FLOAT_TYPES
+
+    def _undo(self, part: Part, rows: CodedTensor) -> CodedTensor:
+        name, count, model = part.name, rows.shape[0], self._description.architecture
+        if self._file.architecture in _ROTATE_NEIGHBOURS and re.search(r"\.[qk]_proj\.", name):
+            size = model.head_size
+            rows = take_rows(rows, np.array(half_split_rows(count // size, size, size)))
+        if ".query_key_value." in name:
+            rows = take_rows(rows, np.arange(count).reshape(3, model.heads, -1).swapaxes(0, 1).ravel())
+        if ".linear_attn." in name and not name.endswith(".norm.weight"):
+            rows = self._regroup_value_heads(name, rows)
+        if name.endswith(".A_log"):
+            rows = change_rows(rows, lambda rates: np.log(np.maximum(-as_floats(rates), np.finfo(np.float32).tiny)))
+        return change_rows(rows, lambda gains: as_floats(gains) - np.float32(part.added)) if part.added else rows
+
+    def _regroup_value_heads(self, name: str, rows: CodedTensor) -> CodedTensor:
+        """The converter deals Qwen3.5's value heads out to the key heads in turn."""
+        heads, key_heads = self._config["linear_num_value_heads"], self._config["linear_num_key_heads"]
+
+        def order(count: int) -> Array:
+            return np.arange(count).reshape(heads // key_heads, key_heads, -1).swapaxes(0, 1).ravel()
+
+        if ".out_proj." in name:
+            return change_rows(rows, lambda values: take_columns(values, order(rows.shape[1])))
+        keys = 2 * key_heads * self._config["linear_key_head_dim"] if re.search(r"qkv|conv1d", name) else 0
+        return take_rows(rows, np.concatenate([np.arange(keys), keys + order(rows.shape[0] - keys)]))

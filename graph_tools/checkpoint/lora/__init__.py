@@ -1,0 +1,1 @@
+"""PEFT's LoRA adapters, merged as their base is read."""

@@ -1,0 +1,1 @@
+"""The weights of quantized checkpoints, under the names that they had as floats."""

@@ -1,0 +1,54 @@
+"""Telling GGUF files apart by their names: the parts of a split file, and the one that a tag such as Q4_K_M means."""
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from stillshape.errors import StillshapeError
+
+_PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
+_TAG = re.compile(r"[-._]((?:[IT]?Q\d|B?F\d\d|MXFP4)\w*)$", re.IGNORECASE)
+_COMPANIONS = re.compile(r"mmproj|imatrix|(^|/)mtp-", re.IGNORECASE)  # an image encoder, statistics, a drafting head
+
+
+def is_gguf(path: Path) -> bool:
+    return path.suffix.lower() == ".gguf" and not os.path.isdir(path)
+
+
+def part_names(name: str) -> list[str]:
+    """Of the whole model, in order, from any one of them."""
+    part = _PART.search(name)
+    if part is None:
+        return [name]
+    return [_PART.sub(f"-{number:05}-of-{part[2]}", name) for number in range(1, max(int(part[2]), 1) + 1)]
+
+
+def list_models(files: Iterable[str]) -> list[str]:
+    """The first file of each."""
+    found = (name for name in files if name.lower().endswith(".gguf") and not _COMPANIONS.search(name))
+    return sorted({part_names(name)[0] for name in found})
+
+
+def choose_model(files: Iterable[str], tag: str | None, place: str, separator: str) -> str:
+    """The first file of the one model that `tag` names. `place` + `separator` + a choice is what a user would type."""
+    models = list_models(files)
+    if not models:
+        raise StillshapeError(f"{place} has no GGUF file.")
+    ending = re.compile(rf"(^|[-._/]){re.escape(stem(tag or ''))}$", re.IGNORECASE)
+    chosen = [name for name in models if tag is None or ending.search(stem(name))]
+    if len(chosen) == 1:
+        return chosen[0]
+    choices = chosen or models
+    tags = [match[1] if (match := _TAG.search(stem(name))) else name for name in choices]
+    shown = tags if separator == ":" and len(set(tags)) == len(tags) else choices
+    problem = "has several GGUF files" if chosen else "has no GGUF file"
+    raise StillshapeError(
+        f"{place} {problem}{f' for {tag}' if tag else ''}. Choose one, as in {place}{separator}{shown[0]}: "
+        f"{', '.join(shown)}."
+    )
+
+
+def stem(name: str) -> str:
+    """Without the suffix and the part's number."""
+    return re.sub(r"\.gguf$", "", _PART.sub("", name), flags=re.IGNORECASE)

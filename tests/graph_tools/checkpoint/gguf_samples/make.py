@@ -1,0 +1,156 @@
+"""Writes the samples beside it with llama.cpp's own converter and quantizer, and what transformers says of each.
+
+python -m tests.graph_tools.checkpoint.gguf_samples.make LLAMA_CPP_TREE FOLDER_OF_ITS_PROGRAMS [NAME ...]
+"""
+
+import json
+import runpy
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+
+from tests.support import tiny
+from tests.support.tokenizers import sentencepiece_style
+
+HERE = Path(__file__).parent
+TOKEN_IDS, SCORED = tiny.random_ids(80), [3, 40, 79]
+
+# Sizes that Q8_0's blocks divide, and only settings that a GGUF file can hold.
+SIZES = {"hidden_size": 32, "num_attention_heads": 4, "intermediate_size": 64}
+_EXPERTS = {"moe_intermediate_size": 32, "num_experts": 3}
+_MIXED = {"intermediate_size": 32, "num_local_experts": 3}
+_DELTA = {"head_dim": 16, "linear_key_head_dim": 8, "linear_value_head_dim": 32}
+_MAMBA = {"shared_intermediate_size": 64, "mamba_d_head": 16, "mamba_n_groups": 2}
+CHANGES = {
+    "gemma2": {"head_dim": 16, "query_pre_attn_scalar": 16},
+    "gemma3_text": {"head_dim": 16, "query_pre_attn_scalar": 16, "num_hidden_layers": 6, "sliding_window_pattern": 6}
+    | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "intermediate_size": 32},
+    "gemma4_text": {"global_head_dim": 16, "hidden_size_per_layer_input": 32},
+    "gemma4-experts": _EXPERTS | {"global_head_dim": 16},
+    "gpt2": {"n_embd": 32, "n_inner": 128},
+    "gpt_neox": {},
+    "gpt_oss": _MIXED
+    | {"head_dim": 16, "rope_parameters": tiny.MODELS["gpt_oss"][1]["rope_parameters"] | {"truncate": False}},
+    "granite": {},
+    "granite4-dense": _MAMBA | {"num_experts_per_tok": 0},
+    "granitemoe": _MIXED,
+    "granitemoehybrid": _MIXED | _MAMBA,
+    "lfm2": {"block_multiple_of": 32},
+    "lfm2_moe": _EXPERTS | {"routed_scaling_factor": 1.0},
+    "llama": {},
+    "llama-biased": {"hidden_act": "silu"},
+    "llama-linear": {},
+    "llama3": {},
+    "ministral3": {"head_dim": 16},
+    "mixtral": _MIXED,
+    "olmo2": {},
+    "olmo3": {},
+    "phi": {},
+    "phi3": {},
+    "phi3-longrope": {
+        "rope_parameters": tiny._rope(
+            "longrope", partial_rotary_factor=0.5, short_factor=[1.0, 1.5], long_factor=[2.0, 4.0]
+        )["rope_parameters"]
+    },
+    "qwen2": {},
+    "qwen2_moe": _EXPERTS | {"shared_expert_intermediate_size": 64},
+    "qwen3": {"head_dim": 16},
+    "qwen3-yarn": {"head_dim": 16},
+    "qwen3_5_moe_text": _EXPERTS | _DELTA | {"shared_expert_intermediate_size": 32},
+    "qwen3_5_text": _DELTA,
+    "qwen3_moe": _EXPERTS | {"mlp_only_layers": []},
+    "smollm3": {},
+}
+JOINED = {"qwen3_5_moe_text": "--fuse-gate-up-exps", "qwen2": "--fuse-qkv"}
+# One Llama of one layer holds them all, a type in each matrix.
+TYPES = {
+    "legacy": ("q4_0", "q4_0", "q4_0", "q4_0", "q5_0", "q4_1", "q5_1", "q8_0"),
+    "k-quants": ("q6_K", "q4_K", "q4_K", "q6_K", "q5_K", "q4_K", "q4_K", "q3_K"),
+    "others": ("q2_K", "iq4_nl", "iq4_xs", "iq3_s", "mxfp4", "tq2_0", "q4_0", "bf16"),
+}
+_MATRICES = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down")
+
+
+def exact_in_q8_0(model):
+    """Every run of 32 weights, along either axis, gets a largest of 127 steps."""
+    with torch.no_grad():
+        for weights in (each for each in model.parameters() if each.ndim > 1):
+            rows, columns = np.indices(weights.shape[-2:])
+            steps = (weights * 16).round().clamp(-7, 7) * 16
+            weights.copy_(torch.where(torch.tensor((rows - columns) % 32 == 0), 127 * (steps + 1).sign(), steps) / 256)
+    return model
+
+
+def as_published(folder):
+    """The converter reads some fields as transformers 4 wrote them."""
+    config = json.loads((folder / "config.json").read_text())
+    if config["model_type"] == "gpt2":
+        config["n_ctx"] = config["n_positions"]
+    if config["model_type"] == "gpt_neox":  # transformers 5 would drop a field named rotary_pct
+        config |= {"rotary_pct": config["rope_parameters"]["partial_rotary_factor"], "model_type": "as_it_is"}
+    if config["model_type"] == "granitemoehybrid":
+        config["layer_types"] = ["attention" if kind == "full_attention" else "mamba" for kind in config["layer_types"]]
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def convert(tree, folder, target, *flags, sentencepiece=False):
+    """The converter knows pre-tokenizers by a hash of real vocabularies, so it is told what the tiny one has."""
+    sys.path[:0] = [str(tree), str(tree / "gguf-py")]
+    import conversion
+    from conversion.base import TextModel
+
+    as_published(folder)
+    (name,) = json.loads((folder / "config.json").read_text())["architectures"]
+    converter = conversion.get_model_class(name)
+    TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
+    if name != "Ministral3ForCausalLM":
+        converter.set_vocab = TextModel._set_vocab_llama_hf if sentencepiece else TextModel._set_vocab_gpt2
+    sys.argv = ["convert", str(folder), "--outfile", str(target), "--model-name", "tiny", *flags]
+    runpy.run_path(str(tree / "convert_hf_to_gguf.py"), run_name="__main__")
+
+
+def write_architecture(tree, name, folder):
+    sizes = {} if name == "gpt2" else SIZES
+    model = exact_in_q8_0(tiny.build_model(name, **sizes | CHANGES[name]))
+    flags = [*filter(None, [JOINED.get(name)]), *(["--no-mtp"] if name.startswith("qwen3_5") else [])]
+    convert(tree, tiny.save_checkpoint(model, folder), HERE / f"{name}.gguf", "--outtype", "q8_0", *flags)
+    np.save(HERE / f"{name}.npy", tiny.reference_logits(model, TOKEN_IDS)[SCORED])
+
+
+def write_types(tree, programs, name, folder):
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 8, "num_key_value_heads": 1}
+    model = tiny.build_model("llama", **sizes, num_hidden_layers=1, tie_word_embeddings=True)
+    convert(tree, tiny.save_checkpoint(model, folder), folder / "f32.gguf", "--outtype", "f32")
+    embedding, *others = TYPES[name]
+    flags = ["--token-embedding-type", embedding]
+    for matrix, kind in zip(_MATRICES, others, strict=True):
+        flags += ["--tensor-type", f"{matrix}={kind}"]
+    subprocess.run(
+        [programs / "llama-quantize", *flags, folder / "f32.gguf", HERE / f"{name}.gguf", "Q4_K_M"], check=True
+    )
+
+
+def write_split(tree, folder):
+    """In float16, with a SentencePiece tokenizer."""
+    model = exact_in_q8_0(tiny.build_model("llama", **SIZES))
+    model.save_pretrained(folder)
+    sentencepiece_style().save_pretrained(folder)
+    convert(tree, folder, HERE / "split.gguf", "--outtype", "f16", "--split-max-tensors", "12", sentencepiece=True)
+
+
+if __name__ == "__main__":
+    transformers.logging.set_verbosity_error()
+    tree, programs = map(Path, sys.argv[1:3])
+    for name in sys.argv[3:] or [*CHANGES, *TYPES, "split"]:
+        with tempfile.TemporaryDirectory() as scratch:
+            if name in CHANGES:
+                write_architecture(tree, name, Path(scratch))
+            elif name in TYPES:
+                write_types(tree, programs, name, Path(scratch))
+            else:
+                write_split(tree, Path(scratch))
