@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypedDict
 
 from stillshape.errors import StillshapeError, check_choice, check_integer
-from stillshape.pipelines.sampling.response_format import read_response_format
+from stillshape.pipelines.sampling.response_format import check_repeats, read_response_format
 from stillshape.pipelines.text.tokenizer import check_text
 
 _SAMPLING = ("sampling_temperature", "top_k", "top_p", "min_p", "seed")
@@ -205,7 +205,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "logit_bias": _biases,
     "response_format": read_response_format,
     "choices": _choices,
-    "regex": _text(MOST_REGEX_CHARACTERS),
+    "regex": lambda name, value: check_repeats(name, _text(MOST_REGEX_CHARACTERS)(name, value)),
     "logprobs": _top_count,
     "prompt_logprobs": _top_count,
     "speculate": _flag,

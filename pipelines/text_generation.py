@@ -1,10 +1,9 @@
 """`stillshape.TextGenerationPipeline`."""
 
-import asyncio
 import contextlib
 import functools
 from collections.abc import AsyncGenerator, Generator, Iterator, Mapping, Sequence
-from typing import Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from stillshape.arrays import Floats
 from stillshape.errors import StillshapeError
@@ -15,11 +14,13 @@ from stillshape.pipelines.opening.chats import Chat, read_chat_settings
 from stillshape.pipelines.opening.loaded_model import LoadedModel
 from stillshape.pipelines.options import CHAT_ONLY, ChatOptions, GenerationOptions, Options
 from stillshape.pipelines.results import TextGenerationOutput, Token
-from stillshape.pipelines.scheduling.awaiting import AsyncDriver
 from stillshape.pipelines.scheduling.requests import GenerationRequest, LogitsRequest, Request
 from stillshape.pipelines.scheduling.scoring import ContinuationScore, PromptScores
 from stillshape.pipelines.text.prompts import Prompt, is_chat, split_prompts
 from stillshape.pipelines.text.tokenizer import Messages
+
+if TYPE_CHECKING:
+    from stillshape.pipelines.scheduling.awaiting import AsyncDriver
 
 Work = list[tuple[str, GenerationRequest]]  # each with its prompt's text
 
@@ -64,7 +65,6 @@ class TextGenerationPipeline:
             adapter,
         )
         self._loop, self._prompts = model.loop, model.prompts
-        self._driver = AsyncDriver(model.loop)
         self.tokenizer = model.tokenizer
         self.precision = model.manifest.precision
         self.num_threads = model.settings.threads
@@ -85,15 +85,15 @@ class TextGenerationPipeline:
 
     async def acall(self, sequences: Any = None, **options: Unpack[ChatOptions]) -> TextGenerationOutput:
         """As a call, without blocking the event loop. Cancelling it frees its slots."""
-        return await self._agenerate(await asyncio.to_thread(self._prepare, sequences, options))
+        return await self._agenerate(await self._driver.aside(lambda: self._prepare(sequences, options)))
 
     async def achat(self, messages: Messages, **options: Unpack[ChatOptions]) -> TextGenerationOutput:
         """As `chat`, without blocking the event loop. Cancelling it frees its slot."""
-        return await self._agenerate(await asyncio.to_thread(self._prepare, messages, options, as_chat=True))
+        return await self._agenerate(await self._driver.aside(lambda: self._prepare(messages, options, as_chat=True)))
 
     async def astream(self, prompt: Any, **options: Unpack[ChatOptions]) -> AsyncGenerator[Token, None]:
         """As `stream`, without blocking the event loop. Cancelling or closing it frees its slot."""
-        ((_, request),) = await asyncio.to_thread(self._prepare, prompt, options, streams=True)
+        ((_, request),) = await self._driver.aside(lambda: self._prepare(prompt, options, streams=True))
         with self._submitted([request]):
             while True:
                 await self._driver.until(lambda: request.unread or request.finished)
@@ -145,6 +145,12 @@ class TextGenerationPipeline:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    @functools.cached_property
+    def _driver(self) -> "AsyncDriver":
+        from stillshape.pipelines.scheduling.awaiting import AsyncDriver  # importing asyncio would slow every start
+
+        return AsyncDriver(self._loop)
 
     def _prepare(
         self, sequences: Any, given: Mapping[str, Any], *, as_chat: bool = False, streams: bool = False

@@ -23,6 +23,7 @@ class ChatSettings(NamedTuple):
     variables: Mapping[str, Any] = {}
     continues: bool = False
     split: bool = False  # even where it has no tools
+    guards_users: bool = False  # likewise: a control token in a user's message stays text
     reasoning_budget: int | None = None  # tokens
 
 
@@ -66,9 +67,8 @@ class ChatReader:
         shown = settings.offer.shown if settings.offer else []
         if shown:
             self.require_tools()
-        return render_conversation(
-            self._tokenizer, self.formats, messages, shown, settings.variables, continues=settings.continues
-        )
+        manner = {"continues": settings.continues, "guards_users": settings.guards_users or bool(settings.offer)}
+        return render_conversation(self._tokenizer, self.formats, messages, shown, settings.variables, **manner)
 
     def read(self, messages: Messages, settings: ChatSettings, options: GenerationOptions) -> Chat:
         offer, formats, bound = settings.offer, self.formats, options.answer_option

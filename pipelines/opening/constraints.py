@@ -9,7 +9,7 @@ from stillshape.pipelines.sampling.guide import ReplyGuide
 from stillshape.pipelines.sampling.lark import Lark
 from stillshape.pipelines.sampling.reply_grammar import NOT_STRICT, write_alone, write_answer, write_reply_grammars
 from stillshape.pipelines.sampling.response_format import GrammarError
-from stillshape.pipelines.sampling.tool_offer import Tool
+from stillshape.pipelines.sampling.tool_offer import Tool, loosened
 from stillshape.pipelines.text.reply.formats import CallFormat
 from stillshape.pipelines.text.reply.marks import Marks
 from stillshape.pipelines.text.reply.parser import Phase
@@ -68,7 +68,14 @@ class Constraints:
             self._compiler.start_lark(write_alone(self._marks, form, tool), "tools")
         except GrammarError as error:
             reason = str(error).partition(": ")[2]
-            remedy = f" {NOT_STRICT}" if tool.strict else ""
+            remedy = f" {NOT_STRICT}" if tool.strict and self._compiles_loosely(tool, form) else ""
             raise GrammarError(
                 f"The tool {tool.name!r} has a schema that cannot be enforced: {reason}.{remedy}", "tools"
             ) from None
+
+    def _compiles_loosely(self, tool: Tool, form: CallFormat | None) -> bool:
+        try:
+            self._compiler.start_lark(write_alone(self._marks, form, loosened(tool)), "tools")
+        except GrammarError:
+            return False
+        return True

@@ -1,5 +1,6 @@
 """A tool's schema as a grammar, for formats whose arguments are not JSON. Numbers are left to llguidance."""
 
+import functools
 import re
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -12,6 +13,7 @@ from stillshape.pipelines.text.reply.schemas import (
     Unenforceable,
     branches,
     constants_of,
+    tagged_shape,
     types_of,
 )
 
@@ -54,7 +56,10 @@ class ArgumentGrammar:
         self._undefined: list[tuple[str, object]] = []  # a list and no recursion, since references form chains
 
     def write(self) -> str:
-        expression = self._or_anything(self._arguments, self._root)
+        if isinstance(outer := self._outer, Tags):
+            expression = self._tagged_arguments(outer)
+        else:
+            expression = self._or_anything(functools.partial(self._arguments, outer), self._root)
         while self._undefined:
             name, schema = self._undefined.pop()
             self._lark.define(name, self._or_anything(self._alternatives, schema))
@@ -68,21 +73,18 @@ class ArgumentGrammar:
                 raise
             return write(True)
 
-    def _arguments(self, schema: object) -> str:
-        outer, shapes = self._outer, branches(self._root, schema)
-        if not shapes or any(constants_of(shape) is not None for shape in shapes):
+    def _arguments(self, outer: Literals, schema: object) -> str:
+        shapes = branches(self._root, schema)
+        if any(constants_of(shape) is not None for shape in shapes):
             raise Unenforceable("a list of values in place of arguments")
-        if isinstance(outer, Literals):
-            opening, closing = map(literal, outer.brackets)
-            members = (self._bare_members(shape, outer.assign) for shape in shapes)
-            return any_of(f"{opening} {each} {closing}" for each in members)
-        if len(shapes) > 1:
-            raise Unenforceable("a union of whole sets of arguments")
+        opening, closing = map(literal, outer.brackets)
+        return _some_of([f"{opening} {self._bare_members(shape, outer.assign)} {closing}" for shape in shapes])
 
+    def _tagged_arguments(self, tags: Tags) -> str:
         def member(key: str, value: object) -> str:
-            return f'{literal(outer.before_key)} {key} {self._tagged(value, outer)} "\\n"'
+            return f'{literal(tags.before_key)} {key} {self._tagged(value, tags)} "\\n"'
 
-        return self._members(shapes[0], member, "", bare_before=outer.after_key)
+        return self._members(tagged_shape(self._root, strict=self._strict), member, "", bare_before=tags.after_key)
 
     def _value(self, schema: object) -> str:
         if id(schema) not in self._names:

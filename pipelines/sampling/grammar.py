@@ -162,6 +162,9 @@ def _check(matcher: llguidance.LLMatcher, option: str) -> None:
         lines = (line.strip() for line in matcher.get_error().splitlines())
         said = (_PLACE.sub("", line) for line in lines if line.strip("^") and not _OUR_OWN_TEXT.match(line))
         reason = " ".join(line[:200] for line in said)[:800]
+        reason = (
+            "it is too large for the compiler" if "symbols.len()" in reason else reason.partition(" <backtrace>")[0]
+        )
         raise GrammarError(f"{_subject(option)} cannot be enforced: {reason}", option)
 
 

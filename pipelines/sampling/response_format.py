@@ -1,6 +1,7 @@
 """Reading the `response_format` option, which has OpenAI's shape."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,8 +11,10 @@ from stillshape.pipelines.text.reply.schemas import nests_past
 MOST_SCHEMA_DEPTH = 32  # levels of JSON nesting
 MOST_SCHEMA_BYTES = 1 << 16
 MOST_SCHEMA_REFERENCES = 256  # the compiler follows a chain of them by recursion
+MOST_PATTERN_LENGTH = 1 << 15  # with its repeats written out. The compiler takes half a kB for each forced character
 
 _SCHEMA_FIELDS = ("schema", "name", "description", "strict")
+_PATTERN_PART = re.compile(r"\\.|\[(?:\\.|[^\]])*+\]?|\{ *(\d{1,12})[^{}]*\}|.", re.DOTALL)
 
 
 class GrammarError(StillshapeError):
@@ -55,3 +58,20 @@ def bounded_schema(name: str, schema: dict[str, Any]) -> dict[str, Any]:
         raise StillshapeError(f"{name} has a schema nested past the depth limit of {MOST_SCHEMA_DEPTH}.")
     copy.pop("x-guidance", None)  # the compiler's own switches, by which the text could stop being JSON
     return copy
+
+
+def check_repeats(name: str, pattern: str) -> str:
+    """(a{1000}){1000} is short, and stands for a million characters."""
+    groups, last = [0], 0  # the length of each open group so far, and that of what a count would repeat
+    for part in _PATTERN_PART.finditer(pattern):
+        if part[0] == "(":
+            groups.append(last := 0)
+        elif part[1]:
+            groups[-1] += last * max(int(part[1]) - 1, 0)
+            last *= max(int(part[1]), 1)
+        else:
+            last = groups.pop() if part[0] == ")" and len(groups) > 1 else 1
+            groups[-1] += last
+        if groups[-1] > MOST_PATTERN_LENGTH:
+            raise StillshapeError(f"{name} has repeats that add up past the limit of {MOST_PATTERN_LENGTH} characters.")
+    return pattern

@@ -2,18 +2,20 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from stillshape.errors import StillshapeError, check_choice
-from stillshape.pipelines.sampling.response_format import bounded_schema
+from stillshape.pipelines.sampling.response_format import bounded_schema, check_repeats
 from stillshape.pipelines.text.reply.schemas import COMBINERS
 
 MOST_TOOLS = 128
 MOST_NAME_CHARACTERS = 128
 MOST_TOOLS_BYTES = 1 << 19  # of all their schemas
+MOST_SUBSCHEMAS = 4096  # in all of them: the compiler numbers a grammar's symbols in 16 bits
 
 _NAME = re.compile(r"[A-Za-z0-9_.:-]+")
+_NOT_REGULAR = re.compile(r"\(\?<?[=!]|\\[1-9bB]")  # look-around, back references and word boundaries
 _FIELDS = ("name", "description", "parameters", "strict", "return")  # transformers' get_json_schema writes the last
 _EXAMPLE = "{'type': 'function', 'function': {'name': ..., 'description': ..., 'parameters': SCHEMA}}"
 _CHECKED_FORMATS = ("date", "time", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "uri", "uuid")
@@ -49,13 +51,17 @@ def read_offer(tools: object, choice: object, parallel: object) -> ToolOffer | N
     if tools and len(tools) > MOST_TOOLS:
         raise StillshapeError(f"There are {len(tools)} tools, past the limit of {MOST_TOOLS}.")
     by_name: dict[str, Tool] = {}
-    size = 0
+    size = subschemas = 0
     for index, given in enumerate(tools or ()):
         tool = _read_tool(given, index)
         if by_name.setdefault(tool.name, tool) is not tool:
             raise StillshapeError(f"Two tools are named {tool.name!r}.")
         if (size := size + len(json.dumps(tool.schema, separators=(",", ":")))) > MOST_TOOLS_BYTES:
             raise StillshapeError(f"The tools' schemas together are past the limit of {MOST_TOOLS_BYTES} bytes.")
+        if (subschemas := subschemas + sum(1 for _ in _within(tool.schema))) > MOST_SUBSCHEMAS:
+            raise StillshapeError(
+                f"The tools together are past the limit of {MOST_SUBSCHEMAS} parameters and subschemas."
+            )
     shown = [tool.shown for tool in by_name.values()]
     match choice:
         case None | "auto":
@@ -75,6 +81,10 @@ def read_offer(tools: object, choice: object, parallel: object) -> ToolOffer | N
     )
 
 
+def loosened(tool: Tool) -> Tool:
+    return _read_tool({"type": "function", "function": tool.shown["function"] | {"strict": False}}, 0)
+
+
 def _read_tool(given: object, index: int) -> Tool:
     function = given.get("function") if isinstance(given, Mapping) and given.get("type") == "function" else None
     if not isinstance(function, Mapping):
@@ -91,7 +101,10 @@ def _read_tool(given: object, index: int) -> Tool:
     schema = bounded_schema(f"The tool {name!r}", parameters)
     if schema.setdefault("type", "object") != "object":
         raise StillshapeError(f"The parameters of the tool {name!r} must be of type 'object'.")
-    _drop_annotations(schema)
+    for node in _within(schema):
+        if isinstance(node, dict):
+            _simplify(node, strict)
+            check_repeats(f"A pattern of the tool {name!r}", str(node.get("pattern", "")))
     if _lists_all_arguments(schema):
         schema.setdefault("additionalProperties", False)
     return Tool(name, {"type": "function", "function": shown}, schema, strict)
@@ -106,19 +119,26 @@ def _lists_all_arguments(schema: dict[str, Any]) -> bool:
     return is_plain and all(isinstance(name, str) and name in properties for name in required)
 
 
-def _drop_annotations(schema: object) -> None:
-    """In place: keywords that forbid nothing, and that the compiler would refuse."""
-    if isinstance(schema, list):
-        for each in schema:
-            _drop_annotations(each)
-    if not isinstance(schema, dict):
-        return
+def _within(schema: object) -> Iterator[object]:
+    """It and every schema inside it. Each may be changed before those inside it are looked for."""
+    waiting = [schema]
+    while waiting:
+        yield (node := waiting.pop())
+        for keyword, held in node.items() if isinstance(node, dict) else ():
+            if keyword in _HOLD_NAMED_SCHEMAS and isinstance(held, dict):
+                waiting += held.values()
+            elif keyword in _HOLD_SCHEMAS:
+                waiting += held if isinstance(held, list) else [held]
+
+
+def _simplify(schema: dict[str, Any], strict: bool) -> None:
+    """In place. Keywords that forbid nothing go, since the compiler would refuse them."""
     if schema.get("format") not in _CHECKED_FORMATS:
         schema.pop("format", None)
     for keyword, idle in _ASK_NOTHING.items():
         if schema.get(keyword) == idle:
             del schema[keyword]
-    _drop_annotations([schema[keyword] for keyword in _HOLD_SCHEMAS if keyword in schema])
-    for keyword in _HOLD_NAMED_SCHEMAS:
-        if isinstance(named := schema.get(keyword), dict):
-            _drop_annotations([*named.values()])
+    if isinstance(schema.get("items"), list) and "prefixItems" not in schema:  # a tuple, as older drafts write it
+        schema["prefixItems"], schema["items"] = schema["items"], schema.pop("additionalItems", True)
+    if not strict and _NOT_REGULAR.search(str(schema.get("pattern"))):
+        del schema["pattern"]

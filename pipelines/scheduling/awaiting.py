@@ -6,8 +6,11 @@ import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
+from typing import TypeVar
 
 from stillshape.pipelines.scheduling.loop import GenerationLoop
+
+Result = TypeVar("Result")
 
 
 class AsyncDriver:
@@ -20,6 +23,11 @@ class AsyncDriver:
         self._lock = threading.Lock()
         self._waiters: dict[Future[None], Callable[[], object]] = {}
         self._running = False
+
+    @staticmethod
+    async def aside(work: Callable[[], Result]) -> Result:
+        """For tokenizing and compiling, which are too slow for the event loop."""
+        return await asyncio.to_thread(work)
 
     async def until(self, done: Callable[[], object]) -> None:
         if done():

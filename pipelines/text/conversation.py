@@ -1,6 +1,6 @@
 """From a conversation, its tools and the template's settings to the text of a prompt."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from stillshape.errors import StillshapeError
@@ -36,17 +36,18 @@ def render_conversation(
     variables: Mapping[str, Any] | None = None,
     *,
     continues: bool = False,
+    guards_users: bool = False,
 ) -> Rendered:
-    """Tools, calls, results and variables come from programs and the web, so a control token in them stays text."""
+    """A control token stays text in tools, calls, results and variables, and with `guards_users` in users' messages."""
     messages = read_messages(given)
     support = formats.tools if tools or any(map(uses_tools, messages)) else None
     if support and support.calls:
         read_calls(messages)
     settings = {**(variables or {}), **({"tools": plain_copy(tools, "tools")} if tools else {})}
     is_marked = tokenizer.sanitizes
-    if support or settings or is_marked:
-        mark = tokenizer.control_tokens.mark
-        guarded = mark(messages) if is_marked else [_guard_tool_text(message, mark) for message in messages]
+    if support or settings or is_marked or guards_users:
+        mark, roles = tokenizer.control_tokens.mark, ("tool", "user") if guards_users else ("tool",)
+        guarded = mark(messages) if is_marked else [_guard(message, roles, mark) for message in messages]
         guarded_settings = mark(settings)
         is_marked = is_marked or guarded != messages or guarded_settings != settings
         messages, settings = guarded, guarded_settings
@@ -61,8 +62,8 @@ def render_conversation(
     return Rendered(*tokenizer.encode_rendered(text, is_marked), formats.phase_after(text, continued))
 
 
-def _guard_tool_text(message: Message, mark: Any) -> Message:
-    if message["role"] == "tool":
+def _guard(message: Message, roles: Sequence[str], mark: Callable[[Any], Any]) -> Message:
+    if message["role"] in roles:
         return dict(mark(message))
     return message | ({"tool_calls": mark(message["tool_calls"])} if "tool_calls" in message else {})
 

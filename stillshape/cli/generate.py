@@ -11,7 +11,7 @@ from typer import Argument, Option
 
 import stillshape
 from stillshape.cli import arguments
-from stillshape.cli.printing import describe_speed, print_stream
+from stillshape.cli.printing import describe_speed, needs_splitting, print_stream
 from stillshape.console import notice
 from stillshape.errors import StillshapeError
 from stillshape.files import decode_text, read_text
@@ -75,7 +75,7 @@ def generate(
             generation = pipe(given).generations[0]
             print(json.dumps({"prompt": text, **dataclasses.asdict(generation), "load_seconds": load_seconds}))
         else:
-            generation = print_stream(pipe.stream(given))
+            generation = print_stream(pipe.stream(given), split=as_chat and needs_splitting(pipe.tokenizer))
     if generation.finish_reason == "stop" and len(generation.token_ids) == 1 and not generation.text and not stop:
         is_chat_model = pipe.tokenizer.has_chat_template and not as_chat
         advice = "This is a chat model: --chat asks it to answer" if is_chat_model else "Try an unfinished prompt"

@@ -1,15 +1,35 @@
 """Showing a generation in the terminal."""
 
+import sys
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from stillshape.console import notice
 from stillshape.errors import StillshapeError
-from stillshape.pipelines.results import Generation, Token
+from stillshape.pipelines.results import Generation, Part, Token
+
+if TYPE_CHECKING:
+    from stillshape.pipelines.text.tokenizer import Tokenizer
 
 
-def print_stream(tokens: Iterable[Token], when_full: str = "--sequence-length sets its size") -> Generation:
+def needs_splitting(tokenizer: "Tokenizer") -> bool:
+    """In this model's raw text, the names of channels run into the words."""
+    from stillshape.pipelines.text.reply.model_formats import ModelFormats
+
+    return ModelFormats(tokenizer).always_splits
+
+
+def print_stream(
+    tokens: Iterable[Token], when_full: str = "--sequence-length sets its size", *, split: bool = False
+) -> Generation:
+    """With `split`, a chat's reasoning goes to standard error, and only its answer to standard output."""
+    was_reasoning = False
     for token in tokens:
-        print(token.text, end="", flush=True)
+        for part in token.parts if split else [Part("content", token.text)]:
+            if was_reasoning and part.kind != "reasoning":
+                print(file=sys.stderr)
+            was_reasoning = part.kind == "reasoning"
+            print(part.text, end="", flush=True, file=sys.stderr if was_reasoning else sys.stdout)
     print(flush=True)
     assert token.generation  # the last item of every stream has it
     if token.generation.finish_reason == "capacity":

@@ -21,6 +21,7 @@ class ChatRequest:
     options: GenerationBody
     top_logprobs: int | None = None
     split: bool = False
+    guards_users: bool = False
     thinks: bool = False  # asks for reasoning, where the template has a switch for it
     reasoning_budget: int | None = None
     usual_effort: str | None = None  # its API's default, which asks nothing of a model that has no such setting

@@ -65,10 +65,12 @@ class _ToolResult(JsonObject):
     tool_use_id: str
     content: _Texts = []
     is_error: bool = False
+    status: Literal["completed", "failed"] = "completed"
 
     def for_template(self, role: str) -> Json:
         text = "\n".join(block.text for block in self.content)
-        label = "Error: " if self.is_error and not text.lower().startswith("error") else ""  # templates have no flag
+        failed = self.is_error or self.status == "failed"  # templates have no place for the flag
+        label = "Error: " if failed and not text.lower().startswith("error") else ""
         return {"role": "tool", "tool_call_id": self.tool_use_id, "content": label + text}
 
 
@@ -165,6 +167,7 @@ class CountBody(SamplingBody):
             chat,
             options,
             split=True,
+            guards_users=True,
             thinks=thinking is not None and not is_off,
             reasoning_budget=thinking.budget_tokens if thinking else None,
             usual_effort="high",

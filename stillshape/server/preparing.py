@@ -45,7 +45,9 @@ def chat_settings(model: LoadedModel, asked: ChatRequest) -> ChatSettings:
         if any(map(uses_tools, asked.messages)):
             model.chats.require_tools()
     variables = reasoning_variables(model.tokenizer, asked.options.reasoning_effort, asked) | dict(settings.variables)
-    return settings._replace(variables=variables, split=asked.split, reasoning_budget=asked.reasoning_budget)
+    return settings._replace(
+        variables=variables, split=asked.split, guards_users=asked.guards_users, reasoning_budget=asked.reasoning_budget
+    )
 
 
 def prepare_completion(model: LoadedModel, body: CompletionBody) -> list[Choice]:

@@ -174,7 +174,7 @@ class ResponsesBody(SamplingBody):
             reasoning_effort=self.reasoning.effort,
         )
         messages = join_turns([*opening, *(item.for_template() for item in self.input)])
-        return ChatRequest(messages, chat, options, split=True, usual_effort="medium", names=_NAMES)
+        return ChatRequest(messages, chat, options, split=True, guards_users=True, usual_effort="medium", names=_NAMES)
 
     def echoed(self) -> Json:
         """The settings that a response repeats."""

@@ -59,7 +59,7 @@ SCHEMAS = [
     object_of(either={"anyOf": [SHORT, WHOLE | {"minimum": 500}, {"type": "array", "items": WHOLE, "maxItems": 1}]}),
     object_of(maybe={"type": ["string", "null", "boolean"]}, path=TEXT | {"format": "file-path"}),
     object_of(counts={"type": "object", "additionalProperties": WHOLE, "propertyNames": TEXT}),
-    object_of(anything={}),
+    object_of(anything={}, pair={"type": "array", "prefixItems": [SHORT, WHOLE], "items": False}),
     object_of(n=WHOLE) | {"additionalProperties": {"type": "boolean"}},
     object_of(**{"first name": SHORT, "größe": WHOLE}),
     Booking.model_json_schema(),

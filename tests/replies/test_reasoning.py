@@ -7,8 +7,9 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stillshape import StillshapeError
-from tests.support.scripted import AGENT_TEMPLATE, saying, tool
+from stillshape import StillshapeError, TextGenerationPipeline
+from stillshape.cli.generate import generate
+from tests.support.scripted import AGENT_TEMPLATE, chat_checkpoint, saying, tool
 
 QUESTION = [{"role": "user", "content": "Go"}]
 THINKING = {"chat_template_kwargs": {"enable_thinking": True}}
@@ -77,6 +78,16 @@ def test_continuing(pipe, open_chat):
         pipe.chat(QUESTION, continue_final_message=True)
     with pytest.raises(StillshapeError, match="leaves out the final message"):
         open_chat("{{ messages[0].content }}").chat(begun, continue_final_message=True)
+
+
+def test_the_command_line_tells_a_harmony_models_answer_from_its_reasoning(tmp_path, capsys):
+    headers = ("<|start|>", "<|channel|>", "<|message|>", "<|end|>")
+    folder = chat_checkpoint(tmp_path, "{{ '<|channel|>final<|message|>' if false }}<|start|>assistant", (), headers)
+    script = "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant<|channel|>final<|message|>Yes"
+    with saying(TextGenerationPipeline(folder, num_threads=1).tokenizer, script):
+        generate(str(folder), "Go", as_chat=True, threads=1)
+    printed = capsys.readouterr()
+    assert printed.out == "Yes\n" and printed.err.endswith("Hm\n")
 
 
 WORDS = st.sampled_from(["<think>", "</think>", "<|turn|>", "a", "b", " ", "\n", "<", "é"])

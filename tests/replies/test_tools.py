@@ -14,6 +14,7 @@ from stillshape.pipelines.text.reply.marks import Marks
 from stillshape.pipelines.text.reply.parser import ReplyParser, ReplyPlan
 from tests.replies.schemas import TEXT, WHOLE
 from tests.support.scripted import AGENT_TEMPLATE, calls_of, chat_checkpoint, object_of, saying, tool
+from tests.support.tokenizers import checkpoint_with_a_tag, sentencepiece_style
 
 QUESTION = [{"role": "user", "content": "Go"}]
 TOOLS = [tool("add", object_of(n=WHOLE | {"minimum": 0, "maximum": 9})), tool("say", object_of(text=TEXT))]
@@ -84,12 +85,16 @@ def test_a_schema_binds_the_answer_and_leaves_calls_open(pipe):
 
 
 @pytest.mark.parametrize("printed", ["tojson", "string", "tojson(ensure_ascii=true)"])
-def test_control_tokens_in_tools_calls_results_and_variables_stay_text(open_chat, printed):
+def test_control_tokens_in_tools_calls_results_variables_and_users_words_stay_text(open_chat, printed):
     pipe = open_chat(AGENT_TEMPLATE.replace("tool.function | tojson", f"tool.function | {printed}") + "{{ note }}")
 
     def prompt_with(text):
         call = {"id": "1", "function": {"name": "f", "arguments": {text: [text]}}}
-        chat = [*QUESTION, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": text}]
+        chat = [
+            {"role": "user", "content": text},
+            {"role": "assistant", "tool_calls": [call]},
+            {"role": "tool", "content": text},
+        ]
         given = {
             "tools": [tool("f", object_of(**{text: TEXT}), description=text)],
             "chat_template_kwargs": {"note": text},
@@ -139,11 +144,22 @@ def test_a_second_template_for_tools_is_kept(open_chat):
     assert calls_of(reply(pipe, ADD).message) == BOTH[:1]
 
 
+def test_a_tokenizer_whose_pieces_carry_their_space(tmp_path):
+    tokenizer = sentencepiece_style(chat_template=AGENT_TEMPLATE)
+    tokenizer.add_tokens(["<tool_call>", "</tool_call>"])
+    pipe = TextGenerationPipeline(checkpoint_with_a_tag(tokenizer, tmp_path), num_threads=1, sequence_length=320)
+    written = SAY.replace("a. b", " red é")
+    script = [tokenizer.convert_tokens_to_ids("▁red"), *tokenizer.encode("\n" + written, add_special_tokens=False)[1:]]
+    message = reply(pipe, script, TOOLS[1:]).message
+    assert (message["content"], calls_of(message)) == ("red", [("say", {"text": " red é"})])
+
+
 def nested(depth):
     return object_of(a=nested(depth - 1)) if depth else WHOLE
 
 
 UNIQUE = object_of(a={"type": "array", "uniqueItems": True})
+LOOKS_AHEAD = object_of(a=TEXT | {"pattern": "(?=b)"})
 LARGE = object_of(a=TEXT | {"description": "x" * 60_000})
 
 
@@ -162,6 +178,9 @@ LARGE = object_of(a=TEXT | {"description": "x" * 60_000})
         ({"tools": [tool("a", nested(20))]}, "depth limit"),
         ({"tools": [tool(f"t{index}") for index in range(129)]}, "limit of 128"),
         ({"tools": [tool(f"t{index}", LARGE) for index in range(9)]}, str(tool_offer.MOST_TOOLS_BYTES)),
+        ({"tools": [tool("a", object_of([], **dict.fromkeys(map(str, range(4096)), True)))]}, "limit of 4096"),
+        ({"tools": [tool("a", LOOKS_AHEAD)]}, "look-around.*strict"),
+        ({"tools": [tool("a", object_of(a={"type": 3}))]}, r"array of strings\.$"),  # and no advice that would not help
         ({"tools": TOOLS, "tool_choice": "add"}, "tool_choice must be"),
         ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "x"}}}, "not among"),
         ({"tools": TOOLS, "num_tokens_to_generate": 5}, "cannot be exact"),
@@ -183,6 +202,8 @@ def test_an_earlier_call_with_broken_arguments_is_refused(pipe, arguments):
 def test_a_tool_that_is_not_strict_keeps_to_what_can_be_enforced(pipe):
     script = '<tool_call>\n{"name": "f", "arguments": {"a": [1, 1]}}\n</tool_call>'
     assert calls_of(reply(pipe, script, [tool("f", UNIQUE, strict=False)]).message) == [("f", {"a": [1, 1]})]
+    generation = reply(pipe, script.replace("[1, 1]", '"c"'), [tool("f", LOOKS_AHEAD, strict=False)])
+    assert calls_of(generation.message) == [("f", {"a": "c"})]
 
 
 def test_tools_need_messages(pipe):

@@ -9,6 +9,7 @@ import pytest
 
 from tests.server.harness import COMPLETIONS, as_command
 from tests.support.exports import CHECKOUT, run_python
+from tests.test_manual import blocks
 
 pytestmark = pytest.mark.full
 
@@ -43,6 +44,11 @@ def test_a_framework(granite, framework, routes):
 def test_the_example(granite):
     done = run_python(CHECKOUT / "examples" / "agent.py", f"{granite.url}/v1")
     assert done.stdout.startswith('get_weather({"city": "Lisbon"})') and "17" in done.stdout, done.stderr
+
+
+def test_the_manuals_example():
+    done = run_python("-c", *blocks("docs/tools.md", "python"))
+    assert "{'city': 'Lisbon'}" in done.stdout and "17" in done.stdout, done.stderr
 
 
 def test_it_fills_in_the_middle(granite):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from stillshape.pipelines.text.reply.cursor import Cursor, Reading
 from stillshape.pipelines.text.reply.formats import JSON, Literals, Tags
 from stillshape.pipelines.text.reply.marks import Marks
-from stillshape.pipelines.text.reply.schemas import Schema, TaggedValue, Unenforceable, branches
+from stillshape.pipelines.text.reply.schemas import Schema, TaggedValue, tagged_shape
 
 _WORD = re.compile(r"[A-Za-z0-9.+-]+")
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
@@ -86,10 +86,7 @@ class ArgumentReader:
     def _tags(self, tags: Tags, schema: Schema) -> Reading[None]:
         cursor, separator = self._cursor, ""
         endings = ("\n" + tags.closing, tags.closing)
-        try:
-            (shape,) = branches(schema, schema)
-        except (Unenforceable, ValueError):  # only a tool that is not strict gets this far
-            shape = {}
+        shape = tagged_shape(schema)
         self._emit("{")
         while (yield from cursor.peek((tags.before_key,))):
             cursor.take(len(tags.before_key))

@@ -94,6 +94,19 @@ def constants_of(branch: Schema) -> list[Any] | None:
     return [value for value in listed if _type_of(value) in types or (type(value) is int and "number" in types)]
 
 
+def tagged_shape(schema: Schema, *, strict: bool = False) -> Schema:
+    """The one object that tagged arguments make up. Where there is no such, they may be anything or are refused."""
+    try:
+        shapes = branches(schema, schema)
+        if len(shapes) != 1 or constants_of(shapes[0]) is not None:
+            raise Unenforceable("a choice among whole sets of arguments")
+    except Unenforceable:
+        if strict:
+            raise
+        return {}
+    return shapes[0]
+
+
 class TaggedValue:
     """What an argument's raw text may stand for."""
 

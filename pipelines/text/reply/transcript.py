@@ -40,7 +40,7 @@ class Transcript:
     ) -> tuple[str, tuple[Part, ...]]:
         """The raw text and the parts that this token completes."""
         self.reasoning_tokens += self._parser.phase == "reasoning"
-        marked = self._marks.mark_token(token_id, piece) if piece or not last else ""
+        marked = self._marks.mark_token(token_id, piece) if piece or not last else ""  # an end token marks nothing
         if self.split:
             events = self._stopped(self._parser.push(marked, last=last), special, stops, last=last)
             text = "".join(event.text for event in events if event.kind in ("reasoning", "content", "markup"))
