@@ -14,13 +14,12 @@ from stillshape.graph_tools.foreign.finding import head_size, sliding_window
 from stillshape.graph_tools.foreign.precision import count_parameters, precision_of
 from stillshape.graph_tools.foreign.rewriting import PASSES, position_limit
 from stillshape.graph_tools.onnx_files.reading import blaming_the_graph, import_graph, read_model, stored_at, tensors_of
-from stillshape.graph_tools.onnx_files.static_graph import POSITION_IDS
 from stillshape.graph_tools.passes.cache_branch import drop_cache_branch
 from stillshape.graph_tools.passes.fused_attention import GROUPED_ATTENTION
 from stillshape.graph_tools.passes.genai_options import declare_head_size
 from stillshape.graph_tools.passes.interface import read_interface
 from stillshape.graph_tools.passes.position_sources import find_position_sources
-from stillshape.graph_tools.passes.sparseml_inputs import adopt_sparseml_inputs
+from stillshape.graph_tools.passes.sparseml_inputs import POSITIONS, adopt_sparseml_inputs
 from stillshape.graph_tools.ports import Port, Ports, describe_ports
 
 _SUGGESTED_LENGTH = 128
@@ -64,8 +63,9 @@ def summarize_export(path: Path, config: dict[str, Any]) -> dict[str, Any]:
 def position_origin(graph: gs.Graph) -> str:
     if any(node.op == GROUPED_ATTENTION and node.attrs.get("do_rotary") for node in graph.nodes):
         return f"the attention mask's sum, inside {GROUPED_ATTENTION}"
-    if adopt_sparseml_inputs(graph).count and any(tensor.name == POSITION_IDS for tensor in graph.inputs):
+    if any(tensor.name == POSITIONS for tensor in graph.inputs):
         return "SparseML's positions input"
+    adopt_sparseml_inputs(graph)
     kinds = find_position_sources(graph, read_interface(graph)).kinds
     return " and ".join(kinds) or "nowhere in the queries and keys (ALiBi?)"
 

@@ -62,6 +62,13 @@ class Builder:
         return gs.Constant(self.name("constant"), np.asarray(value, dtype))
 
 
+def slot_positions(build: Builder, mask: gs.Tensor, positions: gs.Tensor) -> gs.Variable:
+    """[batch, slots]. A cache row's position is its number, and the new tokens' slots follow those."""
+    past = build("Range", 0, build("Sub", build.size(mask, 1), build.size(positions, 1)), 1)
+    rows = build("Expand", past, build("Concat", build.size(positions, [0]), [1], axis=0))
+    return build("Concat", rows, positions, axis=1)
+
+
 def producer(tensor: gs.Tensor, through: Iterable[str] = ()) -> gs.Node | None:
     """The node that computes a tensor, looking back past the operators in `through`."""
     node = tensor.inputs[0] if tensor.inputs else None

@@ -7,7 +7,7 @@ import onnx_graphsurgeon as gs
 
 from stillshape.errors import StillshapeError
 from stillshape.graph_tools.onnx_files.static_graph import ATTENTION_MASK, CACHE_AXIS, POSITION_IDS
-from stillshape.graph_tools.passes.editing import Builder, Change, as_constant, operand, plural
+from stillshape.graph_tools.passes.editing import Builder, Change, as_constant, operand, plural, slot_positions
 from stillshape.graph_tools.passes.interface import read_interface
 from stillshape.graph_tools.passes.position_offsets import add_position_input
 
@@ -128,12 +128,10 @@ class _GroupedAttention:
         return build("Slice", build("Softmax", build("Concat", scores, column, axis=-1), axis=-1), [0], [-1], [3])
 
     def _visible_within(self, window: int) -> gs.Variable:
-        """[batch, 1, tokens, slots]. A cache row's position is its number, and the new tokens' slots follow those."""
+        """[batch, 1, tokens, slots]."""
         if window not in self._visible:
             build, positions = self._build, self._positions
-            past = build("Range", 0, build("Sub", build.size(self._mask, 1), build.size(positions, 1)), 1)
-            rows = build("Expand", past, build("Concat", build.size(positions, [0]), [1], axis=0))
-            of_slots = build("Reshape", build("Concat", rows, positions, axis=1), [0, 1, 1, -1])
+            of_slots = build("Reshape", slot_positions(build, self._mask, positions), [0, 1, 1, -1])
             ages = build("Sub", build("Reshape", positions, [0, 1, -1, 1]), of_slots)
             in_use = build.cast(build("Reshape", self._mask, [0, 1, 1, -1]), bool)
             visible = build("And", in_use, build("Greater", ages, -1))

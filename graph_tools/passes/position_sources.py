@@ -23,6 +23,7 @@ class PositionSources:
     slices: list[gs.Node]  # Slice nodes that cut a table there
     mask_sums: list[gs.Node]  # DeepSparse's manual patch: the mask's sum stands in for the cache's length
     from_input: bool
+    as_bias: bool  # position_ids go elsewhere than into queries and keys
     from_mask: bool  # a running count of the mask, which is right under padding as it is
     carriers: set[str]  # the tensors that may carry positions
 
@@ -30,6 +31,7 @@ class PositionSources:
     def kinds(self) -> list[str]:
         found = {
             "position_ids": self.from_input,
+            "position_ids, as a bias on attention": self.as_bias,
             "the attention mask's sum (DeepSparse's manual patch)": self.mask_sums,
             "the cache's length": not self.mask_sums and (self.ranges or self.slices),
             "a running count of the attention mask": self.from_mask,
@@ -69,6 +71,7 @@ def find_position_sources(graph: gs.Graph, ports: Interface) -> PositionSources:
         slices,
         sums,
         from_input=ports.position_ids is not None and ports.position_ids.name in carriers,
+        as_bias=bool(ports.position_ids and ports.position_ids.outputs and ports.position_ids.name not in carriers),
         from_mask=any(node.op == "CumSum" and node.inputs[0].name in masked for node in nodes),
         carriers=carriers,
     )

@@ -4,6 +4,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from stillshape.graph_tools.onnx_files.static_graph import ATTENTION_MASK, INPUT_IDS, POSITION_IDS
+from stillshape.graph_tools.passes.distance_biases import look_up_biases_by_position
 from stillshape.graph_tools.passes.editing import Builder, Change, redirect
 
 POSITIONS, CAUSAL_MASK = "positions", "causal_mask"
@@ -21,6 +22,8 @@ def adopt_sparseml_inputs(graph: gs.Graph) -> Change:
         graph.inputs = [tensor for tensor in graph.inputs if tensor is not given]
         graph.cleanup().toposort()
         done.append(f"derived {CAUSAL_MASK} from {ATTENTION_MASK}")
+        if not {POSITIONS, POSITION_IDS} & inputs.keys() and look_up_biases_by_position(graph):
+            done.append(f"took ALiBi's distances from {POSITION_IDS}")
     return Change(len(done), " and ".join(done) or "no SparseML input")
 
 

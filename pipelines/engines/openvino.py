@@ -69,7 +69,7 @@ class OpenVinoRuntime:
             if lengths not in self._compiled:
                 model = self._core.read_model(self._file)
                 model.reshape({port: list(inputs[_name(port, inputs)].shape) for port in model.inputs})
-                self._compiled[lengths] = self._core.compile_model(model, self._device, self._config)
+                self._compiled[lengths] = self._compile(model)
             compiled = self._compiled[lengths]
             request = compiled.create_infer_request()
             for port in (*compiled.inputs, *compiled.outputs):
@@ -83,6 +83,15 @@ class OpenVinoRuntime:
 
     def close(self) -> None:
         self._compiled.clear()
+
+    def _compile(self, model: Any) -> Any:
+        try:
+            return self._core.compile_model(model, self._device, self._config)
+        except RuntimeError:
+            if self._device != "CPU":
+                raise
+            # OpenVINO 2026.5's passes for quantized graphs fail on some of SparseML's, which it can run without them.
+            return self._core.compile_model(model, self._device, self._config | {"LP_TRANSFORMS_MODE": False})
 
 
 def _without_links(graph: PortableGraph) -> Path:

@@ -28,7 +28,7 @@ PRUNED = "sparseml-llama-pruned50-int8-used"
 def runs():
     for name in FOREIGN:
         for engine in ENGINES if name.startswith("sparseml") else ENGINES[:1]:
-            quick = engine == "onnxruntime" or name == PRUNED
+            quick = engine == "onnxruntime" or name == PRUNED or (name, engine) == ("sparseml-opt-int8", "openvino")
             yield pytest.param(name, engine, marks=() if quick else pytest.mark.full)
 
 
@@ -57,7 +57,7 @@ def test_inspect_understands_them(name, precision, positions):
     assert report["next"].startswith("stillshape rewrite") and report["faster"].startswith("stillshape export")
 
 
-@pytest.mark.parametrize("name", [PRUNED, "genai-gemma3-int4"])
+@pytest.mark.parametrize("name", [PRUNED, "sparseml-mpt", "genai-gemma3-int4"])
 def test_a_rewrite_has_batches_and_leaves_its_source_alone(name, tmp_path):
     folder = copy_sample(name, tmp_path / "export")
     before = {path: path.read_bytes() for path in folder.iterdir()}

@@ -72,6 +72,7 @@ def genai_folders(tmp_path_factory):
     for index, (name, *options) in enumerate(job.split(",") for job in GENAI):
         # ONNX Runtime's attention needs heads of a multiple of 16, in the part that rotates too.
         sizes = {"hidden_size": 128, "num_attention_heads": 4, "head_dim": 32, "intermediate_size": 64}
+        sizes |= {"hidden_size": 64} if name == "gemma2" else {}  # the builder rounds its root to two decimals
         checkpoint = tiny.save_checkpoint(tiny.build_model(name, **sizes), home / name)
         jobs.append(",".join([str(checkpoint), str(home / str(index)), *options]))
     run_genai(*jobs)

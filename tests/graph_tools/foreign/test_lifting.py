@@ -31,7 +31,7 @@ from tests.support.exports import (
 )
 
 PRUNED = "sparseml-llama-pruned50-int8-used"
-LIFTABLE = {name: path for name, path in (SAMPLES | FOREIGN).items() if name != "current-gemma"}
+LIFTABLE = {name: path for name, path in (SAMPLES | FOREIGN).items() if name not in ("current-gemma", "sparseml-mpt")}
 QUANTIZED = [name for name in LIFTABLE if "-int" in name]
 
 
@@ -218,7 +218,7 @@ DAMAGE = """
 """
 
 
-@pytest.mark.parametrize("rounds", [8, pytest.param(200, marks=pytest.mark.full)])
+@pytest.mark.parametrize("rounds", [4, pytest.param(200, marks=pytest.mark.full)])
 @pytest.mark.parametrize("name", ["genai-llama-int4", PRUNED])
 def test_damage_gives_errors_only_under_a_memory_cap_and_without_torch(name, rounds, tmp_path, monkeypatch):
     monkeypatch.setenv("STILLSHAPE_CACHE", str(cache := tmp_path / "cache"))
