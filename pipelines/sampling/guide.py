@@ -1,5 +1,7 @@
 """Which grammar binds a chat's reply, if any. The parser says where the reply is, so the two cannot disagree."""
 
+import functools
+import weakref
 from collections.abc import Mapping
 
 import numpy as np
@@ -24,7 +26,8 @@ class ReplyGuide:
         end_token_ids: list[int],
         reasoning_budget: int | None = None,
     ) -> None:
-        self.parser = ReplyParser(plan, self._enter)
+        # Weakly, or the grammars would wait for the collector, which cannot see how large they are.
+        self.parser = ReplyParser(plan, functools.partial(ReplyGuide._enter, weakref.proxy(self)))
         self._marks, self._grammars, self._tokenizer = plan.marks, grammars, tokenizer
         self._end_token_ids = end_token_ids
         self._reasoning_left = reasoning_budget

@@ -71,7 +71,7 @@ class PromptReader:
             token_ids = check_token_ids(continuation, self._manifest.vocabulary)
         if not token_ids:
             raise StillshapeError("It is empty. Give at least one token.")
-        self._check_fits(len(prompt.token_ids) + len(token_ids), 0, "with this continuation ")
+        self._check_fits(len(prompt.token_ids) + len(token_ids), 0, "(with this continuation) ")
         return check_token_ids(token_ids, self._manifest.vocabulary)
 
     def _encode_after(self, text: str, continuation: str) -> list[int]:

@@ -1,6 +1,8 @@
 """Tools in the Python API, on a template of our own."""
 
+import gc
 import json
+import weakref
 
 import pytest
 import transformers
@@ -204,6 +206,17 @@ def test_a_tool_that_is_not_strict_keeps_to_what_can_be_enforced(pipe):
     assert calls_of(reply(pipe, script, [tool("f", UNIQUE, strict=False)]).message) == [("f", {"a": [1, 1]})]
     generation = reply(pipe, script.replace("[1, 1]", '"c"'), [tool("f", LOOKS_AHEAD, strict=False)])
     assert calls_of(generation.message) == [("f", {"a": "c"})]
+
+
+def test_grammars_are_freed_without_the_collector(pipe):
+    ((_, request),) = pipe._prepare(QUESTION, {"tools": TOOLS})
+    guide = weakref.ref(request.chooser._grammar)
+    gc.disable()
+    try:
+        del request
+        assert guide() is None
+    finally:
+        gc.enable()
 
 
 def test_tools_need_messages(pipe):

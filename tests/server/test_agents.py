@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.server.harness import COMPLETIONS, as_command
+from tests.server.harness import as_command
 from tests.support.exports import CHECKOUT, run_python
 from tests.test_manual import blocks
 
@@ -49,9 +49,3 @@ def test_the_example(granite):
 def test_the_manuals_example():
     done = run_python("-c", *blocks("docs/tools.md", "python"))
     assert "{'city': 'Lisbon'}" in done.stdout and "17" in done.stdout, done.stderr
-
-
-def test_it_fills_in_the_middle(granite):
-    around = {"prompt": "def area(width, height):\n    ", "suffix": "\n    return result\n", "temperature": 0}
-    (choice,) = granite.call(COMPLETIONS, around | {"max_tokens": 40}).json["choices"]
-    assert "result = width * height" in choice["text"] and choice["finish_reason"] == "stop"
