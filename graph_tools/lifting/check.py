@@ -15,7 +15,7 @@ from stillshape.graph_tools.lifting.reader import AS_IT_IS
 
 _STEPS = 24
 # Of the range of a step's logits. Sums in another order stay well below, and one misplaced vector goes well above.
-_TOLERANCES = {"float32": 2e-3, "float16": 4e-2}
+_TOLERANCES = {"float32": 1e-3, "float16": 4e-2}
 _OFFSET_SHARE = 0.05  # an offset that all logits share brings rounding errors of its own
 
 

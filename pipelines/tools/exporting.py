@@ -40,7 +40,7 @@ def export(
 ) -> Path:
     """Convert a checkpoint folder or hub id into the model folder `out`, which appears whole or not at all.
 
-    Of an ONNX export, the weights are lifted out and checked against its graph. See docs/rewrite.md.
+    Of an ONNX export, the weights are lifted out and checked against its graph. See docs/lifting.md.
     `calibration` names a text file to fit the weights to. With it, `sparsity` prunes (a share of zeros, or "2:4"), and
     `bits` sets an int4 model's size in bits a weight. See docs/compression.md.
     """
