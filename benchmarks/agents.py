@@ -28,6 +28,11 @@ def forcing(schema: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def clock(pipe: TextGenerationPipeline) -> float:
+    """With one thread, processor time is the same measure, and other programs hardly disturb it."""
+    return time.process_time() if pipe.num_threads == 1 else time.perf_counter()
+
+
 def forced_calls(pipe: TextGenerationPipeline, count: int) -> str:
     valid = cut = 0
     for seed in range(count):
@@ -60,9 +65,9 @@ def constraint_cost(pipe: TextGenerationPipeline, rounds: int) -> str:
         ]
         for side in (0, 1) if index % 2 else (1, 0):
             next(streams[side])  # reads the prompt
-            began = time.perf_counter()
+            began = clock(pipe)
             assert len(list(streams[side])) == count - 1
-            seconds[side] = time.perf_counter() - began
+            seconds[side] = clock(pipe) - began
         ratios.append(seconds[1] / seconds[0])
     return f"decode speed in a call, over that of free text: {summary(ratios)}"
 
@@ -73,9 +78,9 @@ def scoring_cost(pipe: TextGenerationPipeline, rounds: int) -> str:
         seconds = {}
         for count in (1, 10) if index % 2 else (10, 1):
             prompt, continuations = (chance.integers(1000, 30000, shape).tolist() for shape in (500, (count, 3)))
-            began = time.perf_counter()
+            began = clock(pipe)
             pipe.score(prompt, continuations)
-            seconds[count] = time.perf_counter() - began
+            seconds[count] = clock(pipe) - began
         ratios.append(seconds[10] / seconds[1])
     # The first round also takes the slots' memory.
     first, *later = ratios
