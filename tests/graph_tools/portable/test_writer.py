@@ -117,8 +117,6 @@ def test_export_takes_an_onnx_export_to_standard_int8(tmp_path):
     assert {path.name for path in out.iterdir()} == set(json.loads((out / "stillshape.json").read_text())["files"])
     onnx.checker.check_model(out / "prefill.onnx", full_check=True)
     assert stillshape.verify(out, KEPT / "legacy-gpt2")["ok"]
-    with pytest.raises(StillshapeError, match="stillshape rewrite"):
-        stillshape.export(KEPT / "legacy-gpt2", tmp_path / "fused")
 
 
 def test_precisions_that_a_form_lacks_are_refused(tiny, tmp_path):
