@@ -129,7 +129,7 @@ INLINE Band band_of(const Linear *job, size_t index) {
  * One head of one slot's cache is a list of pages, each of 16 positions. A float page holds keys [padded head, 16], then
  * values [16, padded head]. An int16 page keeps together each two numbers whose products add up: keys [padded head / 2,
  * 16, 2], then values [8, padded head, 2], then 16 float scales for the keys and 16 for the values.
- * With a window the list may be a ring, of whole spans. */
+ * The pages lie in a pool, where a table says. With a window they may instead be a ring of whole spans, in each slot. */
 
 enum { PAGE = 16, SPAN = 128, MAX_HEAD = 512, TILE_QUERIES = 24 };
 
@@ -147,8 +147,9 @@ typedef struct {
   const float *qkv;      /* [rows, (heads + 2 kv_heads) head_size] */
   const float *rotation; /* [rows, 2 pairs]: cosines, then sines */
   const int32_t *positions, *slots;
-  uint8_t *cache; /* [slots, kv_heads, capacity positions] */
-  size_t slot_bytes;
+  uint8_t *cache;            /* [slots, kv_heads, capacity positions], with one slot for a pool */
+  const int32_t *page_table; /* [slots, table_width], or NULL for a ring */
+  size_t slot_bytes, table_width;
   float *y; /* [rows, heads head_size] */
 } Attention;
 

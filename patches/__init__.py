@@ -34,6 +34,8 @@ def describe(values: Mapping[str, Any]) -> Description:
     if any("For" in name and not name.endswith(generators) for name in _class_names(config)):
         config.refuse("architectures", "this checkpoint was not trained to generate text")
     config = text_config(values)
+    for name in filter(config.get, ("num_hidden_layers", "n_layer")):
+        config.layers(name)
     if config.get("per_layer_config") and config.get("model_type") != "gemma4_text":
         config.refuse("per_layer_config", "all layers must be alike")
     if config.get("is_causal") is False:

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 from stillshape.errors import StillshapeError
 from stillshape.patches.layers import Activation
 
+_MOST_LAYERS = 1024
 _MOST_TAPS = 16  # as in kernels/kernels.h
 _ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu",
@@ -70,6 +71,11 @@ class Config:
     def soft_cap(self, name: str) -> float:
         """0 where there is none."""
         return 0.0 if self.get(name) is None else self.positive(name)
+
+    def layers(self, name: str) -> int:
+        if (layers := self.count(name)) > _MOST_LAYERS:
+            self.refuse(name, f"the limit is {_MOST_LAYERS}")
+        return layers
 
     def taps(self, name: str) -> int:
         if (taps := self.count(name)) > _MOST_TAPS:

@@ -159,6 +159,7 @@ class _FusedForm:
         }
         inputs = self._pair(step.q_norm, "q_norm_") | self._pair(step.k_norm, "k_norm_")
         inputs |= {"v_norm_weight": self._weights(step.v_norm, "weight"), "sinks": self._weights(step.name, "sinks")}
+        inputs["page_table"] = self.inputs["page_table"]
         inputs["rotation"] = attention.rotary and self.rotations[attention.rotary]
         return self._mix("Attention", step.name, x, inputs, attention.widths[0], attributes)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from stillshape.errors import StillshapeError
 from stillshape.folder import FUSED_GRAPH_FILE, MANIFEST_FILE, ModelFolder
-from stillshape.graph_tools.fused.places import CACHE_PAGE_BYTES
+from stillshape.graph_tools.fused.places import CACHE_BLOCK_BYTES
 from stillshape.graph_tools.ports import Port, Ports
 from stillshape.graph_tools.weights.pack import StoredWeights
 from stillshape.patches import steps, wiring
@@ -69,8 +69,9 @@ class FusedLayout:
             **dict.fromkeys(("input_ids", "positions", "slots"), rows),
             "logit_indices": Port("int32", ("logit_rows",)),  # the rows that need logits
             **dict.fromkeys(("live_rows", "live_logit_rows"), Port("int32", (1,))),  # how many of each are in use
-            "cache": Port("uint8", ("slots", "pages", CACHE_PAGE_BYTES)),
-            "places": Port("int32", ("places", 3)),  # each one's first page, its positions, and the bytes of one
+            "cache": Port("uint8", ("blocks", CACHE_BLOCK_BYTES)),
+            "places": Port("int32", ("places", 4)),  # each one's first block, positions, bytes of one, and slots
+            "page_table": Port("int32", ("slots", "pages")),  # where in the pools each 16 positions lie
             "settled": Port("int32", ("slots", 2)),  # positions that scans have summed up, before the step and after
         }
 

@@ -1,12 +1,13 @@
-"""What the steps of a fused model keep between tokens, and where it lies in a slot. See kernels/operators/cache.h."""
+"""What the steps of a fused model keep between tokens, and how much room it takes. See kernels/operators/cache.h."""
 
+import math
 from dataclasses import dataclass
 
 from stillshape.patches import wiring
 from stillshape.patches.architecture import Architecture
 from stillshape.patches.steps import Attend, Scan, ShortConv
 
-CACHE_PAGE_BYTES = 4096
+CACHE_BLOCK_BYTES = 4096
 PAGE = 16  # positions whose keys and values lie together
 REWIND = 16  # the most tokens that a ring or a scan can take back
 COPIES = 2  # of each slot's passing places, from which it can resume further back
@@ -16,9 +17,10 @@ _STATE_COLUMNS = 32
 
 @dataclass(frozen=True)
 class Place:
-    """One step's part of a slot. It is [lanes, blocks, bytes]: a lane for each cached head, and a block for each page.
+    """One step's part of the cache. It is [lanes, pages, bytes], with a lane for each cached head.
 
-    A passing place holds only the latest tokens, or a sum of all. A convolution's or a scan's is a single block.
+    A passing place holds only the latest tokens, or a sum of all, and each slot has its own. A convolution's or a
+    scan's is a single page. Any other place is a pool, which the slots share.
     """
 
     positions: int
@@ -28,18 +30,25 @@ class Place:
     window: int = 0
 
     @property
-    def pages(self) -> int:
-        lanes, blocks, size = self.shape
-        return _divide_up(lanes * blocks * size, CACHE_PAGE_BYTES)
+    def blocks(self) -> int:
+        return _divide_up(math.prod(self.shape), CACHE_BLOCK_BYTES)
 
     @property
     def copy_shape(self) -> tuple[int, int, int]:
         lanes, _, size = self.shape
-        return lanes, _blocks_in_copy(self.window) if self.window else 1, size
+        return lanes, _pages_in_copy(self.window) if self.window else 1, size
 
-    def blocks_for(self, first: int, last: int) -> range:
+    def with_pool_of(self, pages: int) -> "Place":
+        lanes, _, size = self.shape
+        return self if self.passing else Place(pages * PAGE, self.position_bytes, (lanes, pages, size), False)
+
+    def pages_for(self, first: int, last: int) -> range:
         """What a passing place needs to resume anywhere from `first` to `last`. Numbers wrap around a ring."""
-        return range(max(first - self.window + 1, 0) // PAGE, _divide_up(last, PAGE)) if self.window else range(1)
+        return range(max(first - self.window + 1, 0) // PAGE, count_pages(last)) if self.window else range(1)
+
+
+def count_pages(positions: int) -> int:
+    return _divide_up(positions, PAGE)
 
 
 def keeping_steps(model: Architecture) -> list[Attend | ShortConv | Scan]:
@@ -53,17 +62,17 @@ def keeping_steps(model: Architecture) -> list[Attend | ShortConv | Scan]:
 
 
 def plan_places(model: Architecture, length: int, rows: int, cache_precision: str) -> list[Place]:
-    """For sequences of up to `length` tokens, in steps of up to `rows`."""
+    """For sequences of up to `length` tokens, in steps of up to `rows`. Each pool has room for one."""
     places = []
     for step in keeping_steps(model):
         if isinstance(step, Attend):
             places.append(_attention_place(step, length, rows, cache_precision))
         elif isinstance(step, ShortConv):
-            places.append(_single_block(step.taps - 1 + REWIND, step.width))
+            places.append(_single_page(step.taps - 1 + REWIND, step.width))
         else:
             scan = step.recurrence
             state = scan.heads * scan.key_size * _divide_up(scan.value_size, _STATE_COLUMNS) * _STATE_COLUMNS
-            places.append(_single_block(REWIND, sum(scan.widths) + 2 * scan.heads, state))
+            places.append(_single_page(REWIND, sum(scan.widths) + 2 * scan.heads, state))
     return places
 
 
@@ -78,16 +87,16 @@ def _attention_place(step: Attend, length: int, rows: int, cache_precision: str)
     window, size = attention.window, position_bytes(attention.head_size, cache_precision)
     ring = _divide_up(window + max(rows, REWIND) + PAGE, _SPAN) * _SPAN
     # A ring can be cut back only a little, so it is used only where it saves memory, its copies included.
-    is_ring = window > 0 and ring + COPIES * _blocks_in_copy(window) * PAGE < length
-    blocks = _divide_up(ring if is_ring else length, PAGE)
-    return Place(blocks * PAGE, attention.kv_heads * size, (attention.kv_heads, blocks, PAGE * size), is_ring, window)
+    is_ring = window > 0 and ring + COPIES * _pages_in_copy(window) * PAGE < length
+    pages = count_pages(ring if is_ring else length)
+    return Place(pages * PAGE, attention.kv_heads * size, (attention.kv_heads, pages, PAGE * size), is_ring, window)
 
 
-def _single_block(positions: int, floats_each: int, state_floats: int = 0) -> Place:
+def _single_page(positions: int, floats_each: int, state_floats: int = 0) -> Place:
     return Place(positions, 4 * floats_each, (1, 1, 4 * (state_floats + positions * floats_each)), passing=True)
 
 
-def _blocks_in_copy(window: int) -> int:
+def _pages_in_copy(window: int) -> int:
     return _divide_up(window + REWIND, PAGE) + 1
 
 

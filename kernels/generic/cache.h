@@ -10,15 +10,17 @@ INLINE size_t per_word(const bool quantized) { return quantized ? 2 : 1; }
 
 typedef struct {
   uint8_t *pages;
+  const int32_t *table; /* the slot's row, or NULL */
   size_t padded, page_bytes, values_at, scales_at; /* the last two are offsets within a page */
-  size_t origin;                                   /* the position at the first page: see around() */
+  size_t origin;                                   /* the position at a ring's first page: see around() */
 } CachedHead;
 
 INLINE CachedHead cached_head(const Attention *job, size_t row, size_t kv_head) {
   const size_t padded = padded_head(job->head_size), bytes = position_bytes(job->head_size, job->quantized_cache);
   const size_t half = PAGE * padded * (job->quantized_cache ? 2 : 4);
   uint8_t *pages = job->cache + (size_t)job->slots[row] * job->slot_bytes + kv_head * job->capacity * bytes;
-  return (CachedHead){pages, padded, PAGE * bytes, half, 2 * half, 0};
+  const int32_t *table = job->page_table ? job->page_table + (size_t)job->slots[row] * job->table_width : NULL;
+  return (CachedHead){pages, table, padded, PAGE * bytes, half, 2 * half, 0};
 }
 
 /* The head as it is for all positions in the span of this one. */
@@ -27,9 +29,11 @@ INLINE CachedHead around(const Attention *job, CachedHead head, size_t position)
   return head;
 }
 
-INLINE uint8_t *page_of(const CachedHead *head, size_t position) {
-  return head->pages + (position - head->origin) / PAGE * head->page_bytes;
+INLINE size_t page_offset(const CachedHead *head, size_t position) {
+  return (head->table ? (size_t)head->table[position / PAGE] : (position - head->origin) / PAGE) * head->page_bytes;
 }
+
+INLINE uint8_t *page_of(const CachedHead *head, size_t position) { return head->pages + page_offset(head, position); }
 
 /* Head number `head` of a row's queries, keys and values. */
 INLINE const float *projected_head(const Attention *job, size_t row, size_t head) {

@@ -20,7 +20,8 @@ typedef struct {
   CachedHead head;
   size_t head_size, start; /* the span's first position */
   size_t from, to;         /* the part of it that any of the queries sees */
-  bool prefetching, goes_on; /* scoring then fetches the span's values, and gathering them the next span's keys */
+  size_t last;             /* the last position that any sees, in any span */
+  bool prefetching;        /* scoring then fetches the span's values, and gathering them the next span's keys */
   float soft_cap;
 } Span;
 
@@ -166,13 +167,13 @@ INLINE void gather(const Span *span, size_t feature, const float *weights, float
                    const bool quantized) {
   const CachedHead *head = &span->head;
   const size_t together = per_word(quantized), row_bytes = head->padded * WORD, stride = partial_floats(head->padded);
-  const size_t to_next_keys = SPAN / PAGE * head->page_bytes - head->values_at;
-  const bool prefetching = span->prefetching && span->goes_on;
   Sums sums[MOST_QUERIES][MOST_WIDE];
   UNROLL for (int q = 0; q < Q; q++)
     UNROLL for (int w = 0; w < W; w++) sums[q][w] = (Sums){0};
   for (size_t position = span->from / together * together; position < span->to;) {
     const uint8_t *values = page_of(head, position) + head->values_at + position % PAGE / together * row_bytes;
+    const bool prefetching = span->prefetching && position / PAGE + SPAN / PAGE <= span->last / PAGE;
+    const uintptr_t to_next_keys = prefetching ? page_offset(head, position + SPAN) - page_offset(head, position) - head->values_at : 0;
     const size_t end = smaller(span->to, (position / PAGE + 1) * PAGE);
     for (; position < end; position += together, values += row_bytes) {
       const uint8_t *parts[MOST_WIDE];
@@ -223,7 +224,7 @@ static void attend_in_span(const Attention *job, CachedHead head, size_t number,
   const size_t start = number * SPAN, last = sights[count - 1].last;
   const size_t from = larger(start, sights[0].first), to = smaller(start + SPAN, last + 1);
   if (from >= to) return;
-  const Span span = {around(job, head, start), job->head_size, start, from, to, prefetching, start + SPAN <= last, job->soft_cap};
+  const Span span = {around(job, head, start), job->head_size, start, from, to, last, prefetching, job->soft_cap};
   if (job->quantized_cache)
     attend_some(&span, sights, features, count, partials, true);
   else

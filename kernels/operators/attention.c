@@ -1,9 +1,9 @@
 /* Attention: writes each row's key and value into its slot of the cache, in place, and attends to that slot. */
 #include "operators/cache.h"
 
-enum { LIVE = OWN_PORTS, ROTATION, Q_NORM_WEIGHT, Q_NORM_BIAS, K_NORM_WEIGHT, K_NORM_BIAS, V_NORM_WEIGHT, SINKS };
+enum { PAGE_TABLE = OWN_PORTS, LIVE, ROTATION, Q_NORM_WEIGHT, Q_NORM_BIAS, K_NORM_WEIGHT, K_NORM_BIAS, V_NORM_WEIGHT, SINKS };
 static const Port inputs[] = {
-    CACHE_PORTS,
+    CACHE_PORTS,                     {"page_table", INT32_TENSOR},
     {"live", INT32_TENSOR},          {"rotation", FLOAT_TENSOR},    {"q_norm_weight", FLOAT_TENSOR}, {"q_norm_bias", FLOAT_TENSOR},
     {"k_norm_weight", FLOAT_TENSOR}, {"k_norm_bias", FLOAT_TENSOR}, {"v_norm_weight", FLOAT_TENSOR}, {"sinks", FLOAT_TENSOR},
 };
@@ -174,7 +174,22 @@ static void add_stages(Call *call, const Job *job) {
   add_stage(call, (Stage){.tasks = job->attention.rows * job->attention.heads, .job = job, .run = merge_spans}, sizeof *job);
 }
 
-static void use_place(Call *call, Attention *attention, const Place *place) {
+static bool is_in_pool(const Attention *attention, Run run) {
+  const size_t end = divide_up(run.start + run.rows, PAGE);
+  if (end > attention->table_width) return false;
+  const int32_t *table = attention->page_table + run.slot * attention->table_width;
+  uint32_t last = 0;
+  for (size_t i = 0; i < end; i++) last = (uint32_t)table[i] > last ? (uint32_t)table[i] : last;
+  return last < attention->capacity / PAGE;
+}
+
+/* In a ring, no new key may share a page with one that the run's first row still sees. */
+static bool is_in_ring(const Attention *attention, Run run) {
+  const size_t capacity = attention->capacity;
+  return attention->window && capacity % SPAN == 0 && attention->window + run.rows + PAGE <= capacity;
+}
+
+static void use_place(Call *call, Attention *attention, const Place *place, const Tensor *table) {
   const size_t kv_heads = attention->kv_heads, capacity = place->capacity;
   attention->quantized_cache = place->position_bytes == kv_heads * position_bytes(attention->head_size, true);
   require(call, capacity % PAGE == 0 && place->position_bytes == kv_heads * position_bytes(attention->head_size, attention->quantized_cache),
@@ -184,11 +199,12 @@ static void use_place(Call *call, Attention *attention, const Place *place) {
   attention->capacity = capacity;
   attention->positions = place->positions;
   attention->slots = place->slots;
-  for (size_t i = 0; i < place->run_count; i++) {
+  attention->page_table = place->slot_bytes ? NULL : table->data;
+  attention->table_width = table->width;
+  for (size_t i = 0; i < place->run_count && !call->fault; i++) {
     const Run run = place->runs[i];
-    /* In a ring, no new key may share a page with one that the run's first row still sees. */
-    const bool fits_ring = attention->window && capacity % SPAN == 0 && attention->window + run.rows + PAGE <= capacity;
-    require(call, run.start + run.rows <= capacity || fits_ring, "position %zu is outside the cache", run.start + run.rows - 1);
+    const bool fits = attention->page_table ? is_in_pool(attention, run) : is_in_ring(attention, run);
+    require(call, fits, "position %zu is outside the cache", run.start + run.rows - 1);
   }
 }
 
@@ -215,8 +231,9 @@ static void plan(Call *call, const void *settings) {
   attention->sinks = sized_input(call, SINKS, attention->heads);
   bind_norms(call, attention);
   attention->y = output_like(call, 0, &x, attention->heads * attention->head_size);
-  const Place place = bind_place(call, job.place_index, 0, &x, attention->rows);
-  use_place(call, attention, &place);
+  const Tensor table = shaped_input(call, PAGE_TABLE);
+  const Place place = bind_place(call, job.place_index, 0, table.rows, &x, attention->rows);
+  use_place(call, attention, &place, &table);
   if (call->fault || !attention->rows) return;
 
   const size_t most_tiles = attention->rows * divide_up(group_size(attention), TILE_QUERIES);

@@ -18,19 +18,21 @@ static void find_runs(Call *call, Place *place, size_t rows) {
   }
 }
 
-Place bind_place(Call *call, size_t index, size_t fixed_bytes, const Tensor *x, size_t rows) {
-  const Tensor cache = shaped_input(call, CACHE), places = shaped_input(call, PLACES);
-  require(call, cache.rank == 3 && cache.width == CACHE_PAGE_BYTES && (uintptr_t)cache.data % sizeof(float) == 0,
-          "the cache must be [slots, pages, %d], and aligned", CACHE_PAGE_BYTES);
-  if (!require(call, places.width == 3 && index < places.rows, "input places has no place %zu", index)) return (Place){0};
-  const int32_t *entry = (const int32_t *)places.data + 3 * index;
-  const int64_t pages = cache.shape[1] - entry[0], capacity = entry[1], bytes = entry[2];
-  if (!require(call, entry[0] >= 0 && capacity > 0 && bytes > 0 && capacity * bytes <= pages * CACHE_PAGE_BYTES - (int64_t)fixed_bytes,
+Place bind_place(Call *call, size_t index, size_t fixed_bytes, size_t pool_slots, const Tensor *x, size_t rows) {
+  const Tensor cache = rows_input(call, CACHE), places = shaped_input(call, PLACES);
+  require(call, cache.rank == 2 && cache.width == CACHE_BLOCK_BYTES && (uintptr_t)cache.data % sizeof(float) == 0,
+          "the cache must be [blocks, %d], and aligned", CACHE_BLOCK_BYTES);
+  if (!require(call, places.width == 4 && index < places.rows, "input places has no place %zu", index)) return (Place){0};
+  const int32_t *entry = (const int32_t *)places.data + 4 * index;
+  const int64_t first = entry[0], capacity = entry[1], bytes = entry[2], slots = entry[3];
+  const size_t blocks = divide_up(fixed_bytes + (size_t)(capacity * bytes), CACHE_BLOCK_BYTES);
+  const bool starts_inside = first >= 0 && (size_t)first <= cache.rows && capacity > 0 && bytes > 0 && slots >= 0;
+  if (!require(call, starts_inside && blocks <= (cache.rows - (size_t)first) / larger((size_t)slots, 1),
                "place %zu is outside the cache", index))
     return (Place){0};
-  Place place = {(uint8_t *)cache.data + (size_t)entry[0] * CACHE_PAGE_BYTES,
-                 (size_t)cache.shape[0],
-                 (size_t)cache.shape[1] * CACHE_PAGE_BYTES,
+  Place place = {(uint8_t *)cache.data + (size_t)first * CACHE_BLOCK_BYTES,
+                 slots ? (size_t)slots : pool_slots,
+                 slots ? blocks * CACHE_BLOCK_BYTES : 0,
                  (size_t)capacity,
                  (size_t)bytes,
                  sized_input(call, POSITIONS, x->rows),

@@ -1,13 +1,13 @@
 /* The cache, as the operators that keep something between steps see it.
  *
- * It is bytes: [slots, pages, CACHE_PAGE_BYTES]. Each such operator has a place, which is the same in every slot. The
- * graph holds no length, so an input `places` gives each one's first page, its positions, and the bytes of a position.
- * A place with fewer positions than the sequence is a ring: position p lies at p modulo their count. */
+ * It is bytes: [blocks, CACHE_BLOCK_BYTES]. Each such operator has a place in it. The graph holds no length, so an input
+ * `places` gives each one's first block, its positions, the bytes of a position, and for how many slots it is repeated.
+ * A slot's own place is a ring: position p lies at p modulo their count. A place for 0 slots is a pool, which all share. */
 #pragma once
 
 #include "operators/operator.h"
 
-enum { CACHE_PAGE_BYTES = 4096 };
+enum { CACHE_BLOCK_BYTES = 4096 };
 
 /* The ports that these operators begin with. */
 enum { X, POSITIONS, SLOTS, CACHE, PLACES, OWN_PORTS };
@@ -21,13 +21,14 @@ typedef struct {
 
 typedef struct {
   uint8_t *data; /* in slot 0 */
-  size_t slot_count, slot_bytes, capacity, position_bytes;
+  size_t slot_count, slot_bytes, capacity, position_bytes; /* a pool has no slot_bytes */
   const int32_t *positions, *slots; /* of each row */
   const Run *runs;
   size_t run_count;
 } Place;
 
-/* Place number `index`, which begins with `fixed_bytes` before its positions, and the runs of the first `rows` rows of x. */
-Place bind_place(Call *, size_t index, size_t fixed_bytes, const Tensor *x, size_t rows);
+/* Place number `index`, which begins with `fixed_bytes` before its positions, and the runs of the first `rows` rows of x.
+ * If it is a pool, it serves `pool_slots` slots. */
+Place bind_place(Call *, size_t index, size_t fixed_bytes, size_t pool_slots, const Tensor *x, size_t rows);
 
 INLINE float *place_in(const Place *place, size_t slot) { return (float *)(place->data + slot * place->slot_bytes); }

@@ -119,7 +119,7 @@ static void plan(Call *call, const void *settings) {
   scan->norm_weight = sized_input(call, NORM_WEIGHT, width);
   scan->skip = sized_input(call, SKIP, scan->heads);
   scan->y = output_like(call, 0, &x, width);
-  job.place = bind_place(call, job.place_index, state_floats(scan) * sizeof(float), &x, rows);
+  job.place = bind_place(call, job.place_index, state_floats(scan) * sizeof(float), 0, &x, rows);
   require(call, job.place.position_bytes == prepared_width(scan) * sizeof(float), "its place must hold prepared rows");
   job.settled = sized_input(call, SETTLED, 2 * job.place.slot_count);
   check_settled(call, &job);

@@ -61,7 +61,7 @@ static void plan(Call *call, const void *settings) {
   job.convolution.weight = sized_input(call, WEIGHT, job.convolution.taps * x.width);
   job.convolution.bias = sized_input(call, BIAS, x.width);
   job.y = output_like(call, 0, &x, x.width);
-  job.place = bind_place(call, job.place_index, 0, &x, live_rows(call, LIVE, x.rows));
+  job.place = bind_place(call, job.place_index, 0, 0, &x, live_rows(call, LIVE, x.rows));
   require(call, job.place.position_bytes == x.width * sizeof(float) && job.place.capacity + 1 >= job.convolution.taps,
           "its place must hold %zu rows of x", job.convolution.taps - 1);
   const size_t tasks = job.place.run_count * divide_up(x.width, TASK_CHANNELS);

@@ -1,8 +1,8 @@
-"""A small model that follows the sequences of the large one, slot for slot."""
+"""A small model that follows the sequences of the large one, in slots of its own."""
 
 import time
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
@@ -24,8 +24,9 @@ class DraftModel:
         self.cost = StepCost()
         self._own_width, self._width = own_width, width
         self._clock = clock
-        slots = range(engine.capacity.slots)
+        slots = range(engine.capacity.all_slots)
         self._cache = PrefixCache(engine)
+        self._own_slots: dict[int, int] = {}  # by the large model's, of which there may be more
         self._owners: list[weakref.ref[Request] | None] = [None for _ in slots]
         self._shareable = [False for _ in slots]
         self._settled = [0 for _ in slots]  # how many of the cached tokens are known to be the owner's
@@ -35,33 +36,38 @@ class DraftModel:
             self._step([Segment(0, 0, [0] * count, 1)])
 
     def unread(self, slot: int, request: Request) -> list[int]:
-        """Cuts the slot back to what it shares with the request, and returns the tokens after that: at least one."""
-        owner = self._owners[slot]
-        if owner is None or owner() is not request:
-            self._hand_over(slot, request)
-        token_ids, held = request.token_ids, self._cache.held[slot]
-        self._cache.cut_back(slot, shared_length(held, token_ids, len(token_ids) - 1, self._settled[slot]))
-        self._settled[slot], self._known[slot] = len(held), len(token_ids)
+        """Cuts its own slot back to what that shares with the request. Returns the tokens after that: at least one."""
+        own = self._own_slots.get(slot)
+        if own is None or self._owner(own) is not request:
+            own = self._own_slots[slot] = self._hand_over(request)
+        token_ids, held = request.token_ids, self._cache.held[own]
+        self._cache.cut_back(own, shared_length(held, token_ids, len(token_ids) - 1, self._settled[own]))
+        self._cache.rest(own)
+        self._settled[own], self._known[own] = len(held), len(token_ids)
         return token_ids[len(held) :]
+
+    def make_room(self, slot: int, length: int, busy: Iterable[int]) -> bool:
+        kept = [self._own_slots[each] for each in busy if each in self._own_slots]
+        return self._cache.make_room(self._own_slots[slot], min(length, self.engine.capacity.sequence_length), kept)
 
     def read(self, tokens: Mapping[int, list[int]]) -> dict[int, Floats]:
         """Adds tokens to slots, in as few steps as hold them. Returns the logits after each slot's last."""
         left, logits = dict(tokens), {}
         while left:
-            segments, room = [], self.engine.capacity.rows
+            segments, room = {}, self.engine.capacity.rows
             for slot, token_ids in list(left.items()):
                 if room:
-                    chunk, left[slot] = token_ids[:room], token_ids[room:]
-                    start = len(self._cache.held[slot])
-                    guesses = max(start + len(chunk) - self._known[slot], 0)
-                    segments.append(Segment(slot, start, chunk, 0 if left[slot] else 1, guesses))
+                    chunk, left[slot], own = token_ids[:room], token_ids[room:], self._own_slots[slot]
+                    start = len(self._cache.held[own])
+                    guesses = max(start + len(chunk) - self._known[own], 0)
+                    segments[slot] = Segment(own, start, chunk, 0 if left[slot] else 1, guesses)
                     room -= len(chunk)
-            rows = iter(self._step(segments))
-            self._cache.record(segments)
-            for segment in segments:
+            rows = iter(self._step([*segments.values()]))
+            self._cache.record([*segments.values()])
+            for slot, segment in segments.items():
                 if segment.logit_rows:
-                    logits[segment.slot] = self._fitted(next(rows))
-                    del left[segment.slot]
+                    logits[slot] = self._fitted(next(rows))
+                    del left[slot]
         return logits
 
     def _fitted(self, logits: Floats) -> Floats:
@@ -69,13 +75,19 @@ class DraftModel:
         fitted[: self._own_width] = logits[: self._width]
         return fitted
 
-    def _hand_over(self, slot: int, request: Request) -> None:
-        """The slot starts from the longest prefix that any slot may share with it."""
-        shared = self._cache.shared(request.token_ids, len(request.token_ids) - 1 if request.reuse_prefix else 0)
-        lengths = self._cache.reusable(shared)
+    def _owner(self, own: int) -> Request | None:
+        owner = self._owners[own]
+        return owner() if owner else None
+
+    def _hand_over(self, request: Request) -> int:
+        """The oldest slot, of an ended request if there is one, starts from the longest prefix that it may share."""
+        own = min(self._cache.by_age, key=lambda each: (owner := self._owner(each)) is not None and not owner.finished)
+        limit = len(request.token_ids) - 1 if request.reuse_prefix else 0
+        lengths = self._cache.reusable(self._cache.shared(request.token_ids, limit, request.cache_salt))
         reusable = [length if shareable else 0 for length, shareable in zip(lengths, self._shareable, strict=True)]
-        self._settled[slot], self._shareable[slot] = self._cache.start(slot, reusable), request.reuse_prefix
-        self._owners[slot] = weakref.ref(request)
+        self._settled[own] = self._cache.start(own, reusable, request.cache_salt)
+        self._shareable[own], self._owners[own] = request.reuse_prefix, weakref.ref(request)
+        return own
 
     def _step(self, segments: list[Segment]) -> Floats:
         known = [  # any token will do in place of one from the large model's padding

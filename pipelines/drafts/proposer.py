@@ -141,11 +141,12 @@ class Proposer:
 
     def _affordable(self, drafts: list[Draft]) -> Iterator[tuple[int, list[int]]]:
         """The slots that the model can afford to bring up to date, with the tokens that each lacks."""
-        rows = 0
+        rows, busy = 0, [draft.slot for draft in drafts]
         for draft in drafts:
             if not draft.token_ids and self._has_room(draft):
                 unread = self.model.unread(draft.slot, draft.request)
-                if self.model.cost.seconds(rows + len(unread)) <= self._credit:
+                is_affordable = self.model.cost.seconds(rows + len(unread)) <= self._credit
+                if is_affordable and self.model.make_room(draft.slot, draft.start + REWIND, busy):
                     rows += len(unread)
                     yield draft.slot, unread
 

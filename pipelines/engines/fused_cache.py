@@ -1,10 +1,11 @@
 """A fused model's cache: its memory, and where each slot can resume.
 
-Keys and values for every position can be cut anywhere. Passing places (rings and scans) can be cut only among their
-last few tokens, so each slot also has copies of them, made at its landmarks.
+Keys and values in a pool can be cut anywhere. Passing places (rings and scans) can be cut only among their last
+few tokens, so each slot also has copies of them, made at its landmarks.
 """
 
 import contextlib
+import functools
 import itertools
 import math
 import mmap
@@ -15,7 +16,9 @@ import numpy as np
 
 from stillshape.arrays import Array
 from stillshape.errors import StillshapeError
-from stillshape.graph_tools.fused.places import CACHE_PAGE_BYTES, COPIES, PAGE, REWIND, Place
+from stillshape.graph_tools.fused.places import CACHE_BLOCK_BYTES, COPIES, REWIND, Place
+from stillshape.pipelines.engines.cache_plan import CachePlan, copy_bytes
+from stillshape.pipelines.engines.page_pool import PagePool
 from stillshape.pipelines.engines.protocol import Landmark, Segment
 
 
@@ -30,26 +33,27 @@ class _State:
         self.reach = range(self.reach.start, min(self.reach.stop, length + 1))
 
 
-def slot_bytes(places: Sequence[Place]) -> int:
-    return sum(place.pages for place in places) * CACHE_PAGE_BYTES + COPIES * _copy_bytes(places)
-
-
 class FusedCache:
-    def __init__(self, places: Sequence[Place], slots: int) -> None:
-        *firsts, pages = itertools.accumulate((place.pages for place in places), initial=0)
+    def __init__(self, plan: CachePlan) -> None:
+        places, slots = plan.places, plan.all_slots
+        *firsts, blocks = itertools.accumulate((plan.blocks_of(place) for place in places), initial=0)
         located = list(zip(firsts, places, strict=True))
         # The graph's inputs.
-        self.memory = _untouched_memory((slots, pages, CACHE_PAGE_BYTES))
-        self.places = np.array([(first, place.positions, place.position_bytes) for first, place in located], np.int32)
+        self.memory = _untouched_memory((blocks, CACHE_BLOCK_BYTES))
+        rows = [(first, place.positions, place.position_bytes, slots * place.passing) for first, place in located]
+        self.places = np.array(rows, np.int32)
         self.settled = np.zeros((slots, 2), np.int32)
+        self.page_table = _untouched_memory((slots, 4 * plan.sequence_pages)).view(np.int32)
 
-        def parts(slot: Array, *, passing: bool) -> list[Array]:
-            return [_carve(slot[first:], [place.shape])[0] for first, place in located if place.passing == passing]
+        def view(first: int, place: Place, slot: int = 0) -> Array:
+            return _carve(self.memory[first + slot * place.blocks :], [place.shape])[0]
 
+        pools = [view(first, place) for first, place in located if not place.passing]
+        self.pool = PagePool(plan.pages, self.page_table, functools.partial(_copy_page, pools)) if pools else None
         self._passing = [place for place in places if place.passing]
-        self._growing = [parts(slot, passing=False) for slot in self.memory]
-        self._live = [_State(parts(slot, passing=True)) for slot in self.memory]
-        self._copy_memory = _untouched_memory((slots, COPIES, max(_copy_bytes(places), 1)))
+        passing = [(first, place) for first, place in located if place.passing]
+        self._live = [_State([view(first, place, slot) for first, place in passing]) for slot in range(slots)]
+        self._copy_memory = _untouched_memory((slots, COPIES, max(copy_bytes(places), 1)))
         shapes = [place.copy_shape for place in self._passing]
         self._copies = [[_State(_carve(copy, shapes)) for copy in slot] for slot in self._copy_memory]
 
@@ -61,6 +65,9 @@ class FusedCache:
 
     def begin(self, segments: Sequence[Segment]) -> None:
         """Take each slot to its segment's start. Until `finish`, it can resume only from its copies."""
+        for slot, start, token_ids, *_ in segments:
+            if self.pool and not self.pool.reserve(slot, start, start + len(token_ids)):
+                raise StillshapeError(f"The cache has no room for position {start + len(token_ids)} of slot {slot}.")
         for slot, start, token_ids, _, unsettled in segments if self._passing else ():
             live, end = self._live[slot], start + len(token_ids)
             if start and start not in live.reach:
@@ -83,9 +90,8 @@ class FusedCache:
         """The target also gets the landmarks that lie in the prefix, so that they outlive the source."""
         for state in self._live[target], *self._copies[target]:
             state.reach = range(0)
-        blocks = -(-length // PAGE)
-        for held, given in zip(self._growing[source], self._growing[target], strict=True):
-            given[:, :blocks] = held[:, :blocks]
+        if self.pool:
+            self.pool.share(source, target, length)
         if self._passing and length:
             self._copy(self._state_at(source, length), self._live[target], length)
             for kept, inherited in zip(self._copies[source], self._copies[target], strict=True):
@@ -95,6 +101,7 @@ class FusedCache:
     def claim(self) -> None:
         self.memory.fill(0)
         self._copy_memory.fill(0)
+        self.page_table.fill(0)
 
     def _state_at(self, slot: int, length: int) -> _State:
         for state in self._live[slot], *self._copies[slot]:
@@ -105,13 +112,14 @@ class FusedCache:
     def _copy(self, source: _State, target: _State, length: int) -> None:
         first, target.reach = source.reach.start, range(0)
         for place, held, given in zip(self._passing, source.parts, target.parts, strict=True):
-            for block in place.blocks_for(first, length):
-                given[:, block % given.shape[1]] = held[:, block % held.shape[1]]
+            for page in place.pages_for(first, length):
+                given[:, page % given.shape[1]] = held[:, page % held.shape[1]]
         target.reach = range(first, length + 1)
 
 
-def _copy_bytes(places: Sequence[Place]) -> int:
-    return sum(math.prod(place.copy_shape) for place in places if place.passing)
+def _copy_page(pools: Sequence[Array], source: int, target: int) -> None:
+    for pool in pools:
+        pool[:, target] = pool[:, source]
 
 
 def _carve(memory: Array, shapes: Sequence[tuple[int, ...]]) -> list[Array]:

@@ -13,11 +13,11 @@ from stillshape.graph_tools.fused.layout import WEIGHTS_FILE, FusedLayout
 from stillshape.graph_tools.fused.opening import map_weights, read_graph
 from stillshape.graph_tools.fused.places import plan_places
 from stillshape.pipelines.engines import native
-from stillshape.pipelines.engines.fused_cache import FusedCache, slot_bytes
-from stillshape.pipelines.engines.memory import plan_slots
+from stillshape.pipelines.engines.cache_plan import plan_cache
+from stillshape.pipelines.engines.fused_cache import FusedCache
 from stillshape.pipelines.engines.protocol import Capacity, Engine, EngineSettings, Landmark, Segment
 
-_OPTIONS = ("cache_precision", "chunk_length", "providers")
+_OPTIONS = ("cache_memory", "cache_precision", "chunk_length", "providers")
 _PROVIDERS = ["CPUExecutionProvider"]
 _DEFAULT_CHUNK = 264  # two of the kernels' bands of rows
 _LONGEST_CHUNK = 4096
@@ -41,18 +41,22 @@ class FusedSizes:
         chunk = check_integer("chunk_length", options.get("chunk_length", _DEFAULT_CHUNK))
         if chunk > _LONGEST_CHUNK:
             raise StillshapeError(f"chunk_length {chunk} is past the limit of {_LONGEST_CHUNK}.")
-        self.places = plan_places(self.layout.architecture, settings.sequence_length, chunk, self.cache_precision)
-        slots = plan_slots(settings, slot_bytes(self.places), self.layout.weights_bytes)
+        places = plan_places(self.layout.architecture, settings.sequence_length, chunk, self.cache_precision)
+        asked = None if options.get("cache_memory") is None else check_integer("cache_memory", options["cache_memory"])
+        self.cache = plan = plan_cache(places, settings, self.layout.weights_bytes, asked)
         self.capacity = Capacity(
-            slots=slots,
+            slots=plan.slots,
             sequence_length=settings.sequence_length,
             rows=chunk,
-            logit_rows=max(slots, _LEAST_LOGIT_ROWS),
+            logit_rows=max(plan.slots, _LEAST_LOGIT_ROWS),
             exact=True,
-            cache_bytes=slots * slot_bytes(self.places),
+            cache_bytes=plan.bytes,
+            spare_slots=plan.all_slots - plan.slots,
+            pages=plan.pages,
         )
-        self.dimensions = {"rows": chunk, "logit_rows": self.capacity.logit_rows, "slots": slots}
-        self.dimensions |= {"places": len(self.places), "pages": sum(place.pages for place in self.places)}
+        self.dimensions = {"rows": chunk, "logit_rows": self.capacity.logit_rows, "slots": plan.all_slots}
+        self.dimensions |= {"places": len(places), "pages": plan.sequence_pages}
+        self.dimensions["blocks"] = sum(map(plan.blocks_of, plan.places))
         self.inputs, self.outputs = (
             {name: port.bound(self.dimensions) for name, port in ports.items()}
             for ports in (self.layout.inputs, self.layout.outputs)
@@ -66,9 +70,10 @@ class FusedEngine(Engine):
         self._weights = np.frombuffer(map_weights(folder, sizes.layout), np.uint8)  # must outlive the session
         self._session = self._open_session(folder, sizes, settings)
         self._counting = np.arange(max(capacity.sequence_length, capacity.rows), dtype=np.int32)
-        self._cache = cache = FusedCache(sizes.places, capacity.slots)
+        self._cache = cache = FusedCache(sizes.cache)
+        self.pool = cache.pool
         self._buffers = {"cache": cache.memory, "updated_cache": cache.memory}
-        self._buffers |= {"places": cache.places, "settled": cache.settled}
+        self._buffers |= {"places": cache.places, "settled": cache.settled, "page_table": cache.page_table}
         for name, port in {**sizes.inputs, **sizes.outputs}.items():
             if name not in self._buffers:
                 self._buffers[name] = np.zeros(port.shape, port.dtype)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from stillshape.arrays import Floats
 from stillshape.graph_tools.fused.places import REWIND as REWIND
+from stillshape.pipelines.engines.page_pool import PagePool
 
 
 class Segment(NamedTuple):
@@ -47,18 +48,25 @@ class EngineSettings:
 class Capacity:
     """What one engine holds, and what one step may ask of it."""
 
-    slots: int
+    slots: int  # that may run at once
     sequence_length: int
     rows: int  # tokens in all the segments of a step
     logit_rows: int  # at least `slots`
     exact: bool  # a token's logits are bit-identical however its sequence was cut into steps
-    cache_bytes: int  # when every slot is full
+    cache_bytes: int  # when it is full
+    spare_slots: int = 0  # so many more keep the sequences of requests that have ended
+    pages: int = 0  # in the pool
+
+    @property
+    def all_slots(self) -> int:
+        return self.slots + self.spare_slots
 
 
 class Engine(Protocol):
     """Used by one thread at a time. A forked child opens its own, and neither closes nor frees the inherited one."""
 
     capacity: Capacity
+    pool: PagePool | None = None  # None where each slot has room for a whole sequence
 
     def step(self, segments: Sequence[Segment]) -> Floats:
         """Run segments of different slots. Returns [wanted rows, vocabulary] in order, valid until the next step."""

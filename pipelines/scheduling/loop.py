@@ -125,8 +125,7 @@ class GenerationLoop:
     def _abandon(self, reason: str) -> list[Engine]:
         """Fail every request, and hand over the engines."""
         for request in [*self.scheduler.waiting, *(slot.request for slot in self.scheduler.slots)]:
-            if request:
-                request.fail(StillshapeError(reason))
+            request.fail(StillshapeError(reason))
         engines, self._engine, self._proposer = self.engines, None, None
         self.scheduler.release_engine()
         return engines

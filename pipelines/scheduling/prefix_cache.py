@@ -1,20 +1,23 @@
 """Which tokens each slot of an engine holds, so that a new sequence can start from a prefix that is there already."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Iterable, Sequence
 
+from stillshape.graph_tools.fused.places import PAGE
 from stillshape.pipelines.engines.protocol import REWIND, Engine, Landmark, Segment
 
 WORTH_KEEPING = 32  # tokens of a prefix
+_COMPARED_AT_ONCE = 64
 
 
 class PrefixCache:
     """A slot cannot always be cut back to any length, so the engine is asked where it can resume."""
 
     def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self.held: list[list[int]] = [[] for _ in range(engine.capacity.slots)]  # exactly what each slot's cache holds
+        self._engine, self._pool = engine, engine.pool
+        self.held: list[list[int]] = [[] for _ in range(engine.capacity.all_slots)]  # exactly what each holds
         self._landmarks: list[dict[Landmark, int]] = [{} for _ in self.held]  # those that are still ahead
         self._salts: list[object] = [None for _ in self.held]  # of the request that wrote it
+        self.by_age = dict.fromkeys(range(len(self.held)))  # the slot that was used longest ago comes first
 
     def segment(self, slot: int, token_ids: Sequence[int], end: int, first_logits: int) -> Segment:
         """The slot's next tokens, up to `end` or its next landmark. The few before a landmark are left unsettled."""
@@ -39,11 +42,11 @@ class PrefixCache:
     def shared(self, token_ids: Sequence[int], limit: int, salt: object = None) -> list[int]:
         """For each slot, how many of these tokens it holds, up to `limit`. Under another salt it holds none."""
         slots = zip(self.held, self._salts, strict=True)
-        return [shared_length(held, token_ids, limit) if own == salt else 0 for held, own in slots]
+        return [shared_length(held, token_ids, limit) if held and own == salt else 0 for held, own in slots]
 
     def reusable(self, shared: Sequence[int]) -> list[int]:
         """For each slot, how many of those it could resume after."""
-        return [self._engine.resume_point(slot, length) for slot, length in enumerate(shared)]
+        return [length and self._engine.resume_point(slot, length) for slot, length in enumerate(shared)]
 
     def start(self, slot: int, reusable: Sequence[int], salt: object = None) -> int:
         """Give the slot the longest of those prefixes, and return its length."""
@@ -54,7 +57,32 @@ class PrefixCache:
             self.held[slot] = self.held[source][:longest]
         del self.held[slot][longest:]
         self._landmarks[slot], self._salts[slot] = {}, salt
+        self.rest(slot)
         return longest
+
+    def rest(self, slot: int) -> None:
+        """The slot keeps what it holds, as the latest used, and gives back the room that it had for more."""
+        self.by_age[slot] = self.by_age.pop(slot)
+        if self._pool:
+            self._pool.release(slot, len(self.held[slot]))
+
+    def could_hold(self, busy: Iterable[int], reusable: Sequence[int], length: int) -> bool:
+        """Whether a sequence with these prefixes would fit, if all but the busy slots gave way."""
+        longest = max(reusable)
+        return self._pool is None or self._pool.could_hold(busy, reusable.index(longest), longest, length)
+
+    def make_room(self, slot: int, length: int, busy: Container[int]) -> bool:
+        """Let the slot grow to `length`. Slots that are not busy give up pages, from the oldest one's end on."""
+        pool, start = self._pool, len(self.held[slot])
+        while pool and not pool.reserve(slot, start, length):
+            oldest = next(
+                (each for each in self.by_age if each != slot and each not in busy and pool.room_of(each)), None
+            )
+            if oldest is None:
+                return False
+            self.cut_back(oldest, max(pool.room_of(oldest) - PAGE * pool.shortfall(slot, start, length), 0))
+            pool.release(oldest, len(self.held[oldest]))
+        return True
 
     def plan_landmarks(self, slot: int, prompt_length: int, shared: int) -> None:
         """A chat's next turn resumes near this prompt's end. A prefix that two sequences share may serve a third."""
@@ -66,4 +94,6 @@ class PrefixCache:
 def shared_length(first: Sequence[int], second: Sequence[int], limit: int, start: int = 0) -> int:
     """Of the common prefix, up to `limit`. They are known to agree before `start`."""
     limit = min(len(first), len(second), limit)
+    while start < limit and first[start : start + _COMPARED_AT_ONCE] == second[start : start + _COMPARED_AT_ONCE]:
+        start += _COMPARED_AT_ONCE
     return next((index for index in range(start, limit) if first[index] != second[index]), limit)

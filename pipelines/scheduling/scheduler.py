@@ -1,9 +1,9 @@
 """Deciding what each step runs. Requests join and leave between steps. No tensor is touched here."""
 
 import itertools
-from dataclasses import dataclass
+from typing import NamedTuple
 
-from stillshape.pipelines.engines.protocol import Engine, Segment
+from stillshape.pipelines.engines.protocol import REWIND, Engine, Segment
 from stillshape.pipelines.scheduling.prefix_cache import WORTH_KEEPING, PrefixCache, shared_length
 from stillshape.pipelines.scheduling.requests import Request
 from stillshape.pipelines.scheduling.waiting import WaitingLine
@@ -11,20 +11,18 @@ from stillshape.pipelines.scheduling.waiting import WaitingLine
 _CHUNK_BESIDE_DECODING = 66  # prompt tokens in a step that others are waiting on
 
 
-@dataclass
-class Slot:
+class Slot(NamedTuple):
     index: int
-    request: Request | None = None
-    last_used: int = 0
+    request: Request
 
 
 class Scheduler:
     def __init__(self, engine: Engine) -> None:
         self._capacity = engine.capacity
         self.cache = PrefixCache(engine)
-        self._clock = itertools.count(1)
-        self.slots = [Slot(index) for index in range(engine.capacity.slots)]
+        self.slots: list[Slot] = []  # those that have a request, oldest first. It is replaced, so any thread may read
         self.waiting = WaitingLine()
+        self._no_room: list[Request] = []  # one that did not fit, and those beside which it did not
 
     def schedule(self) -> list[tuple[Request, Segment]]:
         """One step: a token for each sequence that is decoding, then chunks of the prompts with least left to read.
@@ -32,20 +30,22 @@ class Scheduler:
         Half of the prompts' rows are kept for the oldest, so that a flow of short prompts cannot starve a long one.
         """
         self.release_finished()
+        for slot in self.slots:
+            self.cache.cut_back(slot.index, slot.request.next_logits)  # rejected drafts, or an interrupted step
+        self._make_room()
         self._admit()
-        running = [(slot, slot.request) for slot in self.slots if slot.request and not slot.request.paused]
-        for slot, request in running:
-            self.cache.cut_back(slot.index, request.next_logits)  # rejected drafts, or a step that was interrupted
-        running.sort(key=lambda pair: (self._missing(*pair), pair[0].last_used))
-        decoding = sum(self._missing(*pair) == 1 for pair in running)
+        by_age = [slot for slot in self.slots if not slot.request.paused and self._has_room(slot)]
+        running = sorted(by_age, key=self._missing)
+        decoding = sum(self._missing(slot) == 1 for slot in running)
         rows, logit_rows = self._capacity.rows, self._capacity.logit_rows
         if decoding:
             rows = min(rows, decoding + _CHUNK_BESIDE_DECODING)
-        oldest = min((slot for slot, _ in running[decoding:]), key=lambda slot: slot.last_used, default=None)
+        oldest = next((slot for slot in by_age if self._missing(slot) > 1), None)
         kept_rows, kept_logit_rows = (max(count - decoding, 0) // 2 if oldest else 0 for count in (rows, logit_rows))
 
         step = []
-        for slot, request in running:
+        for slot in running:
+            request = slot.request
             if slot is oldest:
                 kept_rows = kept_logit_rows = 0
             start = len(self.cache.held[slot.index])
@@ -58,61 +58,89 @@ class Scheduler:
 
     def release_finished(self) -> None:
         for slot in self.slots:
-            if slot.request and slot.request.finished:
-                if not slot.request.reuse_prefix:
-                    self.cache.cut_back(slot.index, 0)
-                slot.request, slot.last_used = None, next(self._clock)
+            if slot.request.finished:
+                self._vacate(slot)
 
     def release_engine(self) -> None:
         """Nothing more is scheduled, and nothing here keeps the engine's memory."""
-        self.slots, self.waiting = [], WaitingLine()
+        self.slots, self.waiting, self._no_room = [], WaitingLine(), []
         vars(self).pop("cache", None)
 
-    def _admit(self) -> None:
-        while True:
-            candidates = self.waiting.candidates(slot.request for slot in self.slots if slot.request)
-            free = self._free_slots()
-            request = next(itertools.filterfalse(self._should_wait, candidates), None) if free else None
-            if request is None:
-                return
-            self._place(request, free)
-            self.waiting.take(request)
+    def _vacate(self, slot: Slot) -> None:
+        if not slot.request.reuse_prefix:
+            self.cache.cut_back(slot.index, 0)
+        self.cache.rest(slot.index)
+        self.slots = [each for each in self.slots if each is not slot]
 
-    def _free_slots(self) -> list[Slot]:
-        """Empty slots, or failing that those of paused requests."""
-        free = [slot for slot in self.slots if slot.request is None]
-        return free or [slot for slot in self.slots if slot.request and slot.request.paused]
+    def _set_aside(self, slot: Slot) -> None:
+        """Its request waits again. Whatever the cache has lost of it by then is recomputed, to the same bits."""
+        self.waiting.put_back(slot.request)
+        self._vacate(slot)
+
+    def _room_wanted(self, request: Request) -> int:
+        """Drafts are added to a step after it is scheduled."""
+        return min(len(request.token_ids) + REWIND, self._capacity.sequence_length)
+
+    def _has_room(self, slot: Slot) -> bool:
+        return self.cache.make_room(slot.index, self._room_wanted(slot.request), [each.index for each in self.slots])
+
+    def _make_room(self) -> None:
+        """When the pool is full, paused requests give way, and then the youngest. One alone always fits."""
+        for slot in self.slots:
+            while slot in self.slots and not slot.request.paused and not self._has_room(slot):
+                self._set_aside(next((each for each in self.slots if each.request.paused), self.slots[-1]))
+
+    def _admit(self) -> None:
+        """A request that does not fit yet holds back those behind it, so that short ones cannot starve it."""
+        while len(active := [slot for slot in self.slots if not slot.request.paused]) < self._capacity.slots:
+            candidates = self.waiting.candidates(slot.request for slot in self.slots)
+            request = next(itertools.filterfalse(self._should_wait, candidates), None)
+            attempt = [request, *(slot.request for slot in active)] if request else []
+            if request is None or attempt == self._no_room:
+                return
+            limit = request.next_logits if request.reuse_prefix else 0
+            shared = self.cache.shared(request.token_ids, limit, request.cache_salt)
+            reusable, busy = self.cache.reusable(shared), [slot.index for slot in active]
+            if self.cache.could_hold(busy, reusable, self._room_wanted(request)):
+                self._place(request, shared, reusable)  # which may still find the pool a page short
+            self._no_room = attempt if active and all(slot.request is not request for slot in self.slots) else []
 
     def _should_wait(self, request: Request) -> bool:
-        """Another request is about to compute a long prefix that this one can then copy."""
+        """Another request is about to compute a long prefix that this one can then share."""
         return request.reuse_prefix and any(
-            shared_length(slot.request.token_ids, request.token_ids, request.next_logits)
-            >= len(self.cache.held[slot.index]) + WORTH_KEEPING
-            for slot in self.slots
-            if slot.request and slot.request.reuse_prefix and not (slot.request.paused or slot.request.finished)
-            if slot.request.cache_salt == request.cache_salt
+            shared_length(other.token_ids, request.token_ids, request.next_logits)
+            >= len(self.cache.held[index]) + WORTH_KEEPING
+            for index, other in self.slots
+            if other.reuse_prefix and other.cache_salt == request.cache_salt and not (other.paused or other.finished)
         )
 
-    def _place(self, request: Request, free: list[Slot]) -> None:
-        limit = request.next_logits if request.reuse_prefix else 0
-        shared = self.cache.shared(request.token_ids, limit, request.cache_salt)
-        reusable = self.cache.reusable(shared)
+    def _place(self, request: Request, shared: list[int], reusable: list[int]) -> None:
+        displaced = None
+        if len(self.slots) == self._capacity.slots:
+            displaced = next((slot for slot in self.slots if slot.request.paused), None)
+            if displaced is None:  # its reader has just caught up
+                return
+        taken = {slot.index for slot in self.slots if slot is not displaced}
+        # With no slot to spare, a few tokens are worth less than the copy that would save them.
+        negligible = 0 if self._capacity.spare_slots else WORTH_KEEPING - 1
 
-        def cost(slot: Slot) -> tuple[int, int, int]:
-            # Overwrite little where possible, and then copy little. Otherwise the oldest content goes.
-            if len(self.cache.held[slot.index]) - reusable[slot.index] < WORTH_KEEPING:
-                return 0, -reusable[slot.index], slot.index
-            return 1, slot.last_used, slot.index
+        def cost(index: int) -> int:
+            """Overwrite nothing where possible, and then copy little. Otherwise the oldest content goes."""
+            return -reusable[index] if len(self.cache.held[index]) - reusable[index] <= negligible else 1
 
-        target = min(free, key=cost)
-        if target.request:
-            self.waiting.append(target.request)
-        target.request = None
-        cached = self.cache.start(target.index, reusable, request.cache_salt)
+        index = min((index for index in self.cache.by_age if index not in taken), key=cost)
+        if displaced:
+            self.waiting.append(displaced.request)
+            self.slots = [slot for slot in self.slots if slot is not displaced]
+        cached = self.cache.start(index, reusable, request.cache_salt)
+        if displaced and displaced.index != index:
+            self._vacate(displaced)
         if request.sets_landmarks:
-            self.cache.plan_landmarks(target.index, len(request.token_ids), max(shared))
-        target.request, target.last_used = request, next(self._clock)
+            self.cache.plan_landmarks(index, len(request.token_ids), max(shared))
+        self.slots = [*self.slots, Slot(index, request)]
+        self.waiting.take(request)
         request.admitted(cached)
+        self._make_room()
 
-    def _missing(self, slot: Slot, request: Request) -> int:
-        return len(request.token_ids) - len(self.cache.held[slot.index])
+    def _missing(self, slot: Slot) -> int:
+        return len(slot.request.token_ids) - len(self.cache.held[slot.index])

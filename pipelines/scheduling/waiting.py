@@ -26,6 +26,12 @@ class WaitingLine:
         with self._lock:
             self._queues.setdefault(request.caller, deque()).append(request)
 
+    def put_back(self, request: Request) -> None:
+        """Before all others."""
+        with self._lock:
+            self._queues.setdefault(request.caller, deque()).appendleft(request)
+            self._queues.move_to_end(request.caller, last=False)
+
     def candidates(self, running: Iterable[Request]) -> list[Request]:
         """Each caller's first request that could run. Callers that hold fewer slots come first."""
         slots_held = Counter(request.caller for request in running)

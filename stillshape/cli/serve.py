@@ -19,6 +19,9 @@ def serve(
     api_key: Annotated[str | None, Option("--api-key", help=f"Require this key. Default: ${_KEY_VARIABLE}.")] = None,
     names: Annotated[list[str] | None, Option("--model-name", help="What clients call it. May be repeated.")] = None,
     slots: arguments.Slots = None,
+    cache_memory: Annotated[
+        str | None, Option("--cache-memory", metavar="SIZE", help="For keys and values, such as 2GB. Slots share it.")
+    ] = None,
     queue: Annotated[int, Option("--queue", min=0, help="Sequences that may wait for a slot.")] = 64,
     drain_seconds: Annotated[int, Option("--drain-seconds", min=0, help="Time to finish after SIGTERM.")] = 25,
     replicas: Annotated[int | None, Option("--replicas", min=1, help="Run this many copies on Ray Serve.")] = None,
@@ -62,10 +65,20 @@ def serve(
         draft_model,
         adapter,
         split_reasoning=split_reasoning,
+        cache_memory=None if cache_memory is None else _read_size(cache_memory),
     )
     with running.bind(host, port) as listener:
         backend = on_ray(settings, replicas or 1, ray_address) if uses_ray else running.one_process(settings)
         running.run(listener, backend, key, drain_seconds, origins)
+
+
+def _read_size(text: str) -> int:
+    import pydantic
+
+    try:
+        return int(pydantic.TypeAdapter(Annotated[pydantic.ByteSize, pydantic.Field(gt=0)]).validate_python(text))
+    except pydantic.ValidationError:
+        raise StillshapeError(f"--cache-memory must be a size such as 2GB or 512MiB, not {text!r}.") from None
 
 
 def _require_extras(extras: list[str]) -> None:

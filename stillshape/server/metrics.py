@@ -25,6 +25,8 @@ class Metrics:
 
         self.slots = gauge("slots", "Sequences that can run at once.")
         self.slots_busy = gauge("slots_busy", "Slots that hold an unfinished sequence.")
+        self.cache_pages = gauge("cache_pages", "Pages in the pool, each for 16 tokens.")
+        self.cache_pages_used = gauge("cache_pages_used", "Pages that hold a running or a kept sequence.")
         self.queued = gauge("queued_sequences", "Sequences waiting for a slot.")
         self.requests = counter("requests", "Generation requests. 499 means that the client left.", "route", "status")
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of finished sequences.")

@@ -54,6 +54,7 @@ class ServiceSettings:
     adapter: str | None = None
     identity: str | None = None  # of the model that other replicas run
     split_reasoning: bool = False
+    cache_memory: int | None = None  # bytes
 
 
 class Service:
@@ -65,6 +66,7 @@ class Service:
             settings.precision,
             settings.threads,
             settings.slots,
+            None if settings.cache_memory is None else {"cache_memory": settings.cache_memory},
             draft_model=settings.draft_model,
             adapter=settings.adapter,
         )

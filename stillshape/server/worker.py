@@ -57,7 +57,9 @@ class Worker:
         self._check_pending = self._closed = False
         self._refusal: str | None = None
         metrics.slots.set(loop.capacity.slots)
-        metrics.slots_busy.set_function(lambda: sum(slot.request is not None for slot in loop.scheduler.slots))
+        metrics.slots_busy.set_function(lambda: len(loop.scheduler.slots))
+        metrics.cache_pages.set(loop.capacity.pages)
+        metrics.cache_pages_used.set_function(lambda: sum(each.pool.used for each in loop.engines[:1] if each.pool))
         metrics.queued.set_function(lambda: len(loop.scheduler.waiting))
         self._thread = threading.Thread(target=self._run, name="stillshape-steps", daemon=True)
         self._thread.start()

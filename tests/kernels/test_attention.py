@@ -18,14 +18,15 @@ SHAPES = [
 
 
 class Layer:
-    def __init__(self, run, shape, precision, length=300, capacity=CAPACITY):
+    def __init__(self, run, shape, precision, length=300, capacity=CAPACITY, ring=False):
         self.run = run
         heads, kv_heads, size, pairs, window, norm = self.shape = shape
         random = np.random.default_rng(0)
         self.qkv = random.standard_normal((length, (heads + 2 * kv_heads) * size), np.float32)
         angles = np.arange(length)[:, None] * random.random(pairs)
         self.rotation = np.concatenate([np.cos(angles), np.sin(angles)], -1).astype(np.float32)
-        self.place = one_place(capacity, kv_heads * position_bytes(size, precision))
+        self.place = one_place(capacity, kv_heads * position_bytes(size, precision), pooled=not ring)
+        self.place["page_table"] = random.permutation(capacity // 8).reshape(2, -1).astype(np.int32)
         self.attributes = {"heads": heads, "kv_heads": kv_heads, "head_size": size, "rotary_pairs": pairs}
         self.attributes |= {"place": 1, "window": window, "scale": 0.4} | (
             {"norm": norm, "epsilon": 0.01} if norm else {}
@@ -87,7 +88,7 @@ def test_splitting_the_context_among_threads_changes_no_bit(run, shape, precisio
 @pytest.mark.parametrize(("shape", "ring", "rows"), [(SHAPES[3], 128, 75), (SHAPES[4], 256, 100)])
 def test_a_ring_gives_the_bits_of_a_whole_cache(run, shape, ring, rows, precision):
     whole = Layer(run, shape, precision, 600, capacity=608).step(range(600))
-    layer, random, start = Layer(run, shape, precision, 600, ring), np.random.default_rng(0), 0
+    layer, random, start = Layer(run, shape, precision, 600, ring, True), np.random.default_rng(0), 0
     while start < 550:
         end, threads = min(start + random.choice([1, 3, rows]), 600), int(random.choice([1, 8]))
         actual = layer.step(range(start, end), 1, threads, changed_attributes={"expected_threads": threads})
@@ -123,7 +124,7 @@ def test_rows_that_are_not_live_are_neither_checked_nor_cached(run):
     layer = Layer(run, SHAPES[1], "float32")
     actual = layer.step([0, 1, -5], slots=[0, 0, 99], live=ints(2))
     np.testing.assert_allclose(actual[:2], layer.expected()[:2], atol=1e-5)
-    layer.place["cache"][0, 1:3] = 255  # the first 16 positions
+    layer.place["cache"][1 + 2 * layer.place["page_table"][0, 0] :][:2] = 255  # the first 16 positions
     assert (layer.place["cache"] == 255).all()
 
 
@@ -137,11 +138,15 @@ def test_rows_that_are_not_live_are_neither_checked_nor_cached(run):
         ({"positions": [0, 2]}, "consecutive positions"),
         ({"positions": [0, 0, 1], "slots": [0, 1, 0]}, "must be adjacent"),
         ({"in_place": False}, "bound to one buffer"),
-        ({"places": ints([0, 1, 1], [1, 15, 512])}, "its place must have"),
-        ({"places": ints([0, 1, 1], [1, 16, 500])}, "its place must have"),
-        ({"places": ints([0, 1, 1], [2, CAPACITY, 512])}, "place 1 is outside"),
-        ({"places": ints([0, 1, 1], [-1, 16, 512])}, "place 1 is outside"),
-        ({"cache": np.zeros((1, 16, 512), np.uint8)}, "the cache must be"),
+        ({"places": ints([0, 1, 1, 1], [1, 15, 512, 0])}, "its place must have"),
+        ({"places": ints([0, 1, 1, 1], [1, 16, 500, 0])}, "its place must have"),
+        ({"places": ints([0, 1, 1, 1], [2, 2 * CAPACITY, 512, 0])}, "place 1 is outside"),
+        ({"places": ints([0, 1, 1, 1], [-1, 16, 512, 0])}, "place 1 is outside"),
+        ({"places": ints([0, 1, 1, 1], [1, CAPACITY, 512, 3])}, "place 1 is outside"),
+        ({"places": ints([0, 1, 1, 1], [1, 2**31 - 16, 2**31 - 1, 2**31 - 1])}, "place 1 is outside"),
+        ({"page_table": ints([CAPACITY // 8])}, "position 0 is outside"),
+        ({"page_table": ints([0, -1, 1]), "positions": [40]}, "position 40 is outside"),
+        ({"cache": np.zeros((16, 512), np.uint8)}, "the cache must be"),
         ({"changed_attributes": {"place": 2}}, "has no place 2"),
         ({"rotation": None}, "rotation is missing"),
         ({"rotation": np.zeros(3, np.float32)}, "rotation has 3 elements"),

@@ -92,8 +92,8 @@ def test_a_scan_matches_numpy_however_it_is_cut_and_settled(run, rule, sizes):
     ("settled", "changes", "message"),
     [
         *(([before, after], {}, "at most 16 positions") for before, after in [(21, 40), (3, 40), (20, 23), (20, 41)]),
-        ([20, 40], {"places": ints([0, 1, 1], [1, 16, 4])}, "must hold prepared rows"),
-        ([20, 40], {"cache": np.zeros((2, 2, 4096), np.uint8)}, "place 1 is outside"),
+        ([20, 40], {"places": ints([0, 1, 1, 1], [1, 16, 4, 2])}, "must hold prepared rows"),
+        ([20, 40], {"cache": np.zeros((4, 4096), np.uint8)}, "place 1 is outside"),
         ([20, 40], {"rates": np.zeros(3, np.float32)}, "rates has 3 elements"),
     ],
 )

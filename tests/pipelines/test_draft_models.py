@@ -116,11 +116,12 @@ def test_a_main_model_whose_text_could_change_is_refused(main, drafts):
 
 
 def test_the_two_must_fit_in_memory_together(main, monkeypatch):
-    alone = TextGenerationPipeline(main, slots=8)._loop.capacity.cache_bytes
-    monkeypatch.setattr("stillshape.pipelines.engines.memory.usable_memory", lambda: int(1.7 * alone))
-    assert TextGenerationPipeline(main, slots=8).slots == 8
+    alone = TextGenerationPipeline(main, slots=1)._loop.capacity.cache_bytes
+    weights = stillshape.inspect(main)["weights_bytes"]
+    monkeypatch.setattr("stillshape.pipelines.engines.memory.usable_memory", lambda: int(1.7 * alone) + weights)
+    assert TextGenerationPipeline(main, slots=1).slots == 1
     with pytest.raises(StillshapeError, match=r"draft model cannot be used.*does not fit in memory"):
-        TextGenerationPipeline(main, slots=8, draft_model=main)
+        TextGenerationPipeline(main, slots=1, draft_model=main)
 
 
 @pytest.mark.parametrize("fault", [RuntimeError("out of cheese"), KeyboardInterrupt()], ids=repr)

@@ -2,8 +2,10 @@
 
 import random
 
+import numpy as np
 import pytest
 
+from stillshape.pipelines.engines.page_pool import PagePool
 from stillshape.pipelines.engines.protocol import Capacity, Engine
 from stillshape.pipelines.scheduling.requests import Request
 from stillshape.pipelines.scheduling.scheduler import Scheduler
@@ -12,7 +14,7 @@ from stillshape.pipelines.scheduling.scheduler import Scheduler
 class Writer(Request):
     """Writes its own last token again, until it has so many new ones."""
 
-    looked_at = 0
+    looked_at, is_paused = 0, False
 
     def __init__(self, token_ids, new_tokens=1, caller=None, scores_prompt=False):
         super().__init__(token_ids, 0 if scores_prompt else len(token_ids) - 1, reuse_prefix=True)
@@ -21,7 +23,7 @@ class Writer(Request):
     @property
     def paused(self):
         Writer.looked_at += 1
-        return False
+        return self.is_paused
 
 
 class Bench(Engine):
@@ -43,6 +45,10 @@ class Bench(Engine):
         self.scheduler.waiting.append(request := Writer(*arguments, **options))
         return request
 
+    def write(self, slot, start, token_ids):
+        self.caches[slot][start:] = token_ids
+        self.rows_run += len(token_ids)
+
     def step(self):
         step = self.scheduler.schedule()
         assert sum(len(segment.token_ids) for _, segment in step) <= self.capacity.rows
@@ -50,8 +56,7 @@ class Bench(Engine):
         self.scheduler.cache.record([segment for _, segment in step])
         for request, (slot, start, token_ids, wanted, _) in step:
             assert start == self.resume_point(slot, start)
-            self.caches[slot][start:] = token_ids
-            self.rows_run += len(token_ids)
+            self.write(slot, start, token_ids)
             assert self.caches[slot] == request.token_ids[: start + len(token_ids)]
             request.next_logits += wanted
             if request.next_logits == len(request.token_ids):
@@ -61,6 +66,31 @@ class Bench(Engine):
 
     def steps_until(self, request):
         return next(count for count in range(1, 10_000) if self.step() and request.finished)
+
+
+class PagedBench(Bench):
+    """Writes its tokens into the pool's pages too, and reads each sequence back through the table."""
+
+    def __init__(self, pages, slots, spare, resumes_every=1, length=208):
+        super().__init__(slots + spare, resumes_every=resumes_every)
+        self.capacity = Capacity(slots, length, 64, 8, True, 0, spare, pages)
+        self.table, self.memory = np.zeros((slots + spare, length // 16), int), np.full((pages, 16), -1)
+        self.pool = PagePool(
+            pages, self.table, lambda source, target: np.copyto(self.memory[target], self.memory[source])
+        )
+        self.scheduler = Scheduler(self)
+
+    def copy_prefix(self, source, target, length):
+        super().copy_prefix(source, target, length)
+        self.pool.share(source, target, length)
+
+    def write(self, slot, start, token_ids):
+        super().write(slot, start, token_ids)
+        end = start + len(token_ids)
+        assert self.pool.shortfall(slot, start, end) == 0 and self.pool.room_of(slot) >= end
+        for position, token_id in enumerate(token_ids, start):
+            self.memory[self.table[slot, position // 16], position % 16] = token_id
+        assert self.memory[self.table[slot]].ravel()[:end].tolist() == self.caches[slot]
 
 
 @pytest.mark.parametrize("scores_prompt", [False, True])
@@ -123,10 +153,59 @@ def test_any_history_serves_every_request_from_its_own_tokens(seed):
             requests.pop(chance.randrange(len(requests))).cancel()
         if chance.random() < 0.2:  # a draft that was run, and turned out wrong
             for slot in bench.scheduler.slots:
-                if slot.request and (held := bench.scheduler.cache.held[slot.index]) == slot.request.token_ids[:-1]:
+                if (held := bench.scheduler.cache.held[slot.index]) == slot.request.token_ids[:-1]:
                     bench.caches[slot.index][len(held) :] = [9, 9]
                     held += [9, 9]
         bench.step()
     while bench.step():
         pass
     assert all(len(request.token_ids) == request.length for request in requests) and not len(bench.scheduler.waiting)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_any_history_is_served_from_a_pool_that_is_too_small_for_it(seed):
+    chance, requests = random.Random(seed), []
+    sizes = chance.choice([13, 14, 20, 60]), chance.randint(1, 5), chance.choice([0, 1, 9])
+    bench = PagedBench(*sizes, resumes_every=chance.choice([1, 24]))
+    for _ in range(300):
+        if chance.random() < 0.15:
+            earlier = chance.choice(requests).token_ids[: chance.randrange(100)] if requests else []
+            prompt = earlier + chance.choices(range(9), k=chance.randint(1, 50))
+            requests.append(bench.add(prompt, chance.randint(1, 58), chance.choice("abc"), chance.random() < 0.2))
+            requests[-1].reuse_prefix = chance.random() < 0.9
+        if requests and chance.random() < 0.02:
+            requests.pop(chance.randrange(len(requests))).cancel()
+        if requests and chance.random() < 0.1:
+            chance.choice(requests).is_paused ^= True
+        could_run = any(not (each.finished or each.is_paused) for each in requests)
+        assert bench.step() == could_run
+        assert len(bench.scheduler.slots) <= bench.capacity.slots
+    for request in requests:
+        request.is_paused = False
+    while bench.step():
+        pass
+    assert all(len(request.token_ids) == request.length for request in requests)
+    for slot in range(bench.capacity.all_slots):
+        bench.pool.release(slot, 0)
+    assert bench.pool.used == 0
+
+
+def test_a_paused_request_gives_its_pages_to_one_that_waits():
+    bench = PagedBench(13, 2, 4)
+    idle = bench.add([1] * 150, 50)
+    for _ in range(5):
+        bench.step()
+    idle.is_paused = True
+    assert bench.steps_until(bench.add([2] * 150)) == 3
+    idle.is_paused, before = False, bench.rows_run
+    bench.steps_until(idle)
+    assert bench.rows_run - before == 199 - 32  # only as many pages as were needed were taken, from its end
+
+
+def test_short_requests_cannot_keep_a_long_one_from_the_pool():
+    bench = PagedBench(13, 4, 4)
+    bench.add([0] * 20, 5), bench.step()
+    long = bench.add([1] * 190)
+    for index in range(2, 14):
+        bench.add([index] * 20, 5), bench.step()
+    assert long.finished

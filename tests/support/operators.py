@@ -8,7 +8,7 @@ from onnx import helper
 
 from stillshape.graph_tools.fused.chain import INPUT_PORTS
 from stillshape.graph_tools.fused.layout import OPERATOR_DOMAIN
-from stillshape.graph_tools.fused.places import CACHE_PAGE_BYTES
+from stillshape.graph_tools.fused.places import CACHE_BLOCK_BYTES
 from stillshape.graph_tools.weights.pack import pack_matrix
 
 # Set by the sanitizer test, which runs other tests again on its own build.
@@ -19,11 +19,11 @@ def ints(*values):
     return np.array(values, np.int32)
 
 
-def one_place(positions, position_bytes, fixed_bytes=0):
-    """The inputs `cache` and `places`, with two slots. Place 1 follows a spare page, and stale bytes read as NaN."""
-    pages = 1 + -(-(fixed_bytes + positions * position_bytes) // CACHE_PAGE_BYTES)
-    places = np.array([[0, 1, 1], [1, positions, position_bytes]], np.int32)
-    return {"cache": np.full((2, pages, CACHE_PAGE_BYTES), 255, np.uint8), "places": places}
+def one_place(positions, position_bytes, fixed_bytes=0, pooled=False):
+    """The inputs `cache` and `places`, for two slots. Place 1 follows a spare block, and stale bytes read as NaN."""
+    blocks = 1 + 2 * -(-(fixed_bytes + positions * position_bytes) // CACHE_BLOCK_BYTES)
+    place = [1, 2 * positions, position_bytes, 0] if pooled else [1, positions, position_bytes, 2]
+    return {"cache": np.full((blocks, CACHE_BLOCK_BYTES), 255, np.uint8), "places": ints([0, 1, 1, 1], place)}
 
 
 def run_operator(library, operator, inputs, attributes=None, *, threads=1, in_place=True):

@@ -138,6 +138,7 @@ def configured(**changes):
         (configured(rope_parameters={"rope_type": "novel"}), "novel"),
         (configured(intermediate_size=99), "config.json implies"),
         (configured(num_hidden_layers=3), "has no tensor"),
+        (configured(num_hidden_layers=2**30), "the limit is 1024"),
         (configured(hidden_size="72"), "hidden_size"),
     ],
 )
