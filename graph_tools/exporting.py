@@ -10,7 +10,7 @@ from stillshape.console import notice
 from stillshape.errors import StillshapeError, check_choice
 from stillshape.files import read_json
 from stillshape.folder import Manifest, ModelFolder, write_manifest
-from stillshape.graph_tools.fused.layout import OPERATOR_DOMAIN
+from stillshape.graph_tools.fused.layout import OPERATOR_DOMAIN, describe_codes
 from stillshape.graph_tools.gguf_names import is_gguf
 from stillshape.graph_tools.kinds import CHECKPOINT, UNPATCHED, check_length, judge, no_kernels_for
 from stillshape.graph_tools.source import AdaptedSource, Source
@@ -125,7 +125,7 @@ def write_checkpoint(
     keeper = CodeKeeper(checkpoint)
     if keeper.has_codes and form == "fused" and precision in (None, f"int{keeper.usual_bits}"):
         details = writer.write(checkpoint, folder, writer.DEFAULT_PRECISION, sequence_length, keeper=keeper)
-        notice(keeper.summary())
+        notice(describe_codes(keeper.record))
         return _manifest(checkpoint, form, keeper.precision, sequence_length, details)
     precision = precision or writer.DEFAULT_PRECISION
     if keeper.has_codes and precision.startswith("int"):

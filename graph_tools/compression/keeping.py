@@ -65,13 +65,6 @@ class CodeKeeper:
             for (source, encoding, kept), count in self._outcomes.most_common()
         ]
 
-    def summary(self) -> str:
-        total = self._outcomes.total()
-        return "; ".join(
-            f"{source} {'kept as' if kept else 'rounded to'} {encoding} ({count / total:.0%})"
-            for (source, encoding, kept), count in self._outcomes.most_common()
-        )
-
     def _family(self, module: str) -> str:
         """A gate shares its encoding with its matrix, and an expert with the others of its stack."""
         return self._gates.get(steps.stack_name(module), steps.stack_name(module))

@@ -14,7 +14,7 @@ from stillshape.patches import steps, wiring
 from stillshape.patches.architecture import Architecture
 
 OPERATOR_DOMAIN = "ai.stillshape.v1"  # portable folders use its Linear too, so that operator must stay as it is
-GRAPH_VERSION = f"{OPERATOR_DOMAIN}/3"  # raise it whenever another operator or the graph's inputs change
+GRAPH_VERSION = f"{OPERATOR_DOMAIN}/4"  # raise it whenever another operator or the graph's inputs change
 GRAPH_FILE = FUSED_GRAPH_FILE
 WEIGHTS_FILE = "weights.bin"
 _MIXER_SIZES = ("heads", "kv_heads", "head_size", "key_heads", "key_size", "value_size", "taps")
@@ -94,6 +94,19 @@ class FusedLayout:
             share = step.mixture.chosen / step.mixture.experts
             shares |= {f"{step.name}.{role}.weight": share for role in steps.EXPERT_ROLES}
         return round(sum(tensor.length * shares.get(name, 1.0) for name, tensor in self.tensors.items()))
+
+
+def describe_codes(record: list[dict[str, Any]]) -> str:
+    """What became of each of a quantized source's types, from the manifest's `codes`."""
+    try:
+        total = sum(entry["weights"] for entry in record)
+        return "; ".join(
+            f"{entry['source']} {'kept as' if entry['kept'] else 'rounded to'} {entry['encoding']} "
+            f"({entry['weights'] / total:.0%})"
+            for entry in record
+        )
+    except (TypeError, LookupError, ArithmeticError) as error:
+        raise StillshapeError(f"{MANIFEST_FILE} is damaged: its `codes` are invalid ({error!r}).") from None
 
 
 def checksum(content: object) -> str:

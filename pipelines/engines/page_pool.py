@@ -1,5 +1,6 @@
 """Which pages of the pool each slot has. Slots share the pages of a prefix until one of them writes there."""
 
+import heapq
 from collections.abc import Callable, Iterable
 
 from stillshape.arrays import Array
@@ -13,7 +14,7 @@ class PagePool:
         self._table, self._copy_page = table, copy_page
         self._pages: list[list[int]] = [[] for _ in table]
         self._users = [0] * size
-        self._free = list(reversed(range(size)))  # the latest freed go first, so untouched memory stays so
+        self._free = list(range(size))  # a heap. Taking the lowest keeps sequences in runs, and untouched memory so
 
     @property
     def used(self) -> int:
@@ -33,7 +34,7 @@ class PagePool:
         if len(wanted) > len(self._free):
             return False
         for index in wanted:
-            self._users[page := self._free.pop()] = 1
+            self._users[page := heapq.heappop(self._free)] = 1
             if index < len(pages):
                 if index * PAGE < start:
                     self._copy_page(pages[index], page)
@@ -48,7 +49,7 @@ class PagePool:
         while len(pages) > count_pages(length):
             self._users[page := pages.pop()] -= 1
             if not self._users[page]:
-                self._free.append(page)
+                heapq.heappush(self._free, page)
 
     def share(self, source: int, target: int, length: int) -> None:
         shared = self._pages[source][: count_pages(length)]

@@ -9,7 +9,7 @@ from typing import Any
 from stillshape.errors import StillshapeError, check_choice
 from stillshape.folder import ModelFolder, is_model_folder
 from stillshape.graph_tools.foreign.finding import find_graph, find_home, read_config
-from stillshape.graph_tools.fused.layout import OPERATOR_DOMAIN, FusedLayout
+from stillshape.graph_tools.fused.layout import OPERATOR_DOMAIN, FusedLayout, describe_codes
 from stillshape.graph_tools.fused.opening import map_weights, read_graph
 from stillshape.graph_tools.kinds import ONNX_EXPORT, source_kind
 from stillshape.graph_tools.onnx_files.static_graph import Lengths
@@ -111,6 +111,7 @@ def _inspect_fused(folder: ModelFolder, settings: EngineSettings) -> dict[str, A
         "architecture": layout.architecture.name,
         "parameters": parameters,
         "matrices": dict(Counter(tensor.encoding for tensor in layout.tensors.values() if tensor.encoding != VECTOR)),
+        **({"codes": describe_codes(folder.manifest.details["codes"])} if layout.keeps_codes else {}),
         "bits_per_weight": round(8 * layout.weights_bytes / parameters, 2),
         "weights_bytes": layout.weights_bytes,
         "weights_bytes_per_token": layout.bytes_per_token,

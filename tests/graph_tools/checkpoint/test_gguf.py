@@ -103,7 +103,9 @@ def test_every_type_is_read_as_the_gguf_package_reads_it(name, tmp_path, capsys)
 
     kept = stillshape.export(HERE / f"{name}.gguf", tmp_path / "kept")
     said = capsys.readouterr().err
-    assert "kept as" in said and ("rounded to" in said) == (name != "legacy")
+    assert (
+        stillshape.inspect(kept)["codes"] in said and "kept as" in said and ("rounded to" in said) == (name != "legacy")
+    )
     for role, (encoding, most) in ENCODINGS[name].items():
         found, values = stored_matrix(kept, f"layers.0.{role}")
         assert found == encoding and relative_error(values, expected[f"layers.0.{role}"]) <= most, role
