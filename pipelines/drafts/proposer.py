@@ -79,7 +79,8 @@ class Proposer:
                 draft.token_ids = draft.looked_up
         self._idle_steps += 1
         try:
-            self._guess(drafts, most_rows)
+            if self._credit >= self.model.cost.seconds(1):  # even deciding takes time
+                self._guess(drafts, most_rows)
         except Exception as error:
             raise StillshapeError(f"The draft model failed: {error}") from None
         self._spent = self._clock() - began
@@ -89,6 +90,7 @@ class Proposer:
 
     def observe(self, drafts: list[Draft], rows: int, seconds: float) -> None:
         """A step of the large model has run, with these drafts, and the requests have taken their tokens."""
+        began = self._clock()
         self._cost.observe(rows, seconds)
         for draft in drafts:
             written = draft.request.token_ids[draft.start :]
@@ -97,7 +99,7 @@ class Proposer:
             for guess, token_id in zip(draft.guesses, written, strict=False):
                 for kind in guess.kinds:
                     self._hits.record(*kind, guess.token_id == token_id)
-        saved = -self._spent
+        saved = began - self._clock() - self._spent
         if any(draft.guesses for draft in drafts):
             tokens = sum(len(draft.request.token_ids) - draft.start for draft in drafts)
             plain = self._cost.least_seconds(len(drafts)) / len(drafts)  # for a token

@@ -17,12 +17,11 @@ from stillshape.pipelines.text.prompts import is_chat
 from stillshape.pipelines.tools.batch_lines import Line
 from stillshape.pipelines.tools.batch_results import Record
 
-_OPTIONS = [field.name for field in dataclasses.fields(GenerationOptions)]
+_DATA = ("choices", "regex")  # data sets have columns of these names, which must not bind the answer
+_OPTIONS = [field.name for field in dataclasses.fields(GenerationOptions) if field.name not in _DATA]
 _SERVER_LENGTHS = ("max_tokens", "max_completion_tokens")
 _SAMPLING = ("sampling_temperature", "top_k", "top_p", "min_p", "seed")
-# Data sets have columns of these names, so they are copied to the result too, and a name like them is no misspelling.
-_ALSO_DATA = ("choices", "regex")
-_NOT_COPIED = [name for name in (*_OPTIONS, *_SERVER_LENGTHS, "temperature") if name not in _ALSO_DATA]
+_NOT_COPIED = [*_OPTIONS, *_SERVER_LENGTHS, "temperature"]
 _RESERVED = ("line", "fingerprint", "generation", "error")
 
 

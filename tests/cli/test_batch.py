@@ -225,11 +225,11 @@ def test_chat_makes_each_prompt_a_message(batch):
         batch()
 
 
-def test_lines_take_the_servers_spellings_and_choices(batch):
+def test_lines_take_the_servers_spellings_and_choices_stay_data(batch):
     ours = {"prompt": "a", "max_new_tokens": 5, "deterministic": False, "sampling_temperature": 0.8, "seed": 1}
     theirs = {"prompt": "a", "max_tokens": 5, "temperature": 0.8, "seed": 1}
     greedy = [theirs | {"temperature": 0}, {"prompt": "a", "max_completion_tokens": 5}]
-    records = batch(as_lines([ours, theirs, *greedy, {"prompt": "a", "choices": ["b"], "choice": 0}]))
+    records = batch(as_lines([ours, theirs, *greedy, {"prompt": "a", "choices": ["b"], "choice": 0, "max_tokens": 5}]))
     first, second, third, fourth, chosen = texts(records)
-    assert first == second != third == fourth and chosen == "b"
+    assert first == second != third == fourth == chosen
     assert records[-1]["choices"] == ["b"] and "temperature" not in records[1]
