@@ -1,7 +1,7 @@
 """Deciding what each step runs. Requests join and leave between steps. No tensor is touched here."""
 
 import itertools
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from stillshape.pipelines.engines.protocol import REWIND, Engine, Segment
 from stillshape.pipelines.scheduling.prefix_cache import WORTH_KEEPING, PrefixCache, shared_length
@@ -11,7 +11,8 @@ from stillshape.pipelines.scheduling.waiting import WaitingLine
 _CHUNK_BESIDE_DECODING = 66  # prompt tokens in a step that others are waiting on
 
 
-class Slot(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Slot:
     index: int
     request: Request
 
@@ -108,10 +109,11 @@ class Scheduler:
     def _should_wait(self, request: Request) -> bool:
         """Another request is about to compute a long prefix that this one can then share."""
         return request.reuse_prefix and any(
-            shared_length(other.token_ids, request.token_ids, request.next_logits)
-            >= len(self.cache.held[index]) + WORTH_KEEPING
-            for index, other in self.slots
-            if other.reuse_prefix and other.cache_salt == request.cache_salt and not (other.paused or other.finished)
+            shared_length(slot.request.token_ids, request.token_ids, request.next_logits)
+            >= len(self.cache.held[slot.index]) + WORTH_KEEPING
+            for slot in self.slots
+            if slot.request.reuse_prefix and not (slot.request.paused or slot.request.finished)
+            if slot.request.cache_salt == request.cache_salt
         )
 
     def _place(self, request: Request, shared: list[int], reusable: list[int]) -> None:
