@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from stillshape.console import format_bytes
 from stillshape.errors import StillshapeError
+from stillshape.graph_tools.fused.layout import FusedLayout
 from stillshape.graph_tools.fused.places import CACHE_BLOCK_BYTES, COPIES, PAGE, Place, count_pages
 from stillshape.pipelines.engines.memory import MOST_DEFAULT_SLOTS, require_fit, spare_memory
 from stillshape.pipelines.engines.protocol import EngineSettings
@@ -37,7 +38,7 @@ def copy_bytes(places: Sequence[Place]) -> int:
     return sum(math.prod(place.copy_shape) for place in places if place.passing)
 
 
-def plan_cache(places: Sequence[Place], settings: EngineSettings, weights_bytes: int, asked: int | None) -> CachePlan:
+def plan_cache(places: Sequence[Place], settings: EngineSettings, layout: FusedLayout, asked: int | None) -> CachePlan:
     """The pool always holds one whole sequence. By default the cache takes at most half of the memory that is left."""
     page_bytes = sum(PAGE * place.position_bytes for place in places if not place.passing)
     slot_bytes = sum(place.blocks for place in places if place.passing) * CACHE_BLOCK_BYTES + COPIES * copy_bytes(
@@ -45,7 +46,7 @@ def plan_cache(places: Sequence[Place], settings: EngineSettings, weights_bytes:
     )
     whole = count_pages(settings.sequence_length)
     rounding = len(places) * CACHE_BLOCK_BYTES  # each place begins a block
-    allowed = min(asked or spare_memory(settings, weights_bytes) // 2, _MOST_BLOCKS * CACHE_BLOCK_BYTES)
+    allowed = min(asked or spare_memory(settings, layout.weights_bytes) // 2, _MOST_BLOCKS * CACHE_BLOCK_BYTES)
     room = allowed - rounding - whole * page_bytes
     slots = settings.slots or max(1, min(MOST_DEFAULT_SLOTS, room // max(slot_bytes, 1)))
     room -= slots * slot_bytes
@@ -63,5 +64,6 @@ def plan_cache(places: Sequence[Place], settings: EngineSettings, weights_bytes:
     room = max(room - spare * slot_bytes, 0)
     pages = max(min(wanted, whole + room // page_bytes), whole) if page_bytes else 0
     plan = CachePlan([place.with_pool_of(pages) for place in places], slots, slots + spare, pages, whole)
-    require_fit(settings, slots, plan.bytes, weights_bytes)
+    beside = 4 * (slots * layout.architecture.vocabulary + plan.all_slots * whole)  # logits, and the page table
+    require_fit(settings, slots, plan.bytes + beside, layout.weights_bytes)
     return plan

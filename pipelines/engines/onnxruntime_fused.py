@@ -43,7 +43,7 @@ class FusedSizes:
             raise StillshapeError(f"chunk_length {chunk} is past the limit of {_LONGEST_CHUNK}.")
         places = plan_places(self.layout.architecture, settings.sequence_length, chunk, self.cache_precision)
         asked = None if options.get("cache_memory") is None else check_integer("cache_memory", options["cache_memory"])
-        self.cache = plan = plan_cache(places, settings, self.layout.weights_bytes, asked)
+        self.cache = plan = plan_cache(places, settings, self.layout, asked)
         self.capacity = Capacity(
             slots=plan.slots,
             sequence_length=settings.sequence_length,

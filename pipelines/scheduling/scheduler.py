@@ -93,9 +93,11 @@ class Scheduler:
 
     def _admit(self) -> None:
         """A request that does not fit yet holds back those behind it, so that short ones cannot starve it."""
-        while len(active := [slot for slot in self.slots if not slot.request.paused]) < self._capacity.slots:
-            candidates = self.waiting.candidates(slot.request for slot in self.slots)
-            request = next(itertools.filterfalse(self._should_wait, candidates), None)
+        while True:
+            candidates = self.waiting.candidates(slot.request for slot in self.slots)  # this drops the cancelled too
+            active = [slot for slot in self.slots if not slot.request.paused]
+            is_free = len(active) < self._capacity.slots
+            request = next(itertools.filterfalse(self._should_wait, candidates), None) if is_free else None
             attempt = [request, *(slot.request for slot in active)] if request else []
             if request is None or attempt == self._no_room:
                 return

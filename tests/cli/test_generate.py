@@ -85,8 +85,8 @@ def test_inspect(folder):
     report = json.loads(run_stillshape("inspect", folder, "--sequence-length", 64, "--slots", 3, "--json").stdout)
     assert report["weights_bytes"] == (folder / "weights.bin").stat().st_size
     assert report["memory_bytes"] == report["weights_bytes"] + report["cache_bytes"]
-    pages = 2 * 3  # in each of 2 layers, 2 heads of 64 positions of 72 bytes
-    assert {"name": "cache", "dtype": "uint8", "shape": [3, pages, 4096]} in report["inputs"]
+    blocks = 2 * 7  # in each of 2 layers, 2 heads of 3 * 64 positions of 72 bytes
+    assert {"name": "cache", "dtype": "uint8", "shape": [blocks, 4096]} in report["inputs"]
     assert re.search(
         rf"precision +int4\n.*kernel +{report['kernel']}\n", run_stillshape("inspect", folder).stdout, re.S
     )

@@ -26,7 +26,7 @@ class Layer:
         angles = np.arange(length)[:, None] * random.random(pairs)
         self.rotation = np.concatenate([np.cos(angles), np.sin(angles)], -1).astype(np.float32)
         self.place = one_place(capacity, kv_heads * position_bytes(size, precision), pooled=not ring)
-        self.place["page_table"] = random.permutation(capacity // 8).reshape(2, -1).astype(np.int32)
+        self.place["page_table"] = np.random.default_rng(1).permutation(capacity // 8).reshape(2, -1).astype(np.int32)
         self.attributes = {"heads": heads, "kv_heads": kv_heads, "head_size": size, "rotary_pairs": pairs}
         self.attributes |= {"place": 1, "window": window, "scale": 0.4} | (
             {"norm": norm, "epsilon": 0.01} if norm else {}

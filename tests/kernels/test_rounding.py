@@ -23,7 +23,7 @@ def random_matrix(seed):
 def test_codes_are_the_nearest_and_scales_beat_the_obvious_ones(bits):
     half, errors, obvious_errors = 2 ** (bits - 1), 0, 0
     for matrix in map(random_matrix, range(40)):
-        codes, scales = quantize(matrix, bits)
+        codes, scales, _ = quantize(matrix, bits)
         blocks = np.pad(matrix, ((0, 0), (0, -matrix.shape[1] % BLOCK))).reshape(codes.shape).astype(np.float64)
         steps, peaks = scales.astype(np.float64)[..., None], np.abs(blocks).max(-1, keepdims=True)
         exact = np.clip(blocks / np.where(steps, steps, 1), -half, half - 1)
@@ -40,7 +40,7 @@ def test_every_instruction_set_writes_the_same_bytes(bits, monkeypatch):
     written = set()
     for name in [*native.usable_kernels(), "one that cannot run"]:
         monkeypatch.setenv("STILLSHAPE_ISA", name)
-        written.add(b"".join(part.tobytes() for seed in range(20) for part in quantize(random_matrix(seed), bits)))
+        written.add(b"".join(part.tobytes() for seed in range(20) for part in quantize(random_matrix(seed), bits)[:2]))
     assert len(written) == 1
 
 
