@@ -93,7 +93,8 @@ static Status *KernelContext_GetOutput(Context *context, size_t index, const int
   memcpy((*value)->shape, shape, rank * sizeof *shape);
   allocate(*value);
   for (Value *input = inputs; input < inputs + input_count; input++)
-    if (in_place && (*value)->type == UINT8_TENSOR && input->rank == 2) (*value)->data = input->data; /* the cache */
+    if (in_place && (*value)->type == UINT8_TENSOR && input->type == UINT8_TENSOR && input->rank == 2)
+      (*value)->data = input->data; /* the cache */
   return NULL;
 }
 
