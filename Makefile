@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find kernels -type f)
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: demo test test-full lint bench
+.PHONY: demo test test-full lint bench wheel
 
 demo: $(VENV)/.runtime
 	$(BIN)/stillshape generate $(DEMO_MODEL) "def hello_world():" --max-new-tokens 48 --stats
@@ -25,6 +25,12 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.compare $(ARGS)
 
+# For the processor and the oldest glibc that this machine can build for. Instruction sets are chosen at run time.
+wheel: $(VENV)/.wheel
+	rm -rf dist
+	$(BIN)/python -m build
+	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --wheel-dir wheelhouse dist/*.whl
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
@@ -36,6 +42,10 @@ $(VENV)/.runtime: $(BUILD_INPUTS) | $(BIN)/python
 $(VENV)/.dev: $(BUILD_INPUTS) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	touch $@ $(VENV)/.runtime
+
+$(VENV)/.wheel: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet build auditwheel patchelf
+	touch $@
 
 $(VENV)/.full: pyproject.toml | $(VENV)/.dev
 	$(BIN)/python -m pip install --quiet --editable '.[dev,ray]' accelerate 'lm-eval[api]' playwright schemathesis

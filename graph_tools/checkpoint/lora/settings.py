@@ -37,7 +37,7 @@ class AdapterSettings:
             self.refuse("init_lora_weights", "it changed the base's weights too")
         for name in sorted(values.keys() - {*_SHOWN_BY_TENSORS, *_OF_TRAINING, *_HONOURED}):
             if values[name]:
-                self.refuse(name, "it changes what the adapter computes")
+                self.refuse(name, "it may change what the adapter computes")
         self.uses_dora = bool(values.get("use_dora"))
 
     def scaling(self, module: str, rank: int) -> float:
