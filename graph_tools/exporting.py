@@ -110,7 +110,7 @@ def write_folder(source: Source, folder: Path, form: str, precision: str | None,
         from stillshape.graph_tools.foreign.importing import write_imported
 
         return write_imported(origin, source.name, folder, precision, sequence_length)
-    write_manifest(folder, write_checkpoint(_open(source), folder, form, precision, sequence_length))
+    write_manifest(folder, write_checkpoint(_open(source, origin), folder, form, precision, sequence_length))
 
 
 def write_checkpoint(
@@ -141,8 +141,9 @@ def write_compressed(
     if (kind := judge(outline := source.outline())) != CHECKPOINT:
         cause = no_kernels_for(outline.folder) if kind == UNPATCHED else f"{outline.folder} holds an ONNX export."
         raise StillshapeError(f"Calibration needs a checkpoint of a supported architecture. {cause}")
-    _fetch_if_convertible(source, form, sequence_length)
-    manifest, held_out = compress_checkpoint(checkpoint := _open(source), folder, form, sequence_length, options)
+    origin, _ = _fetch_if_convertible(source, form, sequence_length)
+    checkpoint = _open(source, origin)
+    manifest, held_out = compress_checkpoint(checkpoint, folder, form, sequence_length, options)
     return manifest, checkpoint, held_out
 
 
@@ -161,11 +162,11 @@ def compress_checkpoint(
     return _manifest(checkpoint, form, options.precision, sequence_length, details), windows.held_out
 
 
-def _open(source: Source) -> "Checkpoint":
+def _open(source: Source, origin: Path) -> "Checkpoint":
     from stillshape.graph_tools.checkpoint.formats import open_source
     from stillshape.graph_tools.checkpoint.reader import Checkpoint
 
-    return Checkpoint(source.fetch(), source.name, open_source(source))
+    return Checkpoint(origin, source.name, open_source(source))
 
 
 def _manifest(

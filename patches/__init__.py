@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from stillshape.errors import StillshapeError
-from stillshape.patches.config import Config
+from stillshape.patches.config import LAYER_FIELDS, Config
 from stillshape.patches.description import Description
 from stillshape.patches.wrappers import WRAPPERS, text_config
 
@@ -34,7 +34,7 @@ def describe(values: Mapping[str, Any]) -> Description:
     if any("For" in name and not name.endswith(generators) for name in _class_names(config)):
         config.refuse("architectures", "this checkpoint was not trained to generate text")
     config = text_config(values)
-    for name in filter(config.get, ("num_hidden_layers", "n_layer")):
+    for name in filter(config.get, LAYER_FIELDS):
         config.layers(name)
     if config.get("per_layer_config") and config.get("model_type") != "gemma4_text":
         config.refuse("per_layer_config", "all layers must be alike")

@@ -7,7 +7,8 @@ from typing import Any, NoReturn
 from stillshape.errors import StillshapeError
 from stillshape.patches.layers import Activation
 
-_MOST_LAYERS = 1024
+LAYER_FIELDS = ("num_hidden_layers", "n_layer")
+MOST_LAYERS = 1024
 _MOST_TAPS = 16  # as in kernels/kernels.h
 _ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu",
@@ -73,8 +74,8 @@ class Config:
         return 0.0 if self.get(name) is None else self.positive(name)
 
     def layers(self, name: str) -> int:
-        if (layers := self.count(name)) > _MOST_LAYERS:
-            self.refuse(name, f"the limit is {_MOST_LAYERS}")
+        if (layers := self.count(name)) > MOST_LAYERS:
+            self.refuse(name, f"the limit is {MOST_LAYERS}")
         return layers
 
     def taps(self, name: str) -> int:

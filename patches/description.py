@@ -29,6 +29,11 @@ class Part:
     key: tuple[int | slice, ...] = ()
     otherwise: "Part | None" = None  # where other versions of transformers keep it
 
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        """Of the whole tensor, as a checkpoint holds it."""
+        return self.whole_shape or (self.shape[::-1] if self.transposed else self.shape)
+
 
 @dataclass
 class Description:

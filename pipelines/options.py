@@ -11,7 +11,7 @@ from stillshape.errors import StillshapeError, check_choice, check_integer
 from stillshape.pipelines.sampling.response_format import check_repeats, read_response_format
 from stillshape.pipelines.text.tokenizer import check_text
 
-_SAMPLING = ("sampling_temperature", "top_k", "top_p", "min_p", "seed")
+SAMPLING_OPTIONS = ("sampling_temperature", "top_k", "top_p", "min_p", "seed")
 _LENGTHS = ("num_tokens_to_generate", "max_new_tokens")
 _ANSWER_SHAPES = ("response_format", "choices", "regex")
 
@@ -114,7 +114,7 @@ class GenerationOptions:
 
     def for_call(self, given: Mapping[str, Any]) -> "GenerationOptions":
         options = self.updated(given)
-        ignored = [name for name in _SAMPLING if given.get(name) is not None]
+        ignored = [name for name in SAMPLING_OPTIONS if given.get(name) is not None]
         if options.deterministic and ignored:
             raise StillshapeError(
                 f"{', '.join(ignored)} would have no effect while deterministic is True. "

@@ -129,11 +129,10 @@ class Checkpoint:
         stored = self._find(part.name)
         if stored is None:
             raise StillshapeError(f"{self.folder} has no tensor {part.name}, which its config.json calls for.")
-        expected = part.whole_shape or (part.shape[::-1] if part.transposed else part.shape)
-        if stored.shape != expected:
+        if stored.shape != part.stored_shape:
             raise StillshapeError(
                 f"{part.name} in {stored.path} has shape {list(stored.shape)}, "
-                f"but config.json implies {list(expected)}."
+                f"but config.json implies {list(part.stored_shape)}."
             )
         if not stored.is_float:
             raise StillshapeError(

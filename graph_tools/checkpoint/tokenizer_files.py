@@ -124,9 +124,14 @@ def _use_llama_rules(tokenizer: Tokenizer, settings: dict[str, Any]) -> None:
     after_special_tokens_too = bool(settings.get("legacy"))
     scheme = "never" if not adds_space else "always" if after_special_tokens_too else "first"
     tokenizer.normalizer = None
+    use_sentencepiece_spaces(tokenizer, scheme)
+
+
+def use_sentencepiece_spaces(tokenizer: Tokenizer, scheme: str) -> None:
+    """`scheme` says where encoding adds a space, which decoding then takes off."""
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)] if adds_space else steps)
+    tokenizer.decoder = decoders.Sequence(steps if scheme == "never" else [*steps, decoders.Strip(" ", 1, 0)])
 
 
 def _build_byte_level(vocabulary: Path, merges: Path, settings: dict[str, Any]) -> Tokenizer:

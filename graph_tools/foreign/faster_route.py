@@ -7,6 +7,7 @@ from typing import Any
 from stillshape import patches
 from stillshape.errors import StillshapeError
 from stillshape.graph_tools.foreign.genai_config import is_genai
+from stillshape.patches.config import LAYER_FIELDS, MOST_LAYERS
 from stillshape.patches.layers import Attention, Layer, Mlp
 
 # GenAI's name for an architecture -> the patch that describes such a graph.
@@ -14,8 +15,6 @@ GENAI_TYPES = {
     **{name: name for name in ("gemma2", "gemma3_text", "granite", "llama", "mistral", "phi", "phi3", "qwen2")},
     **{"qwen3": "qwen3", "granitemoehybrid": "granite"},
 }
-LAYER_FIELDS = ("num_hidden_layers", "n_layer")
-_MOST_LAYERS = 1024
 
 
 def check_liftable(config: dict[str, Any]) -> None:
@@ -27,7 +26,7 @@ def check_liftable(config: dict[str, Any]) -> None:
     if not patches.has_patch(config):
         raise StillshapeError(f"Stillshape's kernels do not run its architecture, {model_type!r}.")
     for name in LAYER_FIELDS:  # a description takes memory for each layer
-        if isinstance(config.get(name), int) and config[name] > _MOST_LAYERS:
+        if isinstance(config.get(name), int) and config[name] > MOST_LAYERS:
             raise StillshapeError(f"Its config.json is damaged: it has {name} = {config[name]}.")
     model = patches.describe(config).architecture
     if not all(_is_plain(model.layer(index)) for index in range(model.layers)):

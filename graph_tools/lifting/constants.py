@@ -14,12 +14,11 @@ from stillshape.arrays import Array, Floats
 from stillshape.errors import StillshapeError
 from stillshape.graph_tools.foreign.precision import FOUR_BIT_TYPES
 from stillshape.graph_tools.onnx_files.reading import element_type, external_tensor, stored_at
-from stillshape.graph_tools.passes.editing import as_constant, operand, producer, small_values
+from stillshape.graph_tools.passes.editing import COPIES, as_constant, operand, producer, small_values
 
 _TYPES = onnx.TensorProto
 _FLOAT_TYPES = (_TYPES.FLOAT, _TYPES.FLOAT16, _TYPES.DOUBLE)
 _CODE_BITS: dict[int, int] = {_TYPES.INT8: 8, _TYPES.UINT8: 8, _TYPES.INT32: 32, **dict.fromkeys(FOUR_BIT_TYPES, 4)}
-COPIES = ("Identity", "Cast")
 
 
 class Stored(NamedTuple):

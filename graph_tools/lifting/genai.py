@@ -8,10 +8,11 @@ import onnx_graphsurgeon as gs
 from stillshape import patches
 from stillshape.errors import StillshapeError
 from stillshape.graph_tools.foreign.faster_route import GENAI_TYPES
-from stillshape.graph_tools.lifting.constants import COPIES, find_stored
+from stillshape.graph_tools.lifting.constants import find_stored
 from stillshape.graph_tools.lifting.operations import Norm, Operations, only_reader, vector_operand
 from stillshape.graph_tools.lifting.rotary_tables import read_rope_parameters
 from stillshape.graph_tools.lifting.skeleton import GraphLayer, Skeleton, activation_nodes
+from stillshape.graph_tools.passes.editing import COPIES
 from stillshape.graph_tools.passes.fused_attention import COSINES, GROUPED_ATTENTION, check_grouped_attention
 from stillshape.patches.layers import Attention
 from stillshape.patches.windows import FULL, SLIDING

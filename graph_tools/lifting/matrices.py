@@ -11,8 +11,8 @@ import onnx_graphsurgeon as gs
 from stillshape.arrays import Array, Floats
 from stillshape.errors import StillshapeError
 from stillshape.graph_tools.checkpoint.coded import CodedTensor, Codes
-from stillshape.graph_tools.lifting.constants import COPIES, Stored, find_stored, held, unpack_codes
-from stillshape.graph_tools.passes.editing import operand, producer
+from stillshape.graph_tools.lifting.constants import Stored, find_stored, held, unpack_codes
+from stillshape.graph_tools.passes.editing import COPIES, operand, producer
 
 
 @dataclass(frozen=True)

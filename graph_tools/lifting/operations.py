@@ -11,10 +11,10 @@ import onnx_graphsurgeon as gs
 
 from stillshape.arrays import Floats
 from stillshape.errors import StillshapeError
-from stillshape.graph_tools.lifting.constants import COPIES, Stored, find_stored, find_vector, held
+from stillshape.graph_tools.lifting.constants import Stored, find_stored, find_vector, held
 from stillshape.graph_tools.lifting.matrices import Matrix, dequantized_by, find_matrix, linear_codes, packed_codes
 from stillshape.graph_tools.onnx_files.static_graph import INPUT_IDS
-from stillshape.graph_tools.passes.editing import operand, producer
+from stillshape.graph_tools.passes.editing import COPIES, operand, producer
 from stillshape.graph_tools.passes.flow import SHAPE_READERS, Flow
 from stillshape.graph_tools.passes.fused_attention import GROUPED_ATTENTION
 

@@ -10,7 +10,7 @@ from stillshape.errors import StillshapeError
 from stillshape.files import write_json
 from stillshape.graph_tools.checkpoint import tokenizer_files
 from stillshape.graph_tools.checkpoint.protocol import Tensor
-from stillshape.graph_tools.foreign.faster_route import LAYER_FIELDS, check_liftable
+from stillshape.graph_tools.foreign.faster_route import check_liftable
 from stillshape.graph_tools.foreign.finding import OnnxExport
 from stillshape.graph_tools.foreign.genai_config import is_genai
 from stillshape.graph_tools.lifting.genai import work_out_config
@@ -20,6 +20,7 @@ from stillshape.graph_tools.lifting.skeleton import Skeleton, find_skeleton
 from stillshape.graph_tools.onnx_files.reading import blaming_the_graph, read_graph
 from stillshape.graph_tools.passes.cache_branch import drop_cache_branch
 from stillshape.graph_tools.passes.genai_options import keep_short_rotation
+from stillshape.patches.config import LAYER_FIELDS
 
 AS_IT_IS = "It may still run as it is: give the folder to the pipeline, or use --form portable."
 

@@ -11,6 +11,8 @@ import onnx_graphsurgeon as gs
 from stillshape.arrays import Array
 from stillshape.graph_tools.onnx_files.reading import external_tensor
 
+COPIES = ("Identity", "Cast")
+
 
 @dataclass(frozen=True)
 class Change:

@@ -29,9 +29,12 @@ class CachePlan:
         return place.blocks * (self.all_slots if place.passing else 1)
 
     @property
+    def blocks(self) -> int:
+        return sum(map(self.blocks_of, self.places))
+
+    @property
     def bytes(self) -> int:
-        blocks = sum(map(self.blocks_of, self.places))
-        return blocks * CACHE_BLOCK_BYTES + self.all_slots * COPIES * copy_bytes(self.places)
+        return self.blocks * CACHE_BLOCK_BYTES + self.all_slots * COPIES * copy_bytes(self.places)
 
 
 def copy_bytes(places: Sequence[Place]) -> int:

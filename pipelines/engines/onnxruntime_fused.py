@@ -56,7 +56,7 @@ class FusedSizes:
         )
         self.dimensions = {"rows": chunk, "logit_rows": self.capacity.logit_rows, "slots": plan.all_slots}
         self.dimensions |= {"places": len(places), "pages": plan.sequence_pages}
-        self.dimensions["blocks"] = sum(map(plan.blocks_of, plan.places))
+        self.dimensions["blocks"] = plan.blocks
         self.inputs, self.outputs = (
             {name: port.bound(self.dimensions) for name, port in ports.items()}
             for ports in (self.layout.inputs, self.layout.outputs)

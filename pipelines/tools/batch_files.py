@@ -11,7 +11,7 @@ from stillshape.errors import StillshapeError
 from stillshape.files import decode_text
 from stillshape.pipelines.opening.chats import read_chat_settings
 from stillshape.pipelines.opening.loaded_model import LoadedModel
-from stillshape.pipelines.options import GenerationOptions
+from stillshape.pipelines.options import SAMPLING_OPTIONS, GenerationOptions
 from stillshape.pipelines.scheduling.requests import GenerationRequest
 from stillshape.pipelines.text.prompts import is_chat
 from stillshape.pipelines.tools.batch_lines import Line
@@ -20,7 +20,6 @@ from stillshape.pipelines.tools.batch_results import Record
 _DATA = ("choices", "regex")  # data sets have columns of these names, which must not bind the answer
 _OPTIONS = [field.name for field in dataclasses.fields(GenerationOptions) if field.name not in _DATA]
 _SERVER_LENGTHS = ("max_tokens", "max_completion_tokens")
-_SAMPLING = ("sampling_temperature", "top_k", "top_p", "min_p", "seed")
 _NOT_COPIED = [*_OPTIONS, *_SERVER_LENGTHS, "temperature"]
 _RESERVED = ("line", "fingerprint", "generation", "error")
 
@@ -120,4 +119,4 @@ def _from_server_spellings(fields: dict[str, Any]) -> dict[str, Any]:
         raise StillshapeError(f"temperature must be a number of at least 0, not {repr(temperature)[:80]}.")
     if temperature:
         return ours | {"deterministic": False, "sampling_temperature": temperature}
-    return {name: value for name, value in ours.items() if name not in _SAMPLING} | {"deterministic": True}
+    return {name: value for name, value in ours.items() if name not in SAMPLING_OPTIONS} | {"deterministic": True}

@@ -8,9 +8,9 @@ import numpy as np
 from stillshape.errors import StillshapeError
 from stillshape.graph_tools.checkpoint.gguf_files.blocks import open_rows
 from stillshape.graph_tools.checkpoint.gguf_files.header import Header
+from stillshape.patches.config import MOST_LAYERS
 
 _REQUIRED: Any = object()
-_MOST_LAYERS = 1024
 
 
 class Metadata:
@@ -49,7 +49,7 @@ class Metadata:
     def layers(self) -> int:
         """Without those that predict further tokens."""
         count = self.get("block_count") - self.get("nextn_predict_layers", 0)
-        if type(count) is not int or not 1 <= count <= min(_MOST_LAYERS, len(self.entries)):
+        if type(count) is not int or not 1 <= count <= min(MOST_LAYERS, len(self.entries)):
             self.refuse("block_count")
         return count
 

@@ -72,7 +72,7 @@ class TensorFinder:
         return predicts_further or (shares_keys and bool(re.search(r"\.attn_[kv]", name)))
 
     def _find(self, part: Part) -> Tensor:
-        shape = part.whole_shape or (part.shape[::-1] if part.transposed else part.shape)
+        shape = part.stored_shape
         is_matrix, is_convolution = len(part.shape) == 2, len(part.shape) == 1 and len(shape) == 3
         width = shape[-2 if part.transposed else -1] if is_matrix or is_convolution else 1
         rows = self._undo(part, self._open(self._stored_name(part.name), math.prod(shape) // width, width))

@@ -9,6 +9,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from stillshape.errors import StillshapeError
 from stillshape.files import write_json
 from stillshape.folder import CHAT_TEMPLATE_FILE, TOKENIZER_CONFIG_FILE, TOKENIZER_FILE
+from stillshape.graph_tools.checkpoint.tokenizer_files import use_sentencepiece_spaces
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -176,9 +177,7 @@ class GgufTokenizer:
         tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token=unknown, byte_fallback=True, fuse_unk=True))
         adds_space = self._get("add_space_prefix", by_scores)
         scheme = self._get("metaspace.prepend_scheme", "always") if adds_space else "never"
-        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
-        steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-        tokenizer.decoder = decoders.Sequence(steps if scheme == "never" else [*steps, decoders.Strip(" ", 1, 0)])
+        use_sentencepiece_spaces(tokenizer, scheme)
         return tokenizer
 
     def _merges_by_score(self, vocabulary: dict[str, int]) -> list[tuple[str, str]]:
