@@ -1,6 +1,7 @@
 """A checkpoint in, a model folder out. Also the conversions that the pipeline keeps."""
 
 import importlib
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -14,14 +15,19 @@ from stillshape.graph_tools.fused.layout import OPERATOR_DOMAIN, describe_codes
 from stillshape.graph_tools.gguf_names import is_gguf
 from stillshape.graph_tools.kinds import CHECKPOINT, UNPATCHED, check_length, judge, no_kernels_for
 from stillshape.graph_tools.source import AdaptedSource, Source
-from stillshape.graph_tools.weights.pack import SHIFTED
+from stillshape.graph_tools.weights.pack import COMPACT, SHIFTED
 from stillshape.identity import folder_identity
+from stillshape.parallel import working_threads
 from stillshape.patches.architecture import Architecture
 
 if TYPE_CHECKING:  # opening a converted model must not pay for these
     from stillshape.arrays import Array
     from stillshape.graph_tools.checkpoint.reader import Checkpoint
     from stillshape.graph_tools.compression.options import CompressionOptions
+    from stillshape.graph_tools.compression.progress import Progress
+
+# Given a written folder and its source, it may add to the manifest's details.
+Appraise = Callable[[ModelFolder, "Checkpoint"], None]
 
 # A writer module has DEFAULT_PRECISION and write(checkpoint, folder, precision, sequence_length) -> manifest details.
 # Where the form can be calibrated, a Compressor may follow those arguments.
@@ -31,6 +37,7 @@ _WRITERS = {
     "coreml": "stillshape.graph_tools.coreml.writer",
 }
 _KEPT_CODES_VERSION = 4  # of the format: zero points, and columns in an order of their own
+_COMPACT_VERSION = 5
 _TO_KEEP_CODES = "The fused form with no precision given keeps its codes"
 
 
@@ -38,7 +45,13 @@ def find_writer(form: str) -> ModuleType:
     return importlib.import_module(_WRITERS[check_choice("form", form, _WRITERS)])
 
 
-def export_to_cache(source: Source, form: str, precision: str | None, sequence_length: int | None = None) -> Path:
+def export_to_cache(
+    source: Source,
+    form: str,
+    precision: str | None,
+    sequence_length: int | None = None,
+    appraise: Appraise | None = None,
+) -> Path:
     """The converted model, converting only if this source has not been with these options.
 
     With no `precision`, a graph keeps its own, and a quantized checkpoint its codes.
@@ -49,7 +62,7 @@ def export_to_cache(source: Source, form: str, precision: str | None, sequence_l
         _fetch_if_convertible(source, form, sequence_length)
         goal = "the fused form" if keeps_codes else precision or "static shapes"
         notice(f"converting {source.name} to {goal}, once, into {cache.cache_root()}")
-        write_folder(source, folder, form, precision, sequence_length)
+        write_folder(source, folder, form, precision, sequence_length, appraise)
         if source.identity() != identity:
             raise StillshapeError(f"{source.name} changed while it was being converted. Try again when it is whole.")
 
@@ -104,19 +117,32 @@ def _fetch_if_convertible(source: Source, form: str, sequence_length: int | None
     return source.fetch(), kind
 
 
-def write_folder(source: Source, folder: Path, form: str, precision: str | None, sequence_length: int | None) -> None:
+def write_folder(
+    source: Source,
+    folder: Path,
+    form: str,
+    precision: str | None,
+    sequence_length: int | None,
+    appraise: Appraise | None = None,
+) -> None:
     origin, kind = _fetch_if_convertible(source, form, sequence_length)
     if kind != CHECKPOINT:
         from stillshape.graph_tools.foreign.importing import write_imported
 
         return write_imported(origin, source.name, folder, precision, sequence_length)
-    write_manifest(folder, write_checkpoint(_open(source, origin), folder, form, precision, sequence_length))
+    checkpoint = _open(source, origin)
+    manifest = write_checkpoint(checkpoint, folder, form, precision, sequence_length)
+    if appraise:
+        appraise(ModelFolder(folder, manifest), checkpoint)
+    write_manifest(folder, manifest)
 
 
 def write_checkpoint(
     checkpoint: "Checkpoint", folder: Path, form: str, precision: str | None, sequence_length: int | None
 ) -> Manifest:
     """Writes all but the manifest. With no `precision`, codes are kept, and floats take the form's default."""
+    from stillshape.graph_tools.compression.calibration import sample_windows
+    from stillshape.graph_tools.compression.compressor import Compressor
     from stillshape.graph_tools.compression.keeping import CodeKeeper
 
     writer = find_writer(form)
@@ -130,36 +156,44 @@ def write_checkpoint(
     precision = precision or writer.DEFAULT_PRECISION
     if keeper.has_codes and precision.startswith("int"):
         notice(f"{checkpoint.name} is quantized, and {precision} rounds it again. {_TO_KEEP_CODES}")
-    details = writer.write(checkpoint, folder, precision, sequence_length)
+    if form != "fused":
+        details = writer.write(checkpoint, folder, precision, sequence_length)
+        return _manifest(checkpoint, form, precision, sequence_length, details)
+    with working_threads():
+        windows = sample_windows(folder, checkpoint.architecture) if precision == "int4" else None
+        compressor = None if windows is None else Compressor(checkpoint, windows)
+        details = writer.write(checkpoint, folder, precision, sequence_length, compressor)
     return _manifest(checkpoint, form, precision, sequence_length, details)
 
 
-def write_compressed(
-    source: Source, folder: Path, form: str, sequence_length: int | None, options: "CompressionOptions"
-) -> tuple[Manifest, "Checkpoint", "Array"]:
-    """Returns the manifest, not yet written, the checkpoint, and windows of text that the weights did not see."""
+def open_to_calibrate(source: Source, form: str, sequence_length: int | None) -> "Checkpoint":
     if (kind := judge(outline := source.outline())) != CHECKPOINT:
         cause = no_kernels_for(outline.folder) if kind == UNPATCHED else f"{outline.folder} holds an ONNX export."
         raise StillshapeError(f"Calibration needs a checkpoint of a supported architecture. {cause}")
-    origin, _ = _fetch_if_convertible(source, form, sequence_length)
-    checkpoint = _open(source, origin)
-    manifest, held_out = compress_checkpoint(checkpoint, folder, form, sequence_length, options)
-    return manifest, checkpoint, held_out
+    return _open(source, _fetch_if_convertible(source, form, sequence_length)[0])
 
 
-def compress_checkpoint(
-    checkpoint: "Checkpoint", folder: Path, form: str, sequence_length: int | None, options: "CompressionOptions"
-) -> tuple[Manifest, "Array"]:
-    from stillshape.graph_tools.compression.calibration import cut_windows
+def write_calibrated(
+    checkpoint: "Checkpoint",
+    folder: Path,
+    form: str,
+    sequence_length: int | None,
+    options: "CompressionOptions",
+    windows: "Array",
+    progress: "Progress",
+) -> Manifest:
+    """Writes all but the tokenizer and the manifest."""
     from stillshape.graph_tools.compression.compressor import Compressor
 
-    check_length(sequence_length or 1, checkpoint.architecture.max_positions)
-    checkpoint.reader.write_tokenizer(folder)
-    windows = cut_windows(options.corpus, folder, checkpoint.architecture)
-    compressor = Compressor(checkpoint, windows.fitted, options)
-    details = find_writer(form).write(checkpoint, folder, options.precision, sequence_length, compressor)
-    details["calibration"] = {"tokens": windows.fitted.size, "pruning": options.sparsity and str(options.sparsity)}
-    return _manifest(checkpoint, form, options.precision, sequence_length, details), windows.held_out
+    with working_threads():
+        compressor = Compressor(checkpoint, windows, options, progress)
+        details = find_writer(form).write(checkpoint, folder, options.precision, sequence_length, compressor)
+    details["calibration"] = {
+        "text": "the model's own" if options.corpus is None else "a file",
+        "tokens": windows.size,
+        "pruning": options.sparsity and str(options.sparsity),
+    }
+    return _manifest(checkpoint, form, options.precision, sequence_length, details)
 
 
 def _open(source: Source, origin: Path) -> "Checkpoint":
@@ -188,6 +222,8 @@ def _manifest(
 
 def _format_version(architecture: Architecture, details: dict[str, Any]) -> int:
     tensors = details.get("tensors", {}).items()
+    if any(tensor["encoding"].startswith(COMPACT) for _, tensor in tensors):
+        return _COMPACT_VERSION
     if any(tensor["encoding"].startswith(SHIFTED) or name.endswith(".column_order") for name, tensor in tensors):
         return _KEPT_CODES_VERSION
     return architecture.format_version if "architecture" in details else 1

@@ -1,4 +1,4 @@
-/* Choosing the instruction set, and the few functions that Python calls directly. */
+/* Choosing the instruction set, and what Python asks about this machine. */
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
@@ -58,25 +58,10 @@ EXPORT const char *stillshape_usable_kernel(size_t index) {
   return index < list_usable(usable) ? usable[index]->name : NULL;
 }
 
-static const Kernels *fastest_kernels(void) {
+const Kernels *fastest_kernels(void) {
   const Kernels *usable[MOST_SETS];
   list_usable(usable);
   return usable[0];
-}
-
-/* All of them convert alike, so a STILLSHAPE_ISA that cannot run is no reason to refuse. */
-static const Kernels *converting_kernels(void) {
-  const Kernels *chosen = choose_kernels();
-  return chosen ? chosen : fastest_kernels();
-}
-
-EXPORT void stillshape_search_scales(const float *weights, size_t blocks, int bits, const double *peak_codes, size_t peak_count,
-                                     float *scales) {
-  converting_kernels()->search_scales(weights, blocks, &(ScaleSearch){bits, peak_codes, peak_count}, scales);
-}
-
-EXPORT void stillshape_round_weights(const float *weights, size_t blocks, int bits, const float *scales, int8_t *codes) {
-  converting_kernels()->round_weights(weights, blocks, bits, scales, codes);
 }
 
 static double now(void) {

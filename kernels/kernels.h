@@ -21,7 +21,13 @@ INLINE size_t divide_up(size_t a, size_t b) { return (a + b - 1) / b; }
 
 enum { PANEL = 16, BLOCK = 32, SCALE_BYTES = 2 * PANEL, ZERO_POINT_BYTES = 2 * PANEL };
 /* FINE_INT8 has the bytes of INT8. Without VNNI it rounds its inputs more finely, and takes a fifth more arithmetic. */
-typedef enum { FLOAT32, FLOAT16, INT8, FINE_INT8, INT6, INT5, INT4, SHIFTED_INT5, SHIFTED_INT4, SPARSE_INT8, SPARSE_INT4 } Encoding;
+typedef enum {
+  FLOAT32, FLOAT16, INT8, FINE_INT8, INT6, INT5, INT4, SHIFTED_INT5, SHIFTED_INT4, COMPACT_INT6, COMPACT_INT5, COMPACT_INT4,
+  SPARSE_INT8, SPARSE_INT4
+} Encoding;
+
+/* A compact block's scale is a signed byte: so many 128ths of its row's scale. The rows' scales end the panel. */
+#define ROW_SCALE_UNIT 0x1p-7f
 
 /* A sparse matrix ends with this many spare bytes, so that a block which starts inside it can be read whole. */
 enum { SPARSE_SLACK = 704 };
@@ -35,11 +41,13 @@ typedef struct {
 
 INLINE bool is_quantized(Encoding encoding) { return encoding >= INT8; }
 INLINE bool has_zero_points(Encoding encoding) { return encoding == SHIFTED_INT5 || encoding == SHIFTED_INT4; }
+INLINE bool is_compact(Encoding encoding) { return encoding >= COMPACT_INT6 && encoding <= COMPACT_INT4; }
 INLINE bool is_sparse(Encoding encoding) { return encoding >= SPARSE_INT8; }
 
 INLINE int code_bits(Encoding encoding) {
-  if (encoding == INT4 || encoding == SHIFTED_INT4 || encoding == SPARSE_INT4) return 4;
-  return encoding == INT5 || encoding == SHIFTED_INT5 ? 5 : encoding == INT6 ? 6 : 8;
+  if (encoding == INT4 || encoding == SHIFTED_INT4 || encoding == COMPACT_INT4 || encoding == SPARSE_INT4) return 4;
+  if (encoding == INT5 || encoding == SHIFTED_INT5 || encoding == COMPACT_INT5) return 5;
+  return encoding == INT6 || encoding == COMPACT_INT6 ? 6 : 8;
 }
 
 /* For codes of 8 or 4 bits: the size of a sparse block's mask, and the byte that it leaves out. */
@@ -54,14 +62,16 @@ INLINE Encoding dense_layout(Encoding encoding) {
 /* Its offsets and its slack. The kernels check the rest as they read. */
 INLINE size_t least_sparse_bytes(size_t outputs) { return (divide_up(outputs, PANEL) + 1) * sizeof(uint64_t) + SPARSE_SLACK; }
 
-/* A block's zero points, if it has them, follow its codes. */
-INLINE size_t codes_end(Encoding encoding) { return SCALE_BYTES + PANEL * BLOCK * code_bits(encoding) / 8; }
+/* A block's scales precede its codes, and its zero points, if it has them, follow. */
+INLINE size_t codes_start(Encoding encoding) { return is_compact(encoding) ? PANEL : SCALE_BYTES; }
+INLINE size_t codes_end(Encoding encoding) { return codes_start(encoding) + PANEL * BLOCK * code_bits(encoding) / 8; }
+INLINE size_t row_scale_bytes(Encoding encoding) { return is_compact(encoding) ? SCALE_BYTES : 0; }
 
 /* These two are the sizes when dense. */
 INLINE size_t block_bytes(Encoding encoding) { return codes_end(encoding) + (has_zero_points(encoding) ? ZERO_POINT_BYTES : 0); }
 
 INLINE size_t panel_bytes(Encoding encoding, size_t inputs) {
-  if (is_quantized(encoding)) return divide_up(inputs, BLOCK) * block_bytes(encoding);
+  if (is_quantized(encoding)) return divide_up(inputs, BLOCK) * block_bytes(encoding) + row_scale_bytes(encoding);
   return inputs * PANEL * (encoding == FLOAT32 ? 4 : 2);
 }
 
@@ -229,7 +239,20 @@ typedef struct {
   int bits;
   const double *peak_codes; /* onto which a block's largest weight is tried */
   size_t peak_count;
+  const float *costs; /* of a squared error in each column, or NULL if they are all the same */
 } ScaleSearch;
+
+/* Rounding a few whole blocks of columns in turn, while later ones make up for each error. Matrices are transposed. */
+enum { MOST_SWEPT_COLUMNS = 128 };
+typedef struct {
+  size_t columns, outputs;
+  const float *weights;    /* [columns, outputs]. A zero stays zero */
+  const float *moves;      /* [columns, columns]: the share of column j's error that a later column k takes on, at [j, k] */
+  const float *row_scales; /* [outputs] for a compact matrix, or NULL */
+  float *errors;           /* [columns, outputs]: what earlier columns pass on, and afterwards weight less rounded weight */
+  int8_t *codes;           /* [columns, outputs] */
+  float *scales;           /* [blocks, outputs]: values of float16, or for a compact matrix whole numbers */
+} Sweep;
 
 /* ---- One instruction set */
 
@@ -255,9 +278,10 @@ typedef struct {
   void (*advance_scan)(const Scan *, size_t head, size_t column, const float *prepared, float *state, float *y);
   void (*finish_scan)(const Scan *, size_t row);
   uint32_t (*read_memory)(const uint8_t *data, size_t bytes, size_t streams, bool prefetching);
-  /* weights and codes are [blocks, BLOCK]. A block that is not finite gets NaN for its scale. */
-  void (*search_scales)(const float *weights, size_t blocks, const ScaleSearch *, float *scales);
+  /* weights and codes are [rows, blocks, BLOCK]. A block that is not finite gets NaN for its scale. */
+  void (*search_scales)(const float *weights, size_t rows, size_t blocks, const ScaleSearch *, float *scales);
   void (*round_weights)(const float *weights, size_t blocks, int bits, const float *scales, int8_t *codes);
+  void (*sweep_columns)(const Sweep *, const ScaleSearch *);
 } Kernels;
 
 extern const Kernels avx512_vbmi2_kernels, avx512_kernels, avx512bw_kernels, avx_vnni_kernels, avx2_kernels, neon_kernels,
@@ -265,6 +289,7 @@ extern const Kernels avx512_vbmi2_kernels, avx512_kernels, avx512bw_kernels, avx
 
 /* The set that STILLSHAPE_ISA names, or else the best here. NULL if this processor cannot run the named one. */
 const Kernels *choose_kernels(void);
+const Kernels *fastest_kernels(void);
 
 /* ---- Cutting work into tasks */
 

@@ -15,7 +15,7 @@ from stillshape.folder import FORMAT_VERSION, PRECISIONS
 from stillshape.publishing import publish_once
 
 # Raise this when a converter's output is corrected or improved, so that old conversions are not served.
-CONVERTER_REVISION = 3
+CONVERTER_REVISION = 4
 
 _ENTRY_NAME = re.compile(r"\.?(?P<label>.+)-[0-9a-f]{20}(\.partial)?")
 _LABEL_ENDINGS = (*PRECISIONS, "kept", "static", "graph", "compiled", "copy")  # after the model's name

@@ -9,7 +9,7 @@ from typing import Any
 from stillshape.errors import StillshapeError
 from stillshape.files import read_json, refuse_lfs_pointer, sha256_of, write_json
 
-FORMAT_VERSION = 4  # the newest that this release reads
+FORMAT_VERSION = 5  # the newest that this release reads
 MANIFEST_FILE = "stillshape.json"
 TOKENIZER_FILE = "tokenizer.json"
 TOKENIZER_CONFIG_FILE = "tokenizer_config.json"

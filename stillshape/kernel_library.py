@@ -1,10 +1,9 @@
-"""Finding the compiled kernels, and the few of their functions that Python calls directly. See kernels/dispatch.c."""
+"""Finding the compiled kernels, and the few of their functions that Python calls directly. See kernels/conversion.c."""
 
 import ctypes
 import functools
 import importlib.resources
 
-import numpy as np
 from numpy.ctypeslib import ndpointer
 
 from stillshape.errors import StillshapeError
@@ -26,12 +25,16 @@ def library_path() -> str:
 def functions() -> ctypes.CDLL:
     library = ctypes.CDLL(library_path())
     size, bits = ctypes.c_size_t, ctypes.c_int
-    floats, doubles, codes = (ndpointer(dtype, flags="C") for dtype in (np.float32, np.float64, np.int8))
+    floats, doubles, codes, packed = (ndpointer(dtype, flags="C") for dtype in ("f4", "f8", "i1", "u1"))
+    flag, optional = ctypes.c_bool, ctypes.c_void_p
+    search = [size, size, bits, doubles, size]  # a matrix's two sizes, and the codes to try
     for function, result, arguments in (
         (library.stillshape_usable_kernel, ctypes.c_char_p, [size]),
-        (library.stillshape_read_memory, size, [ctypes.c_void_p, size, size, ctypes.c_bool, ctypes.c_double]),
-        (library.stillshape_search_scales, None, [floats, size, bits, doubles, size, floats]),
+        (library.stillshape_read_memory, size, [ctypes.c_void_p, size, size, flag, ctypes.c_double]),
+        (library.stillshape_search_scales, None, [floats, *search, optional, floats]),
         (library.stillshape_round_weights, None, [floats, size, bits, floats, codes]),
+        (library.stillshape_sweep_columns, None, [floats, *search, floats, floats, optional, floats, codes, floats]),
+        (library.stillshape_multiply, flag, [floats, size, size, size, packed, bits, flag, floats, floats]),
     ):
         function.restype, function.argtypes = result, arguments  # type: ignore[assignment]
     return library

@@ -1,8 +1,9 @@
 """A checkpoint seen through its patch: tensors by their plain-decoder names, as float32."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
@@ -12,11 +13,15 @@ from stillshape.errors import StillshapeError
 from stillshape.graph_tools.checkpoint.coded import CodedTensor, Codes
 from stillshape.graph_tools.checkpoint.formats import open_reader
 from stillshape.graph_tools.checkpoint.protocol import Reader, Tensor
+from stillshape.parallel import in_parallel, pieces
 from stillshape.patches.description import Part
 from stillshape.patches.wrappers import text_name
 
 _BAND_ELEMENTS = 1 << 19
 _BAND_ROW_MULTIPLE = 64
+_PANEL_ROWS = 16
+
+Result = TypeVar("Result")
 
 
 class Checkpoint:
@@ -51,8 +56,8 @@ class Checkpoint:
 
     def read(self, name: str, start: int = 0, stop: int | None = None) -> Floats:
         """The tensor, or its rows from `start` to `stop`."""
-        pieces = [self._read_part(part, rows) for part, rows in self._pieces(name, start, stop)]
-        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+        parts = [self._read_part(part, rows) for part, rows in self._pieces(name, start, stop)]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     def rows(self, name: str, indices: Array) -> Floats:
         """Any rows of a table."""
@@ -64,6 +69,14 @@ class Checkpoint:
         for start, stop in self._band_edges(name):
             yield self.read(name, start, stop)
 
+    def map_bands(self, work: Callable[[Floats], Result], modules: Sequence[str], least_rows: int = 0) -> list[Result]:
+        """`work` on the bands of these modules' matrices, in parallel. All but a matrix's last are whole panels."""
+        bands = []
+        for name in (f"{module}.weight" for module in modules):
+            height = max(self._band_height(name), least_rows)
+            bands += [(name, rows.start, rows.stop) for rows in pieces(self.shape(name)[0], height, _PANEL_ROWS)]
+        return in_parallel(lambda band: work(self.read(*band)), bands)
+
     def coded_parts(self, name: str) -> list[tuple[CodedTensor | None, int]]:
         """For each part of a matrix, its quantized tensor or None, and how many weights it has."""
         return [(self._coded(part), len(_rows(part)) * part.shape[1]) for part in self._parts[name]]
@@ -73,10 +86,12 @@ class Checkpoint:
         for start, stop in self._band_edges(name):
             yield [self._read_codes(part, rows) for part, rows in self._pieces(name, start, stop)]
 
+    def _band_height(self, name: str) -> int:
+        return max(_BAND_ELEMENTS // self.shape(name)[1] // _BAND_ROW_MULTIPLE, 1) * _BAND_ROW_MULTIPLE
+
     def _band_edges(self, name: str) -> Iterator[tuple[int, int]]:
-        rows, width = self.shape(name)
-        step = max(_BAND_ELEMENTS // width // _BAND_ROW_MULTIPLE, 1) * _BAND_ROW_MULTIPLE
-        return ((start, start + step) for start in range(0, rows, step))
+        height = self._band_height(name)
+        return ((start, start + height) for start in range(0, self.shape(name)[0], height))
 
     def _pieces(self, name: str, start: int, stop: int | None) -> Iterator[tuple[Part, Array]]:
         stop = self.shape(name)[0] if stop is None else stop

@@ -68,14 +68,15 @@ class StoredTensor:
         return StoredTensor(self.path, self.dtype, offset, tuple(shape), tuple(strides))
 
     def view(self) -> Array:
-        try:
-            flat = np.memmap(self.path, _READABLE_TYPES[self.dtype], "r", self.offset, (self.extent,))
+        try:  # given a Path, numpy would resolve it, which takes longer than the mapping
+            flat = np.memmap(str(self.path), _READABLE_TYPES[self.dtype], "r", self.offset, (self.extent,))
         except (OSError, ValueError) as error:
             raise StillshapeError(f"{self.path} is truncated or unreadable: {error}.") from None
         return np.lib.stride_tricks.as_strided(flat, self.shape, [stride * flat.itemsize for stride in self.strides])
 
     def read(self, rows: Array, *, transposed: bool = False) -> Floats:
-        values = np.ascontiguousarray((self.view().T if transposed else self.view())[rows])
+        is_run = len(rows) > 0 and (np.diff(rows) == 1).all()  # a slice spares one copy
+        values = (self.view().T if transposed else self.view())[slice(rows[0], rows[-1] + 1) if is_run else rows]
         if self.dtype == "bfloat16":
-            values = np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
-        return values.astype(np.float32, copy=False)
+            return np.asarray(np.left_shift(values, 16, dtype=np.uint32, order="C").view(np.float32))
+        return np.array(values, np.float32, order="C")

@@ -2,8 +2,9 @@
 
 import json
 from collections.abc import Iterator
+from importlib import resources
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -18,6 +19,7 @@ from stillshape.patches.architecture import Architecture
 _WINDOW_TOKENS = 512
 _FEWEST_TOKENS = 256
 _HELD_OUT_WINDOWS = 4
+_SAMPLE_TOKENS = {"fitted": 640, "measured": 192}  # at most, of the built-in texts
 _CHARACTERS_A_TOKEN = 12  # more than any language needs, so that only the parts of a large file that are used are read
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _LABELS = ("role", "from", "id")  # fields of a record that are not its text
@@ -51,30 +53,68 @@ def read_corpus(path: Path) -> str:
     return text.encode(errors="replace").decode()  # JSON can spell half a character
 
 
-def cut_windows(corpus: str, folder: Path, model: Architecture) -> Windows:
-    """Windows from all over the text. `folder` holds the tokenizer."""
-    if not (folder / TOKENIZER_FILE).exists():
+def tokens_needed(model: Architecture, *, pruning: bool) -> int:
+    """Held-out ones included. A matrix needs several for each input, and pruning moves its weights much further."""
+    return (8192 if model.intermediate <= 4096 else 16384) * (2 if pruning else 1) + _HELD_OUT_WINDOWS * _WINDOW_TOKENS
+
+
+def open_tokenizer(folder: Path) -> Tokenizer | None:
+    file = folder / TOKENIZER_FILE
+    return Tokenizer.from_str(file.read_text(encoding="utf-8")) if file.exists() else None
+
+
+def require_tokenizer(folder: Path) -> Tokenizer:
+    if (tokenizer := open_tokenizer(folder)) is None:
         raise StillshapeError("Calibration needs the model's tokenizer, and this checkpoint has none.")
-    tokenizer = Tokenizer.from_str((folder / TOKENIZER_FILE).read_text(encoding="utf-8"))
-    wanted = 1 << 14 if model.intermediate <= 4096 else 1 << 15  # a matrix needs several tokens for each input
-    ids = _encode_sample(tokenizer, corpus, wanted + _HELD_OUT_WINDOWS * _WINDOW_TOKENS)
+    return tokenizer
+
+
+def built_in_windows(name: Literal["fitted", "measured"], folder: Path, model: Architecture) -> Array | None:
+    """A short mix of prose, code and chat. None if the folder has no tokenizer that suits the model."""
+    if (tokenizer := open_tokenizer(folder)) is None:
+        return None
+    text = resources.files("stillshape.graph_tools.compression").joinpath(f"{name}.txt").read_text(encoding="utf-8")
+    ids = np.array(tokenizer.encode(text, add_special_tokens=False).ids[: _SAMPLE_TOKENS[name]], np.int64)
+    count = 2 if name == "fitted" else 1  # a thread for each
+    if len(ids) < 32:
+        return None
+    windows = _opened_windows(tokenizer, ids, min(len(ids) // count, model.max_positions))[:count]
+    return windows if windows.max() < model.vocabulary else None
+
+
+def sample_windows(folder: Path, model: Architecture) -> Array:
+    """For plain int4. Without a tokenizer, random ids still show which inputs are always large."""
+    windows = built_in_windows("fitted", folder, model)
+    shape = 2, min(_SAMPLE_TOKENS["fitted"] // 2, model.max_positions)
+    return np.random.default_rng(0).integers(model.vocabulary, size=shape) if windows is None else windows
+
+
+def cut_windows(corpus: str, folder: Path, model: Architecture, *, pruning: bool = False) -> Windows:
+    """Windows from all over the text. `folder` holds the tokenizer."""
+    tokenizer, needed = require_tokenizer(folder), tokens_needed(model, pruning=pruning)
+    ids, wanted = _encode_sample(tokenizer, corpus, needed), needed - _HELD_OUT_WINDOWS * _WINDOW_TOKENS
     if len(ids) < _FEWEST_TOKENS:
         raise StillshapeError(
             f"The calibration text has {len(ids)} tokens, which is too few. About {wanted:,} are best."
         )
     if ids.max() >= model.vocabulary:
         raise StillshapeError(f"The tokenizer gives id {ids.max()}, past the model's vocabulary of {model.vocabulary}.")
-    marked = tokenizer.encode("a")
-    opening = marked.ids[: marked.special_tokens_mask.index(0)] if 0 in marked.special_tokens_mask else []
-    size = min(_WINDOW_TOKENS, model.max_positions, len(ids) // 4) - len(opening)
-    windows = ids[: len(ids) // size * size].reshape(-1, size)
-    windows = np.hstack([np.tile(np.array(opening, ids.dtype), (len(windows), 1)), windows])
+    windows = _opened_windows(tokenizer, ids, min(_WINDOW_TOKENS, model.max_positions, len(ids) // 4))
     held = _spread(len(windows), min(_HELD_OUT_WINDOWS, max(len(windows) // 8, 1)))
     rest = np.delete(windows, held, axis=0)
     fitted = rest[_spread(len(rest), min(len(rest), -(-wanted // windows.shape[1])))]
     if fitted.size < wanted // 2:
         notice(f"warning: calibrating on only {fitted.size:,} tokens. About {wanted:,} give a better model")
     return Windows(fitted, windows[held])
+
+
+def _opened_windows(tokenizer: Tokenizer, ids: Array, length: int) -> Array:
+    """Each opens as the tokenizer opens a text."""
+    marked = tokenizer.encode("a")
+    opening = marked.ids[: marked.special_tokens_mask.index(0)] if 0 in marked.special_tokens_mask else []
+    size = length - len(opening)
+    windows = ids[: len(ids) // size * size].reshape(-1, size)
+    return np.hstack([np.tile(np.array(opening, ids.dtype), (len(windows), 1)), windows])
 
 
 def _records(text: str) -> list[object]:

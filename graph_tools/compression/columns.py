@@ -30,12 +30,26 @@ def scale_for_gains(gains: Floats, strength: float = 1.0) -> Floats | None:
     return np.asarray(np.maximum(np.abs(gains) / typical, 1) ** -strength, np.float32)
 
 
-def common_row(bands: Iterable[Floats]) -> Floats | None:
+def column_sums(band: Floats) -> Floats:
+    """[2, inputs]: each column's sum of squares, and its count of weights that are not zero. Bands' sums add up."""
+    nonzero = band != 0
+    counts = np.full(band.shape[1], len(band)) if nonzero.all() else nonzero.view(np.uint8).sum(0, dtype=np.uint32)
+    return np.array([np.einsum("nk,nk->k", band, band), counts], np.float32)
+
+
+def mean_squares(sums: Iterable[Floats]) -> Array:
+    """Of each column's weights that are not zero."""
+    squares, counts = sum(sums, np.zeros((2, 1)))
+    return np.asarray(squares / np.maximum(counts, 1))
+
+
+def row_sums(band: Floats) -> tuple[int, Array, float]:
+    """The count of its rows, their sum, and the sum of all squares."""
+    return len(band), band.sum(0, dtype=np.float64), float(np.einsum("nk,nk->n", band, band).sum(dtype=np.float64))
+
+
+def common_row(sums: Iterable[tuple[int, Array, float]]) -> Floats | None:
     """The mean row, if it is most of every row. Rounding would then spend its steps on what the rows share."""
-    count, total, energy = 0, np.zeros(1), 0.0
-    for band in bands:
-        count += len(band)
-        total = total + band.sum(0, dtype=np.float64)
-        energy += float(np.square(band).sum(dtype=np.float64))
+    count, total, energy = (np.sum(each, axis=0) for each in zip(*sums, strict=True))
     mean = total / count
     return mean.astype(np.float32) if count * (mean @ mean) > 0.75 * energy else None

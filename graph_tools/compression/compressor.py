@@ -1,90 +1,137 @@
-"""Pruning and quantizing a checkpoint against calibration text, a layer at a time as a writer asks for its matrices."""
+"""Compressing a checkpoint against text, a layer at a time as a writer asks for its matrices."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
 from stillshape.arrays import Array, Floats
+from stillshape.console import notice
 from stillshape.errors import StillshapeError
 from stillshape.graph_tools.checkpoint.reader import Checkpoint
+from stillshape.graph_tools.compression import fitting
 from stillshape.graph_tools.compression.allocation import allocate_bits
-from stillshape.graph_tools.compression.columns import Columns, common_row
-from stillshape.graph_tools.compression.curvature import DAMPING, Curvature, mean_product, token_weights
-from stillshape.graph_tools.compression.forward import Forward, Group, flat, layer_groups
+from stillshape.graph_tools.compression.columns import Columns
+from stillshape.graph_tools.compression.curvature import mean_product, token_weights
+from stillshape.graph_tools.compression.fitting import Compressed
+from stillshape.graph_tools.compression.forward import Forward, Group, Product, flat, layer_groups
 from stillshape.graph_tools.compression.options import CompressionOptions
-from stillshape.graph_tools.compression.prune import prune
+from stillshape.graph_tools.compression.progress import Progress
 from stillshape.graph_tools.compression.recipe import Recipe
-from stillshape.graph_tools.compression.rounding import balance_columns, round_columns
-from stillshape.graph_tools.weights.quantize import CODE_BITS, Quantized, join_rows, quantize
+from stillshape.graph_tools.compression.rounding import Coding
+from stillshape.graph_tools.weights.quantize import CODE_BITS, Quantized
 from stillshape.patches.steps import Experts
-from stillshape.patches.wiring import head_of
 
-_HEAD_BAND_ROWS = 8192
-_TIED_DAMPING = 0.3  # rows that are also looked up must stay close to their own values
-
-
-class Compressed(NamedTuple):
-    quantized: Quantized
-    bits: int
-    columns: Columns
+_STREAMS = "streams"  # in the progress: what enters the next layer
 
 
 class Compressor:
-    def __init__(self, checkpoint: Checkpoint, windows: Array, options: CompressionOptions) -> None:
-        """`windows` is [windows, tokens] of token ids."""
-        self._checkpoint = checkpoint
-        groups = [group for layer in layer_groups(checkpoint) for group in layer]
-        run = options.sparsity.run if options.sparsity else 1
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        windows: Array,
+        options: CompressionOptions | None = None,
+        progress: Progress | None = None,
+    ) -> None:
+        """`windows` is [windows, tokens] of token ids. With no options it makes plain int4, for which a few will do."""
+        self._checkpoint, self._progress, self._groups = checkpoint, progress, layer_groups(checkpoint)
+        groups, sparsity = [group for layer in self._groups for group in layer], options and options.sparsity
         for module, *_ in groups:
-            if (width := checkpoint.shape(f"{module}.weight")[1]) % run:
+            if (width := checkpoint.shape(f"{module}.weight")[1]) % (sparsity.run if sparsity else 1):
                 raise StillshapeError(f"2:4 sparsity needs widths that 4 divides, and {module} has {width} inputs.")
-        self._bits = dict.fromkeys(groups, CODE_BITS[options.precision])
-        if options.precision == "int4" and not options.sparsity:
-            self._bits = allocate_bits(checkpoint, windows, options.bits_per_weight)
+        if options and (sparsity or options.precision != "int4"):
+            self._codings = dict.fromkeys(groups, Coding(CODE_BITS[options.precision]))
+        else:
+            self._codings = allocate_bits(
+                checkpoint, options.bits_per_weight if options else None, calibrated=bool(options)
+            )
         # Pruning's errors are large enough to be worth a second, exact stream for later matrices to steer back to.
-        self._exact = _Recording(checkpoint) if options.sparsity else None
-        self._forward = _Compressing(checkpoint, self._bits, options, self._exact)
-        self._x = self._forward.embed(windows)
-        self._exact_x = self._exact.embed(windows) if self._exact else self._x
-        self._layers_done = 0
+        self._exact = _Recording(checkpoint) if sparsity else None
+        self._forward = _Compressing(checkpoint, self._codings, options, self._exact)
+        self._streams: list[Forward] = [self._exact, self._forward] if self._exact else [self._forward]
+        self._inputs = [stream.embed(windows) for stream in self._streams]
+        self._waiting: dict[str, Compressed] = {}
+        self._layers_done = self._layers_given = self._zeros = self._weights = 0
+        if progress and _STREAMS in progress:
+            self._resume(progress)
 
     @property
     def sparsity(self) -> float:
         """The share of the finished layers' weights that were zero before rounding."""
-        return self._forward.zeros / self._forward.weights
+        return self._zeros / self._weights
 
     def take(self, module: str) -> Compressed | None:
         """None for a matrix that is left to the writer. Each is given once, and waits in memory until then."""
         if module.startswith("layers."):
             self._advance(int(module.split(".")[1]) + 1)
-            return self._forward.finished.pop(module, None)
-        if (module,) not in self._bits:
+            return self._waiting.pop(module, None)
+        if (module,) not in self._codings:
             return None
         self._advance(self._checkpoint.architecture.layers)
-        return self._compress_head()
+        x = flat(self._forward.head_input(self._inputs[-1]))
+        return fitting.fit_head(self._checkpoint, (module,), x, self._codings[module,])
 
     def _advance(self, layers: int) -> None:
-        for index in range(self._layers_done, layers):
-            if self._exact:
-                self._exact.seen.clear()
-                self._exact_x = self._exact.layer(index, self._exact_x)
-            self._x = self._forward.layer(index, self._x)
-            self._layers_done += 1
+        for index in range(self._layers_given, layers):
+            finished = self._load_layer(index) if index < self._layers_done else self._compress_layer(index)
+            for group, compressed in finished.items():
+                rows = len(compressed.quantized.codes) // len(group)
+                for place, module in enumerate(group):
+                    share = compressed.quantized.rows(slice(place * rows, (place + 1) * rows))
+                    self._waiting[module] = Compressed(share, compressed.bits, compressed.columns)
+                self._zeros += compressed.zeros
+                self._weights += len(group) * rows * self._checkpoint.shape(f"{group[0]}.weight")[1]
+            self._layers_given += 1
 
-    def _compress_head(self) -> Compressed:
-        checkpoint, module = self._checkpoint, head_of(self._checkpoint.architecture).matrix
-        name, bits, x = f"{module}.weight", self._bits[module,], flat(self._forward.head_input(self._x))
-        damping = _TIED_DAMPING if checkpoint.architecture.tied_head else DAMPING
-        curvature = Curvature(_checked(mean_product(x, x, token_weights(x)), module), len(x), damping=damping)
-        centred, scale, parts = Columns(offset=common_row(checkpoint.bands(name))), None, []
-        for start in range(0, checkpoint.shape(name)[0], _HEAD_BAND_ROWS):
-            columns = centred.to_stored(checkpoint.read(name, start, start + _HEAD_BAND_ROWS)).T[curvature.order]
-            scale = balance_columns(columns, curvature, bits) if scale is None else scale
-            parts.append(round_columns(columns, columns == 0, scale, curvature, bits))
-        assert scale is not None
-        quantized = join_rows(parts)
-        return Compressed(quantized, bits, Columns(scale[curvature.restore], centred.offset))
+    def _compress_layer(self, index: int) -> dict[Group, Compressed]:
+        for place, stream in enumerate(self._streams):
+            self._inputs[place] = stream.layer(index, self._inputs[place])
+        finished, self._forward.finished = self._forward.finished, {}
+        if self._exact:
+            self._exact.seen.clear()
+        self._layers_done += 1
+        if self._progress:
+            self._progress.save(f"layer-{index}", _layer_arrays(finished))
+            self._progress.save(_STREAMS, self._stream_arrays())
+        return finished
+
+    def _load_layer(self, index: int) -> dict[Group, Compressed]:
+        assert self._progress
+        arrays, finished = self._progress.load(f"layer-{index}"), {}
+        for group in self._groups[index]:
+            quantized = Quantized._make(arrays.get(f"{group[0]}.{field}") for field in Quantized._fields)
+            columns, zeros = Columns(arrays[f"{group[0]}.column_scale"]), int(arrays[f"{group[0]}.zeros"])
+            finished[group] = Compressed(quantized, self._codings[group].bits, columns, zeros)
+        return finished
+
+    def _stream_arrays(self) -> dict[str, Any]:
+        arrays: dict[str, Any] = {"layers_done": self._layers_done}
+        for place, stream in enumerate(self._streams):
+            arrays[f"input.{place}"] = self._inputs[place]
+            arrays |= {f"keys.{place}.{layer}": np.stack(pair) for layer, pair in stream.shared_keys.items()}
+        return arrays
+
+    def _resume(self, progress: Progress) -> None:
+        arrays = progress.load(_STREAMS)
+        done = int(arrays.pop("layers_done"))
+        if not all(f"layer-{index}" in progress for index in range(done)):
+            return notice("the interrupted calibration's files are damaged, so it starts again")
+        for name, array in arrays.items():
+            _, place, *layer = name.split(".")
+            if layer:
+                self._streams[int(place)].shared_keys[int(layer[0])] = array[0], array[1]
+            else:
+                self._inputs[int(place)] = array
+        self._layers_done = done
+        notice(f"resuming an interrupted calibration after layer {done} of {len(self._groups)}")
+
+
+def _layer_arrays(finished: Mapping[Group, Compressed]) -> dict[str, Any]:
+    return {
+        f"{group[0]}.{field}": value
+        for group, (quantized, _, columns, zeros) in finished.items()
+        for field, value in {**quantized._asdict(), "column_scale": columns.scale, "zeros": zeros}.items()
+    }
 
 
 class _Recording(Forward):
@@ -109,56 +156,40 @@ class _Compressing(Forward):
     """Compresses each group when its input is known, so every matrix is fitted to the errors of those before it."""
 
     def __init__(
-        self, checkpoint: Checkpoint, bits: dict[Group, int], options: CompressionOptions, exact: _Recording | None
+        self,
+        checkpoint: Checkpoint,
+        codings: dict[Group, Coding],
+        options: CompressionOptions | None,
+        exact: _Recording | None,
     ) -> None:
         super().__init__(checkpoint)
-        self._bits, self._sparsity, self._exact = bits, options.sparsity, exact
-        self._recipe = Recipe(checkpoint, options.precision)
-        self.finished: dict[str, Compressed] = {}
-        self.zeros = self.weights = 0
+        self._codings, self._options, self._exact = codings, options, exact
+        self._recipe = Recipe(checkpoint, options.precision if options else "int4")
+        self.finished: dict[Group, Compressed] = {}
 
     def expert(self, step: Experts, index: int, x: Floats, rows: Array) -> Floats:
         if self._exact:
             self._exact.expert(step, index, self._exact.seen[step.name,], rows)
         return super().expert(step, index, x, rows)
 
-    def matrix(self, group: Group, x: Floats, residual: Floats | None) -> Floats:
-        matrix, x = super().matrix(group, x, residual), flat(x)
-        if group not in self._bits:
-            return matrix
-        bits = self._bits[group]
+    def product(self, group: Group, x: Floats, residual: Floats | None) -> Product:
+        if group not in self._codings:
+            return super().product(group, x, residual)
+        self.finished[group] = self._fit(group, flat(x), residual)
+        return self.finished[group].product()
+
+    def _fit(self, group: Group, x: Floats, residual: Floats | None) -> Compressed:
+        checkpoint, coding = self.checkpoint, self._codings[group]
         if not len(x):  # an expert that the text never reached
-            plain = self._recipe.columns(group[-1], bits)
-            assert plain.scale is not None
-            return self._finish(group, quantize(plain.to_stored(matrix), bits), plain.scale, matrix == 0)
-        weights = token_weights(x)
-        together = self._sparsity.run if self._sparsity else 1
-        curvature = Curvature(_checked(mean_product(x, x, weights), group[0]), len(x), together=together)
-        columns = matrix.T[curvature.order]
-        zeros = columns == 0
-        if self._sparsity and self._exact:
-            exact = flat(self._exact.seen.pop(group))
-            if residual is None:
-                wanted = mean_product(x, exact, weights) @ matrix.T
-            else:
-                wanted = mean_product(x, exact - flat(residual) - self.bias(group), weights)
-            # The dense matrix that best gives the float model's outputs from the compressed model's inputs.
-            target = curvature.solve(wanted[curvature.order] + curvature.ridge[:, None] * columns)
-            columns = prune(target, zeros, curvature, self._sparsity)
-            zeros = columns == 0
-        scale = balance_columns(columns, curvature, bits)
-        quantized = round_columns(columns, zeros, scale, curvature, bits)
-        return self._finish(group, quantized, scale[curvature.restore], zeros)
-
-    def _finish(self, group: Group, quantized: Quantized, scale: Floats, zeros: Array) -> Floats:
-        shares = np.split(quantized.codes, len(group)), np.split(quantized.scales, len(group))
-        for module, codes, scales in zip(group, *shares, strict=True):
-            self.finished[module] = Compressed(Quantized(codes, scales), self._bits[group], Columns(scale))
-        self.zeros, self.weights = self.zeros + int(zeros.sum()), self.weights + zeros.size
-        return quantized.dequantize(len(scale)) * scale
-
-
-def _checked(products: Floats, module: str) -> Floats:
-    if not np.isfinite(products).all():
-        raise StillshapeError(f"The inputs of {module} overflow float32: the checkpoint is damaged.")
-    return products
+            return fitting.fit_to_guess(checkpoint, group, self._recipe.columns(group[-1], coding.bits), coding)
+        if not self._options:
+            return fitting.fit_to_sizes(checkpoint, group, x, coding)
+        if not (self._options.sparsity and self._exact):
+            return fitting.fit_to_products(checkpoint, group, x, coding)
+        exact, weights = flat(self._exact.seen.pop(group)), token_weights(x)
+        if residual is None:
+            crossed = mean_product(x, exact, weights)
+            wanted = super().product(group, crossed, None)(crossed)
+        else:
+            wanted = mean_product(x, exact - flat(residual) - self.bias(group), weights)
+        return fitting.fit_pruned(checkpoint, group, x, wanted, coding, self._options.sparsity)

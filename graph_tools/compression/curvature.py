@@ -1,17 +1,20 @@
 """What an error in a matrix costs: for a row's error e it is e H e, where H sums the products of the matrix's inputs.
 
-Pruning and rounding share one sweep. It settles the columns in turn, and moves later ones to make up for each error.
+Pruning and rounding both sweep: they settle the columns in turn, and move later ones to make up for each error.
 Matrices here are transposed, [inputs, outputs], so that a column is contiguous.
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 
 from stillshape.arrays import Array, Floats
+from stillshape.parallel import in_parallel, pieces
 
 SWEEP_COLUMNS = 128  # errors reach the columns beyond so many in one product
 DAMPING = 0.02
+_TILE = 512  # inputs, on each side of one task
 _CHUNK_TOKENS = 4096
 _LOUDEST_TOKEN = 3.0  # times the median token's size
 
@@ -25,31 +28,66 @@ def token_weights(x: Floats) -> Floats:
 
 def mean_product(left: Floats, right: Floats, weights: Floats) -> Floats:
     """[tokens, m], [tokens, n] -> [m, n]"""
-    total = np.zeros((left.shape[1], right.shape[1]), np.float32)
-    for start in range(0, len(left), _CHUNK_TOKENS):
-        rows = slice(start, start + _CHUNK_TOKENS)
-        weighted = left[rows] * weights[rows]
-        total += weighted.T @ (weighted if right is left else right[rows] * weights[rows])  # symmetric is half the work
-    return total / np.float32(len(left))
+    total, is_symmetric = np.zeros((left.shape[1], right.shape[1]), np.float32), right is left
+    tiles = [(rows, columns) for rows in pieces(len(total), _TILE) for columns in pieces(total.shape[1], _TILE)]
+    if is_symmetric:  # half the work. The diagonal's tiles are the quickest, so they go last
+        tiles = sorted((tile for tile in tiles if tile[0].start <= tile[1].start), key=lambda tile: tile[0] == tile[1])
+    weights = weights / np.float32(len(left) ** 0.5)
+
+    def add(first: Floats, second: Floats, tile: tuple[slice, slice]) -> None:
+        total[tile] += first[:, tile[0]].T @ second[:, tile[1]]
+        if is_symmetric and tile[0] != tile[1]:
+            total[tile[::-1]] = total[tile].T
+
+    for tokens in pieces(len(left), _CHUNK_TOKENS):
+        weighted = left[tokens] * weights[tokens]
+        in_parallel(partial(add, weighted, weighted if is_symmetric else right[tokens] * weights[tokens]), tiles)
+    return total
+
+
+def ridge_for(energy: Floats, strength: float) -> Floats:
+    """What is added to H's diagonal, so that directions which the text hardly visited stay near their old weights."""
+    return np.asarray(np.float32(strength) * np.maximum(energy / 8, np.median(energy) or energy.max() or 1))
+
+
+def factor_upper(products: Floats, ridge: Floats, order: Array) -> Floats:
+    """The upper triangular R for which R @ R.T is H in this order.
+
+    It is Cholesky's factor, taken from the last column back. numpy's own has one thread, and works in float64.
+    """
+    upper = np.empty_like(products)
+
+    def gather(rows: slice) -> None:
+        upper[rows] = products[order[rows]].take(order, axis=1)
+
+    def update(block: slice, rows: slice) -> None:
+        upper[rows, block] -= upper[rows, block.stop :] @ upper[block, block.stop :].T
+
+    in_parallel(gather, pieces(len(upper), _TILE))
+    upper[np.diag_indices(len(upper))] += ridge[order]
+    for block in reversed(pieces(len(upper), SWEEP_COLUMNS)):
+        in_parallel(partial(update, block), pieces(block.stop, _TILE))
+        upper[block, block] = np.linalg.cholesky(upper[block, block][::-1, ::-1])[::-1, ::-1]
+        upper[: block.start, block] = upper[: block.start, block] @ _invert_upper(upper[block, block].copy()).T
+        upper[block.stop :, block] = 0
+    return upper
 
 
 class Curvature:
-    """Every attribute is in sweep order: the inputs that matter most go first, while most columns can still move."""
+    """For pruning. All is in sweep order: the inputs that matter most go first, while most columns can still move."""
 
-    def __init__(self, products: Floats, tokens: int, *, together: int = 1, damping: float = DAMPING) -> None:
+    def __init__(self, products: Floats, tokens: int, *, together: int = 1) -> None:
         """Runs of `together` neighbouring inputs stay neighbours."""
         energy = products.diagonal()
         runs = np.argsort(-energy.reshape(-1, together).sum(1), kind="stable")
         self.order: Array = (runs[:, None] * together + np.arange(together)).ravel()
         self.restore: Array = np.argsort(self.order)
-        # Directions that the text hardly visited are held near their old weights, and more so the shorter the text.
-        energy = energy[self.order]
-        floor = np.median(energy) or energy.max() or 1
-        self.ridge: Floats = np.float32(max(damping, 0.25 * len(energy) / tokens)) * np.maximum(energy / 8, floor)
+        ridge = ridge_for(energy, max(DAMPING, 0.25 * len(energy) / tokens))
+        self.ridge: Floats = ridge[self.order]
         self.hessian: Floats = products[self.order][:, self.order]
         self.hessian[np.diag_indices(len(energy))] += self.ridge
         # Upper triangular, and factor.T @ factor is the Hessian's inverse.
-        self._factor = _invert_upper(np.ascontiguousarray(np.linalg.cholesky(self.hessian[::-1, ::-1])[::-1, ::-1]))
+        self._factor = _invert_upper(factor_upper(products, ridge, self.order))
         self.costs: Floats = self._factor.diagonal() ** -2  # of a unit error, once later columns have made up for it
 
     def solve(self, right: Floats) -> Floats:

@@ -1,6 +1,7 @@
-"""The decoder's steps in numpy, for many windows of text, one matrix in memory at a time."""
+"""The decoder's steps in numpy, for many windows of text, a few bands of one matrix in memory at a time."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -8,20 +9,25 @@ from stillshape.arrays import Array, Floats
 from stillshape.graph_tools.checkpoint.reader import Checkpoint
 from stillshape.graph_tools.compression import mixers
 from stillshape.graph_tools.compression.activations import activate, activate_gated, sigmoid
+from stillshape.parallel import in_parallel, pieces
 from stillshape.patches import steps, wiring
 
 Group = tuple[str, ...]  # modules that read the same input; their matrices are stacked
+Product = Callable[[Floats], Floats]  # [tokens, inputs] -> [tokens, outputs]
+
+_PRODUCT_TOKENS = 2048  # so that the widest activations never exist for all windows
+_TASK_TOKENS = 96
 
 
 class Forward:
-    """Activations are [windows, tokens, width]. A subclass sees or replaces matrices in `matrix` and `project`."""
+    """Activations are [windows, tokens, width]. A subclass sees or replaces matrices in `product` and `project`."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint, self.model = checkpoint, checkpoint.architecture
         self._embedding, *self._layers, (*self._before_head, _) = wiring.stages(self.model)
         self._head = wiring.head_of(self.model)
         self._shared_layers = {step.attention.keys_of for step in wiring.steps_of(self.model, steps.Attend)}
-        self._shared_keys: dict[int, tuple[Floats, Floats]] = {}  # and values, of the layers that later ones read
+        self.shared_keys: dict[int, tuple[Floats, Floats]] = {}  # and values, of the layers that later ones read
 
     def embed(self, windows: Array) -> Floats:
         self._windows = windows
@@ -36,8 +42,7 @@ class Forward:
         return self._normed(self._head.norm, steps.run(self._before_head, self, x))
 
     def logits(self, head_input: Floats) -> Floats:
-        bands = self.checkpoint.bands(f"{self._head.matrix}.weight")
-        y = np.concatenate([head_input @ band.T for band in bands], axis=-1) + self.bias((self._head.name,))
+        y = self._float_product((self._head.matrix,), head_input) + self.bias((self._head.name,))
         return activate(self._head.activation, y, self._head.limit)
 
     def lookup(self, step: steps.Lookup, residual: Floats | None = None) -> Floats:
@@ -79,7 +84,7 @@ class Forward:
         return flat(self.linear(down, self.linear(up, flat(x)[None, rows])))
 
     def attend(self, step: steps.Attend, x: Floats) -> Floats:
-        attention, y = step.attention, np.empty((*x.shape[:2], step.attention.widths[0]), np.float32)
+        attention = step.attention
 
         def heads(part: Floats, norm: str | None) -> Floats:
             shape = *part.shape[:2], -1, attention.head_size
@@ -88,54 +93,61 @@ class Forward:
             return self._normed(norm, part.reshape(shape))
 
         queries, *own = np.split(x, np.cumsum(attention.widths[:-1], dtype=int), axis=-1)
-        keys, values = (
-            (heads(own[0], step.k_norm), heads(own[1], step.v_norm)) if own else self._shared_keys[step.cache]
-        )
+        keys, values = (heads(own[0], step.k_norm), heads(own[1], step.v_norm)) if own else self.shared_keys[step.cache]
         if step.cache in self._shared_layers:
-            self._shared_keys[step.cache] = keys, values
+            self.shared_keys[step.cache] = keys, values
         sinks = self._vectors(step.name, "sinks").get("sinks")
-        for index, window in enumerate(heads(queries, step.q_norm)):
-            y[index] = mixers.attend(attention, window, keys[index], values[index], sinks)
-        return y
+        windows = zip(heads(queries, step.q_norm), keys, values, strict=True)
+        return np.stack(in_parallel(lambda window: mixers.attend(attention, *window, sinks), windows))
 
     def short_conv(self, step: steps.ShortConv, x: Floats) -> Floats:
         weights, bias = self.checkpoint.read(f"{step.name}.weight").reshape(step.taps, -1), self.bias((step.name,))
-        return np.stack([activate(step.activation, mixers.convolve(window, weights) + bias) for window in x])
+        return np.stack(in_parallel(lambda each: activate(step.activation, mixers.convolve(each, weights) + bias), x))
 
     def scan(self, step: steps.Scan, x: Floats, gates: Floats, rates: Floats) -> Floats:
         weights = self._vectors(step.name, "step_bias", "log_rate", "gains", "skip")
         windows = zip(x, gates, rates, strict=True)
-        return np.stack([mixers.scan(step.recurrence, *window, weights) for window in windows])
+        return np.stack(in_parallel(lambda window: mixers.scan(step.recurrence, *window, weights), windows))
 
     def project(self, group: Group, x: Floats, residual: Floats | None, then: Callable[[Floats], Floats]) -> Floats:
-        """`then` takes one window's product, so that the widest activations never exist for all windows."""
-        matrix, bias = self.matrix(group, x, residual), self.bias(group)
-        results = np.empty(0, np.float32)
-        for index, window in enumerate(x):
-            y = window @ matrix.T
-            y += bias if residual is None else residual[index] + bias
-            y = then(y)
-            if index == 0:
-                results = np.empty((len(x), *y.shape), np.float32)
-            results[index] = y
-        return results
+        """then(residual + the product + its bias), where `then` takes a few tokens at a time."""
+        product, bias, rows = self.product(group, x, residual), self.bias(group), flat(x)
+        outputs = sum(self.checkpoint.shape(f"{module}.weight")[0] for module in group)
+        results = np.empty((len(rows), then(np.zeros((0, outputs), np.float32)).shape[1]), np.float32)
 
-    def matrix(self, group: Group, x: Floats, residual: Floats | None) -> Floats:
-        return np.concatenate([self.checkpoint.read(f"{module}.weight") for module in group])
+        def finish(tokens: slice, y: Floats, part: slice) -> None:
+            y[part] += bias if residual is None else flat(residual)[tokens][part] + bias
+            results[tokens][part] = then(y[part])
+
+        for tokens in pieces(len(rows), _PRODUCT_TOKENS):
+            y = product(rows[tokens])
+            in_parallel(partial(finish, tokens, y), pieces(len(y), _TASK_TOKENS))
+        return results.reshape(*x.shape[:-1], results.shape[1])
+
+    def product(self, group: Group, x: Floats, residual: Floats | None) -> Product:
+        """Asked for once, with all of its input."""
+        return partial(self._float_product, group)
 
     def bias(self, group: Group) -> Floats:
         if f"{group[0]}.bias" not in self.checkpoint:
             return np.zeros((), np.float32)
         return np.concatenate([self.checkpoint.read(f"{module}.bias") for module in group])
 
+    def _float_product(self, group: Group, x: Floats) -> Floats:
+        return np.concatenate(self.checkpoint.map_bands(lambda band: x @ band.T, group), axis=-1)
+
     def _normed(self, module: str | None, x: Floats) -> Floats:
         if module is None:
             return x
-        x = np.asarray(x - x.mean(-1, keepdims=True)) if self.model.norm == "layer" else x.copy()
-        x /= np.sqrt(np.einsum("...k,...k->...", x, x) / x.shape[-1] + self.model.norm_epsilon)[..., None]
-        x *= self.checkpoint.read(f"{module}.weight")
-        x += self.bias((module,))
-        return x
+        gains, bias, y = self.checkpoint.read(f"{module}.weight"), self.bias((module,)), np.empty(x.shape, np.float32)
+
+        def normalize(index: int) -> None:
+            rows = x[index] - x[index].mean(-1, keepdims=True) if self.model.norm == "layer" else x[index]
+            sizes = np.sqrt(np.einsum("...k,...k->...", rows, rows) / rows.shape[-1] + self.model.norm_epsilon)
+            y[index] = rows / sizes[..., None] * gains + bias
+
+        in_parallel(normalize, range(len(x)))
+        return y
 
     def _vectors(self, module: str, *parts: str) -> dict[str, Floats]:
         """Those that the model has."""

@@ -6,18 +6,20 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from stillshape.console import notice
 from stillshape.errors import StillshapeError
 from stillshape.graph_tools.compression.calibration import read_corpus
 from stillshape.graph_tools.compression.prune import Sparsity
 from stillshape.graph_tools.source import ModelPath
 
+OWN_TEXT = "self"
 _PRECISIONS = {"fused": ("int4", "int8"), "portable": ("int8",)}  # by form; the first is the default without sparsity
 
 
 @dataclass(frozen=True)
 class CompressionOptions:
     precision: str
-    corpus: str
+    corpus: str | None  # None: the model writes its own
     sparsity: Sparsity | None = None
     bits_per_weight: float | None = None
 
@@ -30,14 +32,14 @@ class CompressionOptions:
         if calibration is None:
             if pruning:
                 raise StillshapeError(
-                    "sparsity needs calibration text (--calibration FILE): pruning by the weights' size alone ruins a "
-                    "language model. A checkpoint that is already pruned needs neither option."
+                    "sparsity needs calibration text (--calibration FILE or self): pruning by the weights' size alone "
+                    "ruins a language model. A checkpoint that is already pruned needs neither option."
                 )
             if bits is not None:
-                raise StillshapeError("bits needs calibration text (--calibration FILE), to find where they help.")
+                raise StillshapeError("bits needs calibration text (--calibration FILE or self).")
             return None
         if not isinstance(calibration, str | os.PathLike):
-            raise StillshapeError(f"calibration must name a text file, not {type(calibration).__name__}.")
+            raise StillshapeError(f"calibration must name a text file, or be 'self', not {type(calibration).__name__}.")
         if form not in _PRECISIONS:
             raise StillshapeError(
                 f"Calibration and sparsity are for the {' and '.join(_PRECISIONS)} forms, not {form}."
@@ -52,4 +54,9 @@ class CompressionOptions:
                 raise StillshapeError(f"bits must be a number of bits a weight, such as 5.5, not {bits!r}.")
             if precision != "int4" or pruning:
                 raise StillshapeError("bits sets the size of calibrated int4. It takes no sparsity or other precision.")
+            bits = float(bits)
+        if calibration == OWN_TEXT:  # a Path always names a file
+            if Path(OWN_TEXT).is_file():
+                notice(f"the model writes its own calibration text. For the file of that name, give ./{OWN_TEXT}")
+            return cls(precision, None, pruning, bits)
         return cls(precision, read_corpus(Path(calibration).expanduser()), pruning, bits)

@@ -15,6 +15,7 @@ from stillshape.graph_tools.compression.columns import Columns
 from stillshape.graph_tools.compression.compressor import Compressor
 from stillshape.graph_tools.compression.keeping import CodeKeeper
 from stillshape.graph_tools.compression.recipe import Recipe
+from stillshape.graph_tools.compression.rounding import Coding
 from stillshape.graph_tools.fused.graph import build_graph
 from stillshape.graph_tools.fused.layout import (
     GRAPH_FILE,
@@ -23,8 +24,8 @@ from stillshape.graph_tools.fused.layout import (
     FusedLayout,
     checksum,
 )
-from stillshape.graph_tools.weights.pack import PackedWeightsFile, pack, pack_matrix
-from stillshape.graph_tools.weights.quantize import CODE_BITS, Quantized, quantize
+from stillshape.graph_tools.weights.pack import PackedBand, PackedWeightsFile, join_bands, pack, pack_band, pack_matrix
+from stillshape.graph_tools.weights.quantize import Quantized, quantize
 from stillshape.patches import steps, wiring
 
 DEFAULT_PRECISION = "int8"
@@ -146,24 +147,29 @@ class _WeightsWriter:
     def _pack(self, module: str) -> tuple[Columns, str, Iterable[Array]]:
         sparse = False if module in self._tables else None  # a sparse layout cannot give one row at a time
         if self._compressor and (compressed := self._compressor.take(module)):
-            return compressed.columns, *pack_matrix([compressed.quantized], compressed.bits, sparse=sparse)
-        encoding, self._zeros[module] = self._recipe.encoding(module), 0
-        if self._keeper and encoding in CODE_BITS and (target := self._keeper.target(module)):
+            return compressed.columns, *join_bands(compressed.pack(), sparse=sparse)
+        coding, self._zeros[module] = self._recipe.coding(module), 0
+        if self._keeper and coding and (target := self._keeper.target(module)):
             if target.keeps_codes:
                 kept = self._counting_zeros(module, self._keeper.bands(module, target))
                 return Columns(order=target.order), *pack_matrix(kept, target.bits, sparse=sparse)
-            encoding = f"int{target.bits}"
-        bits = CODE_BITS.get(encoding)
-        columns = self._recipe.columns(module, bits) if bits else Columns()
+            coding = Coding(target.bits)
+        if coding is None:
+            return Columns(), self._recipe.encoding(module), self._floats(module)
+        columns, (bits, compact) = self._recipe.columns(module, coding.bits), coding
 
-        def counted(band: Floats) -> Floats:
+        def packed(band: Floats) -> tuple[PackedBand, int]:
+            quantized = quantize(columns.to_stored(band), bits, compact=compact)
+            return pack_band(quantized, bits), int(np.count_nonzero(band == 0))
+
+        bands, zeros = zip(*self._checkpoint.map_bands(packed, [module]), strict=True)
+        self._zeros[module] = sum(zeros)
+        return columns, *join_bands(bands, sparse=sparse)
+
+    def _floats(self, module: str) -> Iterator[Array]:
+        for band in self._checkpoint.bands(f"{module}.weight"):
             self._zeros[module] += int(np.count_nonzero(band == 0))
-            return columns.to_stored(band)
-
-        bands = map(counted, self._checkpoint.bands(f"{module}.weight"))
-        if bits:
-            return columns, *pack_matrix((quantize(band, bits) for band in bands), bits, sparse=sparse)
-        return columns, encoding, (pack(band, encoding) for band in bands)
+            yield pack(band, self._recipe.encoding(module))
 
     def _counting_zeros(self, module: str, bands: Iterable[Quantized]) -> Iterator[Quantized]:
         width = self._checkpoint.shape(f"{module}.weight")[1]

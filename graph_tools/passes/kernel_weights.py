@@ -4,7 +4,7 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from stillshape.arrays import Floats
-from stillshape.graph_tools.compression.columns import Columns, common_row, scale_for_gains
+from stillshape.graph_tools.compression.columns import Columns, common_row, row_sums, scale_for_gains
 from stillshape.graph_tools.fused.layout import OPERATOR_DOMAIN
 from stillshape.graph_tools.onnx_files.reading import map_values
 from stillshape.graph_tools.onnx_files.saving import ExternalDataFile
@@ -55,7 +55,7 @@ def move_weights_to_kernels(graph: gs.Graph, weights: ExternalDataFile, precisio
 
 def _head_columns(product: Product) -> Columns:
     gains = _norm_gains(product.x, product.shape[1])
-    return Columns(None if gains is None else scale_for_gains(gains), common_row(product.bands()))
+    return Columns(None if gains is None else scale_for_gains(gains), common_row(map(row_sums, product.bands())))
 
 
 def _norm_gains(tensor: gs.Tensor, width: int) -> Floats | None:

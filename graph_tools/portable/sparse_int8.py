@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from stillshape.graph_tools.compression.compressor import Compressed
+from stillshape.graph_tools.compression.fitting import Compressed
 from stillshape.graph_tools.onnx_files.saving import ExternalDataFile
 from stillshape.graph_tools.passes.editing import Builder
 

@@ -1,20 +1,34 @@
 """The bytes of a fused model's weights, in panels of 16 rows as the kernels read them. See docs/model-format.md."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
 from stillshape.arrays import Array, Floats
 from stillshape.graph_tools.weights.quantize import BLOCK, CODE_BITS, Quantized, quantize, to_float16
+from stillshape.parallel import in_parallel
 
 PANEL = 16
 ALIGNMENT = 64
 VECTOR = "vector"  # the encoding of a plain list of float32
 SHIFTED = "shifted_int"  # with its bits, an encoding that has zero points
+COMPACT = "compact_int"  # and one that has a byte for each block's scale
 _SCALE_BYTES = 2 * PANEL
 _ZERO_BYTES = {8: 0x80, 4: 0x88}  # by bits: the byte of zero codes, for the encodings that may be sparse
+# By bits, for each line of a compact block: its fields from the lowest on, each a group, its first bit and a width.
+_COMPACT_LINES = {
+    4: [[(2 * line, 0, 4), (2 * line + 1, 0, 4)] for line in range(4)],
+    5: [
+        [(0, 0, 5), (5, 0, 3)],
+        [(1, 0, 5), (7, 3, 1), (5, 3, 2)],
+        [(2, 0, 5), (6, 0, 3)],
+        [(3, 0, 5), (7, 4, 1), (6, 3, 2)],
+        [(4, 0, 5), (7, 0, 3)],
+    ],
+    6: [[(4 * half + line, 0, 6), (4 * half + 3, 2 * line, 2)] for half in range(2) for line in range(3)],
+}
 _SPARSE_SLACK = 704  # as in kernels/kernels.h
 _SPARSE_PAYS_BELOW = 0.75  # of the dense size; above that, spreading the bytes costs more than reading fewer saves
 
@@ -67,49 +81,76 @@ class PackedWeightsFile:
         self.tensors[name] = StoredWeights(encoding, list(shape), block_size, offset, self._file.tell() - offset)
 
 
-def dense_bytes(rows: int, width: int, bits: int) -> int:
-    return -(-rows // PANEL) * -(-width // BLOCK) * (_SCALE_BYTES + PANEL * BLOCK * bits // 8)
+class PackedBand(NamedTuple):
+    encoding: str  # a dense one
+    panels: Array  # uint8 [panels, bytes of a panel]
+
+
+def dense_bytes(rows: int, width: int, bits: int, *, compact: bool = False) -> int:
+    blocks = -(-width // BLOCK)
+    scales = blocks * PANEL + _SCALE_BYTES if compact else blocks * _SCALE_BYTES
+    return -(-rows // PANEL) * (scales + blocks * PANEL * BLOCK * bits // 8)
 
 
 def pack(matrix: Floats, encoding: str) -> Array:
     """[outputs, inputs] -> dense bytes. Bands of a multiple of 16 rows may be packed apart and joined."""
     if encoding in CODE_BITS:
-        return pack_blocks(quantize(matrix, CODE_BITS[encoding]), CODE_BITS[encoding]).ravel()
+        return pack_band(quantize(matrix, CODE_BITS[encoding]), CODE_BITS[encoding]).panels.ravel()
     values = to_float16(matrix) if encoding == "float16" else matrix.astype(np.float32, copy=False)
     return np.ascontiguousarray(_panels(values).transpose(0, 2, 1)).view(np.uint8).ravel()
 
 
 def pack_matrix(bands: Iterable[Quantized], bits: int, *, sparse: bool | None = None) -> tuple[str, list[Array]]:
+    return join_bands([pack_band(band, bits) for band in bands], sparse=sparse)
+
+
+def join_bands(bands: Sequence[PackedBand], *, sparse: bool | None = None) -> tuple[str, list[Array]]:
     """The encoding's name and the bytes, in pieces. By default the matrix is sparse where that is faster."""
-    blocks = [pack_blocks(band, bits) for band in bands]
-    if blocks[0].shape[-1] > dense_bytes(PANEL, BLOCK, bits):
-        return f"{SHIFTED}{bits}", [band.ravel() for band in blocks]
-    if sparse is None and bits in _ZERO_BYTES:
-        kept = sum(np.count_nonzero(band[..., _SCALE_BYTES:] != _ZERO_BYTES[bits]) for band in blocks)
+    encoding = bands[0].encoding
+    dense = encoding, [band.panels.ravel() for band in bands]
+    if sparse is False or (bits := CODE_BITS.get(encoding)) not in _ZERO_BYTES:
+        return dense
+    blocks = [band.panels.reshape(len(band.panels), -1, dense_bytes(PANEL, BLOCK, bits)) for band in bands]
+    if sparse is None:
+        kept = sum(in_parallel(lambda band: np.count_nonzero(band[..., _SCALE_BYTES:] != _ZERO_BYTES[bits]), blocks))
         fixed = sum(band.shape[0] * band.shape[1] for band in blocks) * (_SCALE_BYTES + 8 * bits) + _SPARSE_SLACK
-        sparse = bool(kept + fixed < _SPARSE_PAYS_BELOW * sum(band.size for band in blocks))
-    if not sparse:
-        return f"int{bits}", [band.ravel() for band in blocks]
-    pieces, sizes = zip(*(_drop_zeros(band, _ZERO_BYTES[bits]) for band in blocks), strict=True)
+        if kept + fixed >= _SPARSE_PAYS_BELOW * sum(band.size for band in blocks):
+            return dense
+    pieces, sizes = zip(*in_parallel(lambda band: _drop_zeros(band, _ZERO_BYTES[bits]), blocks), strict=True)
     ends = np.concatenate([[0], *sizes]).cumsum()
     offsets = (ends + 8 * len(ends)).astype(np.uint64)
-    return f"sparse_int{bits}", [offsets.view(np.uint8), *pieces, np.zeros(_SPARSE_SLACK, np.uint8)]
+    return f"sparse_{encoding}", [offsets.view(np.uint8), *pieces, np.zeros(_SPARSE_SLACK, np.uint8)]
 
 
-def pack_blocks(quantized: Quantized, bits: int) -> Array:
-    """uint8 [panels, blocks, bytes of a block]."""
+def pack_band(quantized: Quantized, bits: int) -> PackedBand:
     codes = np.ascontiguousarray(_panels(quantized.codes), np.int8).view(np.uint8) + np.uint8(1 << bits - 1)
     panels, _, blocks, _ = codes.shape
     # Four neighbouring codes move as one word: [panel, block, group of 4 inputs, row].
     groups = codes.view(np.uint32).reshape(panels, PANEL, blocks, BLOCK // 4).transpose(0, 2, 3, 1)
+
+    def joined(*parts: Array) -> Array:
+        as_bytes = [np.ascontiguousarray(part).reshape(panels, blocks, -1).view(np.uint8) for part in parts]
+        return np.concatenate(as_bytes, axis=-1).reshape(panels, -1)
+
     parts = [_panels(quantized.scales).transpose(0, 2, 1)]
+    if quantized.row_scales is not None:
+        lines = (_compact_line(groups, fields) for fields in _COMPACT_LINES[bits])
+        row_scales = np.ascontiguousarray(_panels(quantized.row_scales)).view(np.uint8)
+        return PackedBand(f"{COMPACT}{bits}", np.hstack([joined(*parts, *lines), row_scales]))
     parts += [groups] if bits == 8 else [_bit_plane(groups, 0, 4)]
     if bits in (5, 6):
         parts.append(_bit_plane(groups, 4, bits - 4))
-    if quantized.zero_points is not None:
-        parts.append(_panels(quantized.zero_points).transpose(0, 2, 1))
-    as_bytes = [np.ascontiguousarray(part).reshape(panels, blocks, -1).view(np.uint8) for part in parts]
-    return np.concatenate(as_bytes, axis=-1)
+    if quantized.zero_points is None:
+        return PackedBand(f"int{bits}", joined(*parts))
+    return PackedBand(f"{SHIFTED}{bits}", joined(*parts, _panels(quantized.zero_points).transpose(0, 2, 1)))
+
+
+def _compact_line(groups: Array, fields: list[tuple[int, int, int]]) -> Array:
+    line, place = np.zeros_like(groups[:, :, 0]), 0
+    for group, first, width in fields:
+        line |= (groups[:, :, group] >> first & np.uint32(0x01010101 * ((1 << width) - 1))) << place
+        place += width
+    return line
 
 
 def _bit_plane(groups: Array, lowest: int, width: int) -> Array:

@@ -1,4 +1,4 @@
-"""Rounding weights to integer codes, with one float16 scale for every 32 inputs of a row."""
+"""Rounding weights to integer codes, with one scale for every 32 inputs of a row."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,9 +11,10 @@ from stillshape.errors import StillshapeError
 
 BLOCK = 32
 CODE_BITS = {"int8": 8, "int6": 6, "int5": 5, "int4": 4}
+ROW_SCALE_UNIT = np.float32(1 / 128)  # as in kernels/kernels.h
 
 # Codes onto which a block's largest weight is tried. Beyond the range it is clipped, which buys the rest finer steps.
-_PEAK_CODES = {
+PEAK_CODES = {
     8: (128.0, 127.0, 126.0, 125.0),
     6: (32.0, 30.0, 30.6, 31.3, 32.5, 33.0),
     5: (16.0, 14.5, 15.0, 15.5, 16.4, 16.8),
@@ -22,33 +23,63 @@ _PEAK_CODES = {
 
 
 class Quantized(NamedTuple):
+    """With row scales it is compact: a block's scale is then an int8, and counts 128ths of its row's."""
+
     codes: Array  # int8 [rows, blocks, 32], from -2^(bits-1) to 2^(bits-1) - 1
     scales: Array  # float16 [rows, blocks], of either sign
     zero_points: Array | None = None  # float16 [rows, blocks], taken from the codes
+    row_scales: Array | None = None  # float16 [rows]
+
+    @property
+    def steps(self) -> Floats:
+        """[rows, blocks]: what a code of 1 stands for."""
+        steps = self.scales.astype(np.float32)
+        return steps if self.row_scales is None else steps * ROW_SCALE_UNIT * self.row_scales[:, None]
 
     def dequantize(self, width: int) -> Floats:
         codes = self.codes if self.zero_points is None else self.codes - self.zero_points.astype(np.float32)[..., None]
-        values = codes * self.scales.astype(np.float32)[..., None]
+        values = codes * self.steps[..., None]
         return np.asarray(values.reshape(len(values), -1)[:, :width], np.float32)
 
+    def rows(self, wanted: slice) -> "Quantized":
+        return Quantized._make(None if part is None else part[wanted] for part in self)
 
-def quantize(matrix: Floats, bits: int) -> Quantized:
-    """Each block gets the scale with the least squared error of a few. A zero stays exactly zero."""
-    rows, width = matrix.shape
+
+def quantize(matrix: Floats, bits: int, *, compact: bool = False, costs: Floats | None = None) -> Quantized:
+    """Each block gets the scale with the least squared error of a few. A zero stays exactly zero.
+
+    `costs` are positive, and weigh each column's squared errors.
+    """
+    (rows, width), kernels, peaks = matrix.shape, kernel_library.functions(), np.array(PEAK_CODES[bits])
     padded = np.pad(matrix, ((0, 0), (0, -width % BLOCK))) if width % BLOCK else matrix
-    blocks, kernels = np.ascontiguousarray(padded, np.float32).reshape(-1, BLOCK), kernel_library.functions()
-    peaks, best, codes = np.array(_PEAK_CODES[bits]), np.empty(len(blocks), np.float32), np.empty(blocks.shape, np.int8)
-    kernels.stillshape_search_scales(blocks, len(blocks), bits, peaks, len(peaks), best)
-    scales = to_float16(best)
-    kernels.stillshape_round_weights(blocks, len(blocks), bits, scales.astype(np.float32), codes)
-    return Quantized(codes.reshape(rows, -1, BLOCK), scales.reshape(rows, -1))
+    blocks = np.ascontiguousarray(padded, np.float32).reshape(rows, -1, BLOCK)
+    costs = None if costs is None else np.pad(costs.astype(np.float32), (0, -width % BLOCK), "edge")
+    best, codes = np.empty(blocks.shape[:2], np.float32), np.empty(blocks.shape, np.int8)
+    kernels.stillshape_search_scales(blocks, *best.shape, bits, peaks, len(peaks), address(costs), best)
+    if compact:
+        row_scales = scales_for_rows(np.abs(best).max(1))
+        multiples = np.rint(best / (ROW_SCALE_UNIT * row_scales[:, None].astype(np.float32)))
+        # 0 would erase a block that is small beside the rest of its row.
+        quantized = Quantized(codes, np.where(multiples, multiples, 1).astype(np.int8), None, row_scales)
+    else:
+        quantized = Quantized(codes, to_float16(best))
+    kernels.stillshape_round_weights(blocks, best.size, bits, quantized.steps, codes)
+    return quantized
+
+
+def scales_for_rows(largest_steps: Floats) -> Array:
+    """float16, rounded up so that 127 units reach each row's largest step."""
+    return to_float16(largest_steps * np.float32(1.001 / 127 / ROW_SCALE_UNIT) + np.float32(2**-24))
+
+
+def address(values: Floats | None) -> int | None:
+    """For a kernel's optional argument. The caller keeps the array, which is contiguous."""
+    return None if values is None else values.ctypes.data
 
 
 def join_rows(parts: Sequence[Quantized]) -> Quantized:
-    """All have zero points, or none."""
-    codes, scales, zero_points = zip(*parts, strict=True)
-    shifted = zero_points[0] is not None
-    return Quantized(np.concatenate(codes), np.concatenate(scales), np.concatenate(zero_points) if shifted else None)
+    """All are of one kind."""
+    return Quantized._make(None if each[0] is None else np.concatenate(each) for each in zip(*parts, strict=True))
 
 
 def to_float16(values: Floats) -> Array:

@@ -5,6 +5,7 @@
  *   TILE_PANELS, ROW_PANELS   panels read together for several rows, and for one row (a multiple of the former)
  *   MANY_REGISTERS            whether there are 32 vector registers
  *   multiply_add, load_halves
+ *   load_bytes                LANES signed bytes, as floats
  *   maximum                   gives its second argument if that is NaN
  *   multiply_add_pairs        adds to each lane its two int16 times two given int16
  *   quantize_blocks           `count` of PIECE_BLOCKS * 32 floats to InputBlocks `stride` apart, for weights of so many bits
@@ -26,4 +27,4 @@
 const Kernels KERNELS = {NAME,        widest_strip, normalize,     prepare,      multiply,
                          store,       attend,       attend_span,   merge_spans,  warm_weights,
                          warm_cache,  add_scaled,   convolve,      prepare_scan, advance_scan,
-                         finish_scan, read_memory,  search_scales, round_weights};
+                         finish_scan, read_memory,  search_scales, round_weights, sweep_columns};

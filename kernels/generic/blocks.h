@@ -16,7 +16,7 @@ typedef struct {
 INLINE Reader open_panel(const Matrix *matrix, size_t panel, size_t inputs) {
   if (!is_sparse(matrix->encoding)) {
     const size_t bytes = panel_bytes(matrix->encoding, inputs);
-    return (Reader){matrix->data + panel * bytes, matrix->data + (panel + 1) * bytes};
+    return (Reader){matrix->data + panel * bytes, matrix->data + (panel + 1) * bytes - row_scale_bytes(matrix->encoding)};
   }
   uint64_t offsets[2];
   memcpy(offsets, matrix->data + panel * sizeof *offsets, sizeof offsets);
@@ -58,9 +58,28 @@ INLINE const uint8_t *read_block(Reader *reader, const Encoding encoding, uint8_
   return spare;
 }
 
+/* A line's bits from `lowest` on, moved down to bit `place` of a code. */
+INLINE Words field(const uint8_t *from, const int line, const int lowest, const int width, const int place) {
+  return (Words)load(from + line * LINE) >> (lowest - place) & 0x01010101u * (((1u << width) - 1) << place);
+}
+
+/* Most groups lie whole in the low bits of a line, and take one instruction. The others are made of the bits above. */
+INLINE Words compact_codes(const uint8_t *from, const int group, const int bits) {
+  if (bits == 6) {
+    const int line = group / 4 * 3;
+    if (group % 4 < 3) return field(from, line + group % 4, 0, 6, 0);
+    return field(from, line, 6, 2, 0) | field(from, line + 1, 6, 2, 2) | field(from, line + 2, 6, 2, 4);
+  }
+  if (group < 5) return field(from, group, 0, 5, 0);
+  const int line = 2 * (group - 5);
+  if (group < 7) return field(from, line, 5, 3, 0) | field(from, line + 1, 6, 2, 3);
+  return field(from, line, 5, 3, 0) | field(from, 1, 5, 1, 3) | field(from, 3, 5, 1, 4);
+}
+
 /* One vector of a block's codes for a group of 4 inputs, a byte each. `from` is that vector's place in the first line. */
 INLINE Words group_codes(const uint8_t *from, const int group, const Encoding layout) {
   if (code_bits(layout) == 8) return (Words)load(from + group * LINE);
+  if (is_compact(layout) && code_bits(layout) > 4) return compact_codes(from, group, code_bits(layout));
   const Words low = (Words)load(from + group / 2 * LINE) >> group % 2 * 4 & 0x0F0F0F0F;
   const int extra = code_bits(layout) - 4, at = group * extra % 8;
   if (!extra) return low;
@@ -75,7 +94,7 @@ typedef struct {
 } Factors;
 
 INLINE Factors block_factors(const uint8_t *block, const int output, const Encoding layout) {
-  Factors factors = {load_halves(block + output * 2), {0}};
+  Factors factors = {is_compact(layout) ? load_bytes(block + output) : load_halves(block + output * 2), {0}};
   if (has_zero_points(layout))
     factors.zero_points = load_halves(block + codes_end(layout) + output * 2) * (1.0f / (float)(1 << (code_bits(layout) - 1)));
   return factors;

@@ -36,6 +36,13 @@ static void warm_weights(const Linear *job, size_t task, size_t piece) {
     }
 }
 
+static void apply_row_scales(const uint8_t *scales, size_t rows, float *sums) {
+  UNROLL for (int output = 0; output < PANEL; output += LANES) {
+    const Floats factors = load_halves(scales + output * 2) * ROW_SCALE_UNIT;
+    for (size_t at = output; at < rows * TILE_WIDTH + output; at += TILE_WIDTH) save(sums + at, load(sums + at) * factors);
+  }
+}
+
 static void multiply_strip(const Linear *job, const Matrix *matrix, size_t strip, Band band, float *sums) {
   const size_t panels = panels_in(job, strip), depth = divide_up(job->inputs, BLOCK);
   Reader readers[ROW_PANELS];
@@ -51,8 +58,10 @@ static void multiply_strip(const Linear *job, const Matrix *matrix, size_t strip
     multiply_single_row(readers, x, depth, sums, matrix->encoding);
   else
     multiply_rows(readers, panels, x, band.rows, depth, sums, matrix->encoding);
-  for (size_t p = 0; p < panels; p++)
+  for (size_t p = 0; p < panels; p++) {
     if (readers[p].at != readers[p].end) *job->damaged = true;
+    if (is_compact(matrix->encoding)) apply_row_scales(readers[p].end, band.rows, sums + p * PANEL);
+  }
 }
 
 /* Bias, activation, gate and residual for one vector of outputs, of which `count` exist, in every row of a band. */

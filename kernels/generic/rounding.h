@@ -10,8 +10,15 @@ INLINE Floats nearest_codes(Floats v, float half_range) {
   return clipped + ROUNDER - ROUNDER;
 }
 
-/* Each lane is one block. Its largest weight is tried on each of the peak codes, and the least squared error wins. */
-static Floats best_scales(Floats weights[BLOCK], const ScaleSearch *search) {
+INLINE void save_codes(int8_t *to, Floats codes, size_t count) {
+  typedef int8_t Codes __attribute__((vector_size(LANES)));
+  const Codes narrow = __builtin_convertvector(round_to_ints(codes), Codes);
+  if (count >= LANES) memcpy(to, &narrow, LANES);
+  else memcpy(to, &narrow, count);
+}
+
+/* Each lane is one block. Its largest weight is tried on each of the peak codes, and the cheapest errors win. */
+INLINE Floats best_scales(const Floats weights[BLOCK], const ScaleSearch *search, const float *const costs) {
   Floats highest = weights[0], lowest_negated = -weights[0], zero_if_finite = {0};
   for (int i = 0; i < BLOCK; i++) {
     highest = maximum(highest, weights[i]), lowest_negated = maximum(lowest_negated, -weights[i]);
@@ -19,7 +26,10 @@ static Floats best_scales(Floats weights[BLOCK], const ScaleSearch *search) {
   }
   /* The peak goes to the negative side, which has one more code. */
   const Floats unit = choose(highest > lowest_negated, -highest, lowest_negated), inverse = inverse_or_zero(unit);
-  for (int i = 0; i < BLOCK; i++) weights[i] *= inverse;
+  Floats relative[BLOCK];
+  for (int i = 0; i < BLOCK; i++) relative[i] = weights[i] * inverse;
+  float least_cost = costs ? costs[0] : 1;
+  for (int i = 0; i < BLOCK && costs; i++) least_cost = costs[i] < least_cost ? costs[i] : least_cost;
 
   const float half_range = (float)(1 << (search->bits - 1));
   Floats best_scale = {0}, best_gain = {0};
@@ -28,36 +38,79 @@ static Floats best_scales(Floats weights[BLOCK], const ScaleSearch *search) {
     /* Least squares for the scale, in terms of the rounding error, which float32 can still resolve at 8 bits. */
     Floats along = {0}, codes_squared = {0}, errors_squared = {0};
     for (int i = 0; i < BLOCK; i++) {
-      const Floats exact = weights[i] * (float)peak, code = nearest_codes(exact, half_range), error = exact - code;
-      along += error * code, codes_squared += code * code, errors_squared += error * error;
+      const Floats exact = relative[i] * (float)peak, code = nearest_codes(exact, half_range), error = exact - code;
+      const Floats dear_code = costs ? code * costs[i] : code, dear_error = costs ? error * costs[i] : error;
+      along += error * dear_code, codes_squared += code * dear_code, errors_squared += error * dear_error;
     }
-    const Floats stretch = along / maximum(splat(1), codes_squared);
-    const Floats gain = (float)(peak * peak) / (errors_squared - along * stretch + 1e-6f);
+    const Floats stretch = along / maximum(splat(least_cost), codes_squared);
+    const Floats gain = (float)(peak * peak) / (errors_squared - along * stretch + 1e-6f * least_cost);
     best_scale = choose(gain > best_gain, (1 + stretch) / (float)peak, best_scale);
     best_gain = maximum(best_gain, gain);
   }
   return choose(zero_if_finite == 0.0f, best_scale * unit, splat(NAN));
 }
 
-static void search_scales(const float *weights, size_t blocks, const ScaleSearch *search, float *scales) {
-  for (size_t first = 0; first < blocks; first += LANES) {
-    Floats across[BLOCK];
-    for (size_t lane = 0; lane < LANES; lane++) {
-      const float *block = weights + smaller(first + lane, blocks - 1) * BLOCK;
-      for (int i = 0; i < BLOCK; i++) memcpy((float *)(across + i) + lane, block + i, sizeof *block);
+static void search_scales(const float *weights, size_t rows, size_t blocks, const ScaleSearch *search, float *scales) {
+  for (size_t first = 0; first < rows; first += LANES)
+    for (size_t block = 0; block < blocks; block++) {
+      Floats across[BLOCK];
+      for (size_t lane = 0; lane < LANES; lane++) {
+        const float *from = weights + (smaller(first + lane, rows - 1) * blocks + block) * BLOCK;
+        for (int i = 0; i < BLOCK; i++) memcpy((float *)(across + i) + lane, from + i, sizeof *from);
+      }
+      const Floats best = search->costs ? best_scales(across, search, search->costs + block * BLOCK) : best_scales(across, search, NULL);
+      for (size_t lane = 0; lane < smaller(LANES, rows - first); lane++) scales[(first + lane) * blocks + block] = best[lane];
     }
-    save_some(scales + first, best_scales(across, search), blocks - first);
-  }
 }
 
 static void round_weights(const float *weights, size_t blocks, int bits, const float *scales, int8_t *codes) {
-  typedef int8_t Codes __attribute__((vector_size(LANES)));
   const float half_range = (float)(1 << (bits - 1));
   for (size_t block = 0; block < blocks; block++) {
     const float inverse = scales[block] ? 1 / scales[block] : 0;
-    for (size_t at = block * BLOCK; at < (block + 1) * BLOCK; at += LANES) {
-      const Codes narrow = __builtin_convertvector(round_to_ints(nearest_codes(load(weights + at) * inverse, half_range)), Codes);
-      memcpy(codes + at, &narrow, sizeof narrow);
+    for (size_t at = block * BLOCK; at < (block + 1) * BLOCK; at += LANES)
+      save_codes(codes + at, nearest_codes(load(weights + at) * inverse, half_range), LANES);
+  }
+}
+
+/* Leaves values that are too large for float16 as large. */
+INLINE Floats nearest_halves(Floats v) {
+  const Floats normal = (Floats)(((Words)v + 0x1000) & ~0x1FFFu), tiny = (v * 0x1p24f + ROUNDER - ROUNDER) * 0x1p-24f;
+  return choose(magnitude(v) < 0x1p-14f, tiny, choose(v == v, normal, v));
+}
+
+/* Never 0, which would erase a block that is small beside the rest of its row. */
+INLINE Floats nearest_multiples(Floats v) {
+  const Floats nearest = nearest_codes(v, 128);
+  return choose(nearest == 0.0f, splat(1), nearest);
+}
+
+/* A block's scale is chosen when the sweep reaches it, since earlier errors have moved its weights by then. */
+static void sweep_columns(const Sweep *job, const ScaleSearch *search) {
+  const size_t columns = job->columns, outputs = job->outputs;
+  const float half_range = (float)(1 << (search->bits - 1));
+  for (size_t first = 0; first < outputs; first += LANES) {
+    const size_t count = outputs - first;
+    const Floats unit = job->row_scales ? load_some(job->row_scales + first, count) * ROW_SCALE_UNIT : splat(1);
+    Floats weights[MOST_SWEPT_COLUMNS], wanted[MOST_SWEPT_COLUMNS];
+    for (size_t k = 0, at = first; k < columns; k++, at += outputs) {
+      weights[k] = load_some(job->weights + at, count);
+      wanted[k] = weights[k] + load_some(job->errors + at, count);
+    }
+    for (size_t start = 0; start < columns; start += BLOCK) {
+      Floats kept[BLOCK];
+      for (size_t i = 0; i < BLOCK; i++) kept[i] = keep(weights[start + i] != 0.0f, wanted[start + i]);
+      const Floats best = best_scales(kept, search, search->costs + start);
+      const Floats scale = job->row_scales ? nearest_multiples(best * inverse_or_zero(unit)) : nearest_halves(best);
+      const Floats step = scale * unit, inverse = inverse_or_zero(step);
+      save_some(job->scales + start / BLOCK * outputs + first, scale, count);
+      for (size_t k = start; k < start + BLOCK; k++) {
+        const Floats code = keep(weights[k] != 0.0f, nearest_codes(wanted[k] * inverse, half_range));
+        const Floats error = weights[k] - code * step;
+        save_codes(job->codes + k * outputs + first, code, count);
+        save_some(job->errors + k * outputs + first, error, count);
+        const float *moves = job->moves + k * columns;
+        for (size_t later = k + 1; later < columns; later++) wanted[later] += error * moves[later];
+      }
     }
   }
 }

@@ -17,7 +17,7 @@ INLINE void dense_row(Reader *readers, const InputBlock *x, size_t blocks, float
     UNROLL for (int v = 0; v < V; v++) dots[v] = dot_start(x->correction, bits);
     UNROLL for (int group = 0; group < GROUPS; group += 2)
       UNROLL for (int v = 0; v < V; v++) {
-        const uint8_t *codes = panels[v / PANEL_VECTORS] + at + SCALE_BYTES + v % PANEL_VECTORS * sizeof(Words);
+        const uint8_t *codes = panels[v / PANEL_VECTORS] + at + codes_start(encoding) + v % PANEL_VECTORS * sizeof(Words);
         const Words first = group_codes(codes, group, encoding), second = group_codes(codes, group + 1, encoding);
         dots[v] = dot_step(dots[v], first, second, x->codes + 4 * group, encoding);
       }
@@ -68,6 +68,9 @@ static void multiply_single_row(Reader *readers, const InputBlock *x, size_t blo
     case INT6: dense_row(readers, x, blocks, sums, INT6); break;
     case SHIFTED_INT4: dense_row(readers, x, blocks, sums, SHIFTED_INT4); break;
     case SHIFTED_INT5: dense_row(readers, x, blocks, sums, SHIFTED_INT5); break;
+    case COMPACT_INT4: dense_row(readers, x, blocks, sums, COMPACT_INT4); break;
+    case COMPACT_INT5: dense_row(readers, x, blocks, sums, COMPACT_INT5); break;
+    case COMPACT_INT6: dense_row(readers, x, blocks, sums, COMPACT_INT6); break;
     case SPARSE_INT4: sparse_row(readers, x, blocks, sums, SPARSE_INT4); break;
     case SPARSE_INT8: sparse_row(readers, x, blocks, sums, SPARSE_INT8); break;
     default: dense_row(readers, x, blocks, sums, INT8); break;

@@ -41,7 +41,7 @@ INLINE void multiply_block(const uint8_t *const blocks[], const InputBlock *x, s
       const int output = (first + v) % PANEL_VECTORS * LANES;
       held.factors[v] = block_factors(block, output, layout);
       UNROLL for (int group = 0; group < GROUPS; group++)
-        held.codes[v][group] = group_codes(block + SCALE_BYTES + output * 4, group, layout);
+        held.codes[v][group] = group_codes(block + codes_start(layout) + output * 4, group, layout);
     }
     size_t row = 0;
     NO_UNROLL for (; row < rows % TILE_ROWS; row++)
@@ -85,6 +85,9 @@ static void multiply_rows(Reader *readers, size_t panels, const InputBlock *x, s
     case INT6: multiply_encoded(readers, panels, x, rows, depth, sums, INT6); break;
     case SHIFTED_INT4: multiply_encoded(readers, panels, x, rows, depth, sums, SHIFTED_INT4); break;
     case SHIFTED_INT5: multiply_encoded(readers, panels, x, rows, depth, sums, SHIFTED_INT5); break;
+    case COMPACT_INT4: multiply_encoded(readers, panels, x, rows, depth, sums, COMPACT_INT4); break;
+    case COMPACT_INT5: multiply_encoded(readers, panels, x, rows, depth, sums, COMPACT_INT5); break;
+    case COMPACT_INT6: multiply_encoded(readers, panels, x, rows, depth, sums, COMPACT_INT6); break;
     case SPARSE_INT4: multiply_encoded(readers, panels, x, rows, depth, sums, SPARSE_INT4); break;
     case SPARSE_INT8: multiply_encoded(readers, panels, x, rows, depth, sums, SPARSE_INT8); break;
     default: multiply_encoded(readers, panels, x, rows, depth, sums, INT8); break;

@@ -16,6 +16,10 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a
 INLINE Floats maximum(Floats a, Floats b) { return vmaxq_f32(a, b); }
 INLINE Floats load_halves(const void *from) { return vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(from))); }
 
+INLINE Floats load_bytes(const void *from) {
+  return vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(four_codes(from)))))));
+}
+
 INLINE Ints multiply_add_pairs(Ints a, int32_t b, Ints sums) {
   const int16x4_t pair = vreinterpret_s16_s32(vdup_n_s32(b));
   return vmlal_lane_s16(vmlal_lane_s16(sums, vmovn_s32(a), pair, 0), vshrn_n_s32(a, 16), pair, 1);

@@ -33,6 +33,11 @@ INLINE Floats load_halves(const void *from) {
   return (Floats)((half & INT32_MIN) | (subnormal & tiny) | (~subnormal & normal));
 }
 
+INLINE Floats load_bytes(const void *from) {
+  const int8_t *bytes = from;
+  return (Floats){bytes[0], bytes[1], bytes[2], bytes[3]};
+}
+
 INLINE void spread(Spreader *spreader, const int pair, uint8_t *to, const int bits) {
   memset(to, zero_byte(bits), 128);
   for (int line = 0; line < 2; line++) {

@@ -11,6 +11,7 @@ typedef __m256i Integers;
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Floats maximum(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 INLINE Floats load_halves(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
+INLINE Floats load_bytes(const void *from) { return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(from))); }
 
 INLINE void spread(Spreader *spreader, const int pair, uint8_t *to, const int bits) {
   __m256i vectors[4];

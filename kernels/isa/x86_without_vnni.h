@@ -5,7 +5,10 @@
 
 INLINE void quantize_blocks(const float *values, size_t count, InputBlock *blocks, size_t stride, Encoding encoding) {
   const int bits = code_bits(encoding);
-  quantize_with_avx2(values, count, blocks, stride, bits, encoding == FINE_INT8 ? 2 : bits > 4 ? 4 : 1);
+  /* Four products of 6-bit codes fit as they are: 4 * 63 * 127 < 2^15. INT5 and INT6 leave more room than they need,
+   * and must go on doing so, or their models' logits would change. */
+  const int together = bits == 4 || is_compact(encoding) ? 1 : encoding == FINE_INT8 ? 2 : 4;
+  quantize_with_avx2(values, count, blocks, stride, bits, together);
 }
 
 INLINE Ints multiply_add_pairs(Ints a, int32_t b, Ints sums) {

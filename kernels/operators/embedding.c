@@ -43,18 +43,35 @@ static float read_half(const uint8_t *from) {
   return from[1] & 128 ? -size : size;
 }
 
-static int read_code(const uint8_t *codes, size_t group, int bits) {
-  if (bits == 8) return codes[group * 64] - 128;
-  const size_t extra = (size_t)bits - 4, at = group * extra;
-  const int low = codes[group / 2 * 64] >> group % 2 * 4 & 15;
-  const int high = extra ? codes[(4 + at / 8) * 64] >> at % 8 & ((1 << extra) - 1) : 0;
-  return (high << 4 | low) - (1 << (bits - 1));
+/* `width` bits from `lowest` on, of one weight's byte in a line. */
+static int read_bits(const uint8_t *codes, size_t line, size_t lowest, size_t width) {
+  return codes[line * 64] >> lowest & ((1 << width) - 1);
+}
+
+/* With its offset. */
+static int read_code(const uint8_t *codes, size_t group, Encoding encoding) {
+  if (encoding == COMPACT_INT6) {
+    const size_t line = group / 4 * 3;
+    if (group % 4 < 3) return read_bits(codes, line + group % 4, 0, 6);
+    return read_bits(codes, line, 6, 2) | read_bits(codes, line + 1, 6, 2) << 2 | read_bits(codes, line + 2, 6, 2) << 4;
+  }
+  if (encoding == COMPACT_INT5) {
+    if (group < 5) return read_bits(codes, group, 0, 5);
+    const size_t line = 2 * (group - 5);
+    const int top = group < 7 ? read_bits(codes, line + 1, 6, 2) : read_bits(codes, 1, 5, 1) | read_bits(codes, 3, 5, 1) << 1;
+    return read_bits(codes, line, 5, 3) | top << 3;
+  }
+  if (code_bits(encoding) == 8) return read_bits(codes, group, 0, 8);
+  const size_t extra = (size_t)code_bits(encoding) - 4, at = group * extra;
+  return read_bits(codes, group / 2, group % 2 * 4, 4) | (extra ? read_bits(codes, 4 + at / 8, at % 8, extra) << 4 : 0);
 }
 
 static void decode_row(const Matrix *table, size_t entry, size_t width, float *y) {
   const Encoding encoding = table->encoding;
   const uint8_t *panel = table->data + entry / PANEL * panel_bytes(encoding, width);
   const size_t lane = entry % PANEL;
+  const uint8_t *row_scales = panel + panel_bytes(encoding, width) - row_scale_bytes(encoding);
+  const float unit = is_compact(encoding) ? read_half(row_scales + lane * 2) * ROW_SCALE_UNIT : 0;
   float scale = 0, zero_point = 0;
   for (size_t k = 0; k < width; k++) {
     if (encoding == FLOAT32) {
@@ -63,9 +80,10 @@ static void decode_row(const Matrix *table, size_t entry, size_t width, float *y
       y[k] = read_half(panel + (k * PANEL + lane) * 2);
     } else {
       const uint8_t *block = panel + k / BLOCK * block_bytes(encoding);
-      if (k % BLOCK == 0) scale = read_half(block + lane * 2);
+      if (k % BLOCK == 0) scale = is_compact(encoding) ? (float)(int8_t)block[lane] * unit : read_half(block + lane * 2);
       if (k % BLOCK == 0 && has_zero_points(encoding)) zero_point = read_half(block + codes_end(encoding) + lane * 2);
-      y[k] = ((float)read_code(block + SCALE_BYTES + lane * 4 + k % 4, k % BLOCK / 4, code_bits(encoding)) - zero_point) * scale;
+      const int code = read_code(block + codes_start(encoding) + lane * 4 + k % 4, k % BLOCK / 4, encoding);
+      y[k] = ((float)(code - (1 << (code_bits(encoding) - 1))) - zero_point) * scale;
     }
   }
 }

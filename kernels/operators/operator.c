@@ -72,6 +72,7 @@ Encoding encoding_attribute(Call *call, const char *name, int fallback) {
       [FLOAT32] = "float32", [FLOAT16] = "float16", [INT8] = "int8",               [INT6] = "int6",
       [INT5] = "int5",       [INT4] = "int4",       [SPARSE_INT8] = "sparse_int8", [SPARSE_INT4] = "sparse_int4",
       [SHIFTED_INT5] = "shifted_int5", [SHIFTED_INT4] = "shifted_int4", [FINE_INT8] = "fine_int8",
+      [COMPACT_INT6] = "compact_int6", [COMPACT_INT5] = "compact_int5", [COMPACT_INT4] = "compact_int4",
   };
   return (Encoding)choice_attribute(call, name, names, COUNT(names), fallback);
 }

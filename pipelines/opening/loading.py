@@ -1,7 +1,7 @@
 """From the user's arguments to a model folder and the settings to run it with."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stillshape.errors import StillshapeError, check_choice, check_integer
 from stillshape.folder import PRECISIONS, ModelFolder, is_model_folder, open_folder
@@ -14,6 +14,9 @@ from stillshape.graph_tools.weights.quantize import CODE_BITS
 from stillshape.pipelines.engines import EngineType, find_engine_type
 from stillshape.pipelines.engines.protocol import EngineSettings
 from stillshape.resources import check_threads, usable_cores
+
+if TYPE_CHECKING:
+    from stillshape.graph_tools.checkpoint.reader import Checkpoint
 
 
 def find_folder(
@@ -38,18 +41,24 @@ def find_folder(
         return _at_precision(open_folder(source.folder), engine, precision)
 
     engine.require_available()  # before a long conversion
-    kind = source_kind(source)
+    kind, appraise = source_kind(source), _appraise if precision == "int4" else None
     has_codes = kind == CHECKPOINT and "fused" in engine.openers and may_have_codes(source)
     if kind != ONNX_EXPORT and not (has_codes and checkpoint_precision in (None, *CODE_BITS)):
         precision = precision or checkpoint_precision or engine.default_precision
     if kind == CHECKPOINT or "portable" not in engine.openers:
         length = None if engine.binds_length else sequence_length
-        return open_folder(export_to_cache(source, next(iter(engine.openers)), precision, length))
+        return open_folder(export_to_cache(source, next(iter(engine.openers)), precision, length, appraise))
     folder = open_folder(export_to_cache(source, "portable", None))
     if sequence_length and sequence_length > folder.manifest.max_positions:
         config = read_config(find_home(source.outline().folder))
         check_fits(config, sequence_length)  # names a sliding window
     return _at_precision(folder, engine, precision)
+
+
+def _appraise(folder: ModelFolder, checkpoint: "Checkpoint") -> None:
+    from stillshape.pipelines.quality.appraisal import appraise_if_lossy  # only a conversion pays for the import
+
+    appraise_if_lossy(folder, checkpoint)
 
 
 def _at_precision(folder: ModelFolder, engine: EngineType, precision: str | None) -> ModelFolder:

@@ -1,28 +1,31 @@
-"""`stillshape.export`. It stands above the writers because a calibrated export runs what they wrote, to measure it."""
+"""`stillshape.export`. It stands above the writers because a lossy export runs what they wrote, to measure it."""
 
+import dataclasses
 from pathlib import Path
-from typing import Any
 
-from stillshape.arrays import Array
-from stillshape.console import notice, track
+import numpy as np
+
 from stillshape.errors import StillshapeError, check_choice, check_integer
-from stillshape.folder import PRECISIONS, Manifest, ModelFolder, write_manifest
+from stillshape.folder import PRECISIONS, ModelFolder, write_manifest
 from stillshape.graph_tools.checkpoint.reader import Checkpoint
-from stillshape.graph_tools.compression.forward import Forward
+from stillshape.graph_tools.compression.calibration import cut_windows, require_tokenizer, tokens_needed
 from stillshape.graph_tools.compression.options import CompressionOptions
+from stillshape.graph_tools.compression.progress import Progress, keeping_progress
 from stillshape.graph_tools.exporting import (
-    compress_checkpoint,
+    Appraise,
     find_writer,
+    open_to_calibrate,
+    write_calibrated,
     write_checkpoint,
-    write_compressed,
     write_folder,
 )
-from stillshape.graph_tools.kinds import ONNX_EXPORT, source_kind
+from stillshape.graph_tools.kinds import CHECKPOINT, ONNX_EXPORT, check_length, source_kind
 from stillshape.graph_tools.source import ModelPath, Source, find_source
-from stillshape.pipelines.engines import DEFAULT_ENGINE
-from stillshape.pipelines.tools.scoring import RUINED_KL, opened, score, scored_logits
+from stillshape.pipelines.quality.appraisal import appraise, appraise_if_lossy
 from stillshape.publishing import publishing
 from stillshape.resources import using_threads
+
+_OWN_TEXT = "text"  # in the progress
 
 
 def export(
@@ -37,74 +40,86 @@ def export(
     bits: float | None = None,
     num_threads: int | None = None,
     adapter: ModelPath | None = None,
+    measure: bool | None = None,
 ) -> Path:
     """Convert a checkpoint folder or hub id into the model folder `out`, which appears whole or not at all.
 
     Of an ONNX export, the weights are lifted out and checked against its graph. See docs/lifting.md.
-    `calibration` names a text file to fit the weights to. With it, `sparsity` prunes (a share of zeros, or "2:4"), and
-    `bits` sets an int4 model's size in bits a weight. See docs/compression.md.
+    `calibration` names a text file to fit the weights to, or is "self" for text that the model writes. With it,
+    `sparsity` prunes (a share of zeros, or "2:4"), and `bits` sets an int4 model's size in bits a weight.
+    `measure` compares the result with its source: by default if it is int4 or calibrated. See docs/compression.md.
     """
     find_writer(form)
     if precision is not None:
         check_choice("precision", precision, PRECISIONS)
+    if not isinstance(measure, bool | None):
+        raise StillshapeError(f"measure must be True, False or None, not {measure!r}.")
     length = None if sequence_length is None else check_integer("sequence_length", sequence_length)
     options = CompressionOptions.check(form, precision, sparsity, calibration, bits)
     source, destination = find_source(model, adapter), Path(out).expanduser()
+    appraisal: Appraise | None = {None: appraise_if_lossy, True: appraise, False: None}[measure]
     with using_threads(num_threads), publishing(destination) as path:
-        if (options or form != "portable") and source_kind(source) == ONNX_EXPORT:
-            _write_lifted(source, path, form, precision, length, options)
-        elif options is None:
-            write_folder(source, path, form, precision, length)
+        if options:
+            checkpoint = _open_to_calibrate(source, form, length)
+            with keeping_progress(destination.resolve(), [source.identity(), dataclasses.astuple(options)]) as progress:
+                _calibrate(checkpoint, path, form, length, options, progress, measure=measure is not False)
+        elif form != "portable" and source_kind(source) == ONNX_EXPORT:
+            _write_lifted(source, path, form, precision, length, appraisal)
+        elif measure and source_kind(source) != CHECKPOINT:
+            raise StillshapeError("measure needs a checkpoint of a supported architecture. Use `stillshape verify`.")
         else:
-            _finish_compressed(path, options, *write_compressed(source, path, form, length, options))
+            write_folder(source, path, form, precision, length, appraisal)
     return destination
 
 
 def _write_lifted(
-    source: Source, path: Path, form: str, precision: str | None, length: int | None, options: CompressionOptions | None
+    source: Source, path: Path, form: str, precision: str | None, length: int | None, appraisal: Appraise | None
 ) -> None:
     from stillshape.pipelines.tools.lifting import check_written, lift
 
     lifted = lift(source, length)
-    if options:
-        manifest, held_out = compress_checkpoint(lifted.checkpoint, path, form, length, options)
-        return _finish_compressed(path, options, manifest, lifted.checkpoint, held_out)
-    manifest = write_checkpoint(lifted.checkpoint, path, form, precision, length)
+    folder = ModelFolder(path, write_checkpoint(lifted.checkpoint, path, form, precision, length))
     if form == "fused":
-        check_written(lifted, ModelFolder(path, manifest))
-    write_manifest(path, manifest)
+        check_written(lifted, folder)
+    if appraisal:
+        appraisal(folder, lifted.checkpoint)
+    write_manifest(path, folder.manifest)
 
 
-def _finish_compressed(
-    path: Path, options: CompressionOptions, manifest: Manifest, checkpoint: Checkpoint, held_out: Array
+def _open_to_calibrate(source: Source, form: str, length: int | None) -> Checkpoint:
+    if source_kind(source) != ONNX_EXPORT:
+        return open_to_calibrate(source, form, length)
+    from stillshape.pipelines.tools.lifting import lift
+
+    return lift(source, length).checkpoint
+
+
+def _calibrate(
+    checkpoint: Checkpoint,
+    path: Path,
+    form: str,
+    length: int | None,
+    options: CompressionOptions,
+    progress: Progress,
+    *,
+    measure: bool,
 ) -> None:
-    manifest.details["quality"] = quality = _measure(ModelFolder(path, manifest), checkpoint, held_out)
+    model, pruning = checkpoint.architecture, options.sparsity is not None
+    check_length(length or 1, model.max_positions)
+    checkpoint.reader.write_tokenizer(path)
+    require_tokenizer(path)
+    corpus = options.corpus or _own_text(checkpoint, tokens_needed(model, pruning=pruning), progress)
+    windows = cut_windows(corpus, path, model, pruning=pruning)
+    manifest = write_calibrated(checkpoint, path, form, length, options, windows.fitted, progress)
+    if measure:
+        appraise(ModelFolder(path, manifest), checkpoint, windows.held_out)
     write_manifest(path, manifest)
-    _announce(quality, options)
 
 
-def _measure(folder: ModelFolder, checkpoint: Checkpoint, windows: Array) -> dict[str, Any]:
-    """The reference runs a layer at a time, so it needs neither the memory nor the disk of a float32 model."""
-    windows = windows[:, : max(folder.manifest.sequence_length or windows.shape[1], 4)]
-    reference, size = Forward(checkpoint), windows.shape[1]
-    x = reference.embed(windows)
-    for index in track(range(checkpoint.architecture.layers), "Measuring on held-out text"):
-        x = reference.layer(index, x)
-    inputs = reference.head_input(x)[:, size // 2 : -1]
-    with opened(folder, DEFAULT_ENGINE, size) as engine:
-        pairs = zip(windows.tolist(), inputs, strict=True)
-        quality = score((window, scored_logits(engine, window), reference.logits(rows)) for window, rows in pairs)
-    if not quality["kl"] < float("inf"):
-        raise StillshapeError("The compressed model's logits are not finite, so it was not saved. Use float32.")
-    return {**quality, "ruined": quality["kl"] > RUINED_KL}
+def _own_text(checkpoint: Checkpoint, tokens: int, progress: Progress) -> str:
+    if _OWN_TEXT not in progress:
+        from stillshape.pipelines.tools.own_text import write_own_text
 
-
-def _announce(quality: dict[str, Any], options: CompressionOptions) -> None:
-    notice(
-        f"on {quality['tokens']:,} held-out tokens: perplexity {quality['perplexity']:.2f} against "
-        f"{quality['reference_perplexity']:.2f} in float32, KL {quality['kl']:.2g}, "
-        f"same top token {quality['same_top_token']:.1%}"
-    )
-    if quality["ruined"]:
-        remedy = "less sparsity, or calibrated int4 with none" if options.sparsity else "more bits, or int8"
-        notice(f"WARNING: THIS MODEL IS RUINED. Its KL is past {RUINED_KL}, so expect broken text. Use {remedy}.")
+        text = write_own_text(checkpoint, tokens, progress.folder / "writer")
+        progress.save(_OWN_TEXT, {"utf8": np.frombuffer(text.encode(), np.uint8)})
+    return progress.load(_OWN_TEXT)["utf8"].tobytes().decode()

@@ -20,8 +20,8 @@ from stillshape.graph_tools.source import LocalSource, ModelPath, find_source
 from stillshape.pipelines.engines import DEFAULT_ENGINE, engine_to_check
 from stillshape.pipelines.engines.protocol import Engine, Segment
 from stillshape.pipelines.opening.loading import check_requests, choose_settings, find_folder
+from stillshape.pipelines.quality.scoring import RUINED_KL, agreement, opened, read_logits, score, scored_logits
 from stillshape.pipelines.text.tokenizer import Tokenizer
-from stillshape.pipelines.tools.scoring import RUINED_KL, agreement, opened, read_logits, score, scored_logits
 from stillshape.resources import using_threads
 
 _PROMPT = (

@@ -19,10 +19,18 @@ def export(
         str | None, Option("--sparsity", help="Prune to this share of zeros, or to 2:4. Needs --calibration.")
     ] = None,
     calibration: Annotated[
-        Path | None, Option("--calibration", help="Text or JSON Lines to fit the weights to. Alone, it gives int4.")
+        str | None,
+        Option(
+            "--calibration",
+            metavar="FILE|self",
+            help="Text or JSON Lines to fit the weights to; self has the model write it. Alone, it gives int4.",
+        ),
     ] = None,
     bits: Annotated[
         float | None, Option("--bits", help="Calibrated int4's size in bits a weight. Default: about 5.")
+    ] = None,
+    measure: Annotated[
+        bool | None, Option("--measure/--no-measure", help="Say what was lost. Default: if int4 or calibrated.")
     ] = None,
     threads: arguments.Threads = None,
     adapter: arguments.Adapter = None,
@@ -39,5 +47,6 @@ def export(
         bits=bits,
         num_threads=threads,
         adapter=adapter,
+        measure=measure,
     )
     print(f"Wrote {folder} ({format_bytes(folder_bytes(folder))})")

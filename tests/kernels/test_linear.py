@@ -56,15 +56,17 @@ def test_every_code_is_read_exactly(run, encoding, rows):
         np.testing.assert_allclose(linear(run, x, pack(matrix, encoding), 40, encoding), expected, 3e-3, 1e-6)
 
 
-@pytest.mark.parametrize("bits", CODE_BITS.values())
+@pytest.mark.parametrize(("bits", "compact"), [*((bits, False) for bits in CODE_BITS.values()), (5, True), (6, True)])
 @pytest.mark.parametrize("rows", [1, 64])
-def test_extreme_codes_do_not_saturate(run, bits, rows):
+def test_extreme_codes_do_not_saturate(run, bits, compact, rows):
     half, random = 1 << bits - 1, np.random.default_rng(0)
     codes = np.array([half - 1, -half], np.int8)[:, None, None] * np.ones((2, 2, 32), np.int8)
     x = np.where(random.random((rows, 64)) < np.linspace(1, 0, rows)[:, None], 1, -1) * random.uniform(
         0.97, 1, (rows, 64)
     )
     quantized = Quantized(codes, np.ones((2, 2), np.float16))
+    if compact:
+        quantized = Quantized(codes, np.full((2, 2), 64, np.int8), row_scales=np.full(2, 2, np.float16))
     actual = linear(run, x.astype(np.float32), *packed(quantized, bits, False))
     np.testing.assert_allclose(actual, x @ quantized.dequantize(64).T, atol=0.008 * 64 * half)
 
@@ -215,6 +217,25 @@ def test_zero_points_are_taken_from_the_codes(run, bits, rows, inputs, outputs):
     actual = linear(run, x, weights, outputs, encoding, threads=2)
     assert encoding == f"shifted_int{bits}"
     assert np.abs(actual - x @ matrix.T).max() <= 0.1 * math.sqrt(inputs)
+    assert np.array_equal(linear(run, x[-1:], weights, outputs, encoding), actual[-1:])
+    table = {"ids": np.arange(outputs, dtype=np.int32), "weights": weights}
+    assert np.array_equal(run("Embedding", table, {"entries": outputs, "width": inputs, "encoding": encoding}), matrix)
+
+
+@pytest.mark.parametrize("bits", [4, 5, 6])
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), SIZES)
+def test_compact_matrices_are_read_exactly(run, bits, rows, inputs, outputs):
+    """Any codes and any scale bytes. Whole inputs with 127 in each block are quantized without loss."""
+    random, half, blocks = np.random.default_rng(inputs), 1 << bits - 1, -(-inputs // 32)
+    codes = random.integers(-half, half, (outputs, blocks, 32), np.int8)
+    scales, row_scales = random.integers(-128, 128, codes.shape[:2], np.int8), random.random(outputs).astype(np.float16)
+    matrix = (codes * (scales / 128 * row_scales[:, None])[..., None]).reshape(outputs, -1)[:, :inputs]
+    weights, _, encoding = packed(Quantized(codes, scales, row_scales=row_scales), bits, None)
+    x = random.integers(-127, 128, (rows, inputs)).astype(np.float32)
+    x[:, ::32] = 127
+    actual = linear(run, x, weights, outputs, encoding, threads=2)
+    assert encoding == f"compact_int{bits}"
+    np.testing.assert_allclose(actual, x @ matrix.T, atol=1e-4 * half * inputs)
     assert np.array_equal(linear(run, x[-1:], weights, outputs, encoding), actual[-1:])
     table = {"ids": np.arange(outputs, dtype=np.int32), "weights": weights}
     assert np.array_equal(run("Embedding", table, {"entries": outputs, "width": inputs, "encoding": encoding}), matrix)

@@ -23,7 +23,7 @@ def random_matrix(seed):
 def test_codes_are_the_nearest_and_scales_beat_the_obvious_ones(bits):
     half, errors, obvious_errors = 2 ** (bits - 1), 0, 0
     for matrix in map(random_matrix, range(40)):
-        codes, scales, _ = quantize(matrix, bits)
+        codes, scales, *_ = quantize(matrix, bits)
         blocks = np.pad(matrix, ((0, 0), (0, -matrix.shape[1] % BLOCK))).reshape(codes.shape).astype(np.float64)
         steps, peaks = scales.astype(np.float64)[..., None], np.abs(blocks).max(-1, keepdims=True)
         exact = np.clip(blocks / np.where(steps, steps, 1), -half, half - 1)
@@ -40,8 +40,39 @@ def test_every_instruction_set_writes_the_same_bytes(bits, monkeypatch):
     written = set()
     for name in [*native.usable_kernels(), "one that cannot run"]:
         monkeypatch.setenv("STILLSHAPE_ISA", name)
-        written.add(b"".join(part.tobytes() for seed in range(20) for part in quantize(random_matrix(seed), bits)[:2]))
+        matrices = list(map(random_matrix, range(20)))
+        results = [quantize(matrix, bits) for matrix in matrices]
+        results += [quantize(matrix, bits, compact=True, costs=1 + np.abs(matrix[0])) for matrix in matrices]
+        written.add(b"".join(part.tobytes() for result in results for part in result if part is not None))
     assert len(written) == 1
+
+
+@pytest.mark.parametrize("bits", [4, 5, 6])
+@pytest.mark.parametrize("size", [1e-3, 1, 30])
+def test_a_byte_for_a_scale_loses_next_to_nothing(bits, size):
+    errors = np.zeros(2)
+    for matrix in (random_matrix(seed) * np.float32(size) for seed in range(40)):
+        compact, plain = (
+            quantize(matrix, bits, compact=choice).dequantize(matrix.shape[1]) for choice in (True, False)
+        )
+        assert not compact[matrix == 0].any()
+        peaks = np.abs(matrix).max(1, keepdims=True) + 1e-30
+        errors += [np.square((each - matrix) / peaks).sum() for each in (compact, plain)]
+    assert errors[0] < 1.12 * errors[1]
+
+
+def test_a_huge_weight_does_not_erase_the_rest_of_its_row():
+    matrix = np.random.default_rng(0).standard_normal((8, 256), np.float32)
+    matrix[:, 0] = 2000
+    rest = quantize(matrix, 4, compact=True).dequantize(256)[:, BLOCK:]
+    assert np.square(rest - matrix[:, BLOCK:]).mean() < 0.5
+
+
+def test_costs_move_the_error_to_the_cheap_columns():
+    random = np.random.default_rng(0)
+    matrix, costs = random.standard_normal((200, 70), np.float32), random.lognormal(0, 2, 70)
+    weighed, plain = (np.square(quantize(matrix, 4, costs=each).dequantize(70) - matrix) for each in (costs, None))
+    assert (weighed @ costs).sum() < 0.8 * (plain @ costs).sum()
 
 
 @pytest.mark.parametrize("weight", [np.nan, np.inf, -np.inf, 1e30])

@@ -1,6 +1,7 @@
 """Calibration files as people save them, and the windows cut from them."""
 
 import json
+import re
 
 import pytest
 from tokenizers import processors
@@ -76,8 +77,8 @@ def test_windows_cover_the_text_and_hold_some_out(tiny, count):
     fitted, held_out = cut_windows(text, folder, Checkpoint(folder).architecture)
     seen, unseen = (set(build_tokenizer().batch_decode(windows.tolist())) for windows in (fitted, held_out))
     assert unseen and len(seen) == len(fitted) and not seen & unseen
-    assert fitted.size < 17_000
-    numbers = [int(window.split("<")[1][:5]) for window in seen]
+    assert fitted.size < 9_000
+    numbers = [int(re.search(r"<(\d{5})", window)[1]) for window in seen]
     assert min(numbers) < count / 4 and max(numbers) > count / 2
 
 

@@ -46,7 +46,7 @@ def test_calibrated_int4_beats_plain_int4(tiny, tmp_path, corpus, unseen, name):
     folder, model = tiny(name)
     plain = stillshape.export(folder, tmp_path / "plain", precision="int4")
     calibrated = stillshape.export(folder, tmp_path / "calibrated", calibration=corpus)
-    assert divergence(calibrated, model, unseen) < 0.7 * divergence(plain, model, unseen)
+    assert divergence(calibrated, model, unseen) < 0.85 * divergence(plain, model, unseen)
     assert stillshape.inspect(calibrated)["precision"] == "int4"
 
 

@@ -4,10 +4,13 @@ import numpy as np
 import pytest
 
 from stillshape import StillshapeError
-from stillshape.graph_tools.compression.curvature import Curvature, mean_product, token_weights
+from stillshape.graph_tools.compression.columns import column_sums, mean_squares
+from stillshape.graph_tools.compression.curvature import Curvature, factor_upper, mean_product, token_weights
 from stillshape.graph_tools.compression.prune import Sparsity, prune
-from stillshape.graph_tools.compression.rounding import balance_columns, round_columns
+from stillshape.graph_tools.compression.rounding import Coding, NearestRounder, SweepingRounder
 from stillshape.graph_tools.weights.quantize import quantize
+from stillshape.parallel import working_threads
+from stillshape.pipelines.engines import native
 
 
 def problem(seed, inputs, outputs=24, together=1):
@@ -29,12 +32,48 @@ def pruned(matrix, curvature, sparsity):
     return prune(columns, columns == 0, curvature, Sparsity.parse(sparsity))[curvature.restore].T
 
 
-def rounded(matrix, curvature, bits):
-    columns = matrix.T[curvature.order]
-    scale = balance_columns(columns, curvature, bits)
-    quantized = round_columns(columns, columns == 0, scale, curvature, bits)
+def products_of(x):
+    return mean_product(x, x, token_weights(x))
+
+
+def rounded(matrix, x, bits, compact=False):
+    rounder = SweepingRounder(products_of(x), len(x), mean_squares([column_sums(matrix)]), Coding(bits, compact))
+    quantized = rounder.round(matrix)
     assert -(2 ** (bits - 1)) <= quantized.codes.min() <= quantized.codes.max() < 2 ** (bits - 1)
-    return quantized.dequantize(len(scale)) * scale[curvature.restore]
+    return quantized.dequantize(matrix.shape[1]) * rounder.column_scale
+
+
+@pytest.mark.parametrize(("tokens", "width"), [(1, 1), (50, 129), (4500, 40), (300, 1100)])
+def test_products_and_their_factor_match_numpy(tokens, width):
+    random = np.random.default_rng(width)
+    x, other = random.standard_normal((2, tokens, width), np.float32)
+    weights, order = random.random((tokens, 1), np.float32), random.permutation(width)
+    with working_threads():
+        products, crossed = mean_product(x, x, weights), mean_product(x, other, weights)
+        upper = factor_upper(products, np.full(width, 0.1, np.float32), order)
+    np.testing.assert_allclose(products, (x * weights**2).T @ x / tokens, atol=1e-5)
+    np.testing.assert_allclose(crossed, (x * weights**2).T @ other / tokens, atol=1e-5)
+    np.testing.assert_allclose(upper @ upper.T, products[order][:, order] + 0.1 * np.eye(width), atol=1e-5)
+    assert not np.tril(upper, -1).any()
+
+
+@pytest.mark.parametrize("inputs", [33, 300])
+def test_knowing_the_inputs_sizes_beats_not_knowing(inputs):
+    x, matrix, _ = problem(inputs, inputs)
+    x = x * np.random.default_rng(0).lognormal(0, 1, inputs).astype(np.float32)
+    rounder = NearestRounder(np.square(x[:300]).mean(0), 300, mean_squares([column_sums(matrix)]), Coding(4, True))
+    informed = rounder.round(matrix).dequantize(inputs) * rounder.column_scale
+    assert loss(x, matrix, informed) < 0.6 * loss(x, matrix, quantize(matrix, 4).dequantize(inputs))
+
+
+@pytest.mark.parametrize("compact", [False, True])
+def test_every_instruction_set_sweeps_alike(monkeypatch, compact):
+    x, matrix, _ = problem(0, 170, outputs=37)
+    results = set()
+    for name in native.usable_kernels():
+        monkeypatch.setenv("STILLSHAPE_ISA", name)
+        results.add(rounded(matrix, x, 4, compact).tobytes())
+    assert len(results) == 1
 
 
 def test_the_sweep_makes_the_best_move_after_an_error():
@@ -74,21 +113,21 @@ def test_two_of_every_four_neighbours_are_zero():
     assert loss(x, matrix, sparse) < 0.5 * loss(x, matrix, by_magnitude)
 
 
-@pytest.mark.parametrize("bits", [4, 5, 6, 8])
+@pytest.mark.parametrize(("bits", "compact"), [(4, False), (8, False), (4, True), (5, True), (6, True)])
 @pytest.mark.parametrize("inputs", [33, 300])
-def test_rounding_beats_uncalibrated(bits, inputs):
-    x, matrix, curvature = problem(bits, inputs)
+def test_rounding_beats_uncalibrated(bits, compact, inputs):
+    x, matrix, _ = problem(bits, inputs)
     plain = quantize(matrix, bits).dequantize(inputs)
-    assert loss(x, matrix, rounded(matrix, curvature, bits)) < 0.6 * loss(x, matrix, plain)
+    assert loss(x, matrix, rounded(matrix, x, bits, compact)) < 0.6 * loss(x, matrix, plain)
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_a_zero_stays_zero(seed):
-    _, matrix, curvature = problem(seed, 140, together=4)
+    x, matrix, curvature = problem(seed, 140, together=4)
     random = np.random.default_rng(seed)
     matrix *= random.random(matrix.shape) < random.random((len(matrix), 1))
     matrix[5] = matrix[:, 7] = 0
-    results = [rounded(matrix, curvature, bits) for bits in (4, 8)]
+    results = [rounded(matrix, x, 4), rounded(matrix, x, 4, compact=True), rounded(matrix, x, 8)]
     for result in *results, pruned(matrix, curvature, 0.3), pruned(matrix, curvature, "2:4"):
         assert np.isfinite(result).all()
         assert not result[matrix == 0].any()
@@ -96,8 +135,7 @@ def test_a_zero_stays_zero(seed):
 
 def test_inputs_that_are_all_zero_leave_plain_rounding():
     x, matrix = np.zeros((300, 40), np.float32), np.random.default_rng(0).standard_normal((8, 40), np.float32)
-    curvature = Curvature(mean_product(x, x, token_weights(x)), len(x))
-    np.testing.assert_allclose(rounded(matrix, curvature, 8), matrix, atol=0.05)
+    np.testing.assert_allclose(rounded(matrix, x, 8), matrix, atol=0.05)
 
 
 @pytest.mark.parametrize("value", [0, 1, 50, -0.5, "half", "4:8", "", "nan", True, [0.5]])
