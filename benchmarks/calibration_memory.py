@@ -1,4 +1,4 @@
-"""Peak memory and time to prune and quantize layers of a 7B model's size: python -m benchmarks.calibration_memory"""
+"""Peak memory and time to calibrate layers of a 7B model's size: python -m benchmarks.calibration_memory"""
 
 import argparse
 import shutil
@@ -18,6 +18,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=1, help="Mistral 7B has 32 of this size")
     parser.add_argument("--calibration", type=Path, default=quality.DEFAULT_CALIBRATION)
+    parser.add_argument("--sparsity", help="prune as well")
     arguments = parser.parse_args()
     CACHE.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=CACHE) as home:
@@ -27,8 +28,8 @@ def main() -> None:
         shutil.copy(checkpoint(HEADLINE_MODEL).path / "tokenizer.json", source)
         Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
         began = time.process_time()
-        stillshape.export(source, Path(home, "pruned"), sparsity=0.5, calibration=arguments.calibration)
-    print(f"peak {status_bytes('VmHWM') / 1e9:.1f} GB, {(time.process_time() - began) / 60:.0f} minutes of one core")
+        stillshape.export(source, Path(home, "out"), sparsity=arguments.sparsity, calibration=arguments.calibration)
+    print(f"peak {status_bytes('VmHWM') / 1e9:.1f} GB, {(time.process_time() - began) / 60:.1f} minutes of one core")
 
 
 if __name__ == "__main__":

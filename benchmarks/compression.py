@@ -11,10 +11,9 @@ from typing import Any
 from matplotlib.figure import Figure
 
 import stillshape
-from benchmarks import machine, ours, quality, report
+from benchmarks import machine, ours, quality, report, texts
 from benchmarks.cache import CACHE, CHECKOUT, built
 from benchmarks.chart import INK, OURS
-from benchmarks.contender import Worker
 from benchmarks.models import HEADLINE_MODEL, checkpoint
 from benchmarks.scenarios.races import STANDARD
 from benchmarks.targets import ratio
@@ -23,20 +22,21 @@ from stillshape.resources import usable_cores
 
 PAGE = CHECKOUT / "docs" / "compression.md"
 GPT2 = "openai-community/gpt2"
-# name -> export options. Those with `sparsity` or `bits` are calibrated.
+# name -> export options. Those with `sparsity` or `bits` are calibrated on the file.
 FORMATS: dict[str, dict[str, Any]] = {
     "int8": {"precision": "int8"},
     "float16": {"precision": "float16"},
     "int4": {"precision": "int4"},
-    "int4, calibrated": {"bits": None},
-    "int4, calibrated, 5.9 bits": {"bits": 5.9},
+    "int4, self": {"calibration": "self"},
+    "int4, a file": {"bits": None},
+    "int4, a file, 5.9 bits": {"bits": 5.9},
     "int8, 50% zeros": {"sparsity": 0.5},
     "int8, 2:4": {"sparsity": "2:4"},
     "int8, 70% zeros": {"sparsity": 0.7},
     "int4, 50% zeros": {"sparsity": 0.5, "precision": "int4"},
 }
 CHOSEN = {
-    GPT2: [name for name in FORMATS if name not in ("float16", "int4, calibrated, 5.9 bits")],
+    GPT2: [name for name in FORMATS if name not in ("float16", "int4, a file, 5.9 bits")],
     HEADLINE_MODEL: [name for name in FORMATS if name != "int4, 50% zeros"],
 }
 
@@ -48,12 +48,16 @@ def prepare(model: str, name: str, text: Path, calibration: Path) -> tuple[Path,
         options = options | {"calibration": calibration}
 
     def export(home: Path) -> None:
-        began = time.process_time()
+        began = time.perf_counter()
         stillshape.export(source.path, home / "model", **options)
-        seconds = time.process_time() - began
-        with Worker(ours.of_folder(home / "model", name), 1, quality.WINDOW_TOKENS) as worker:
-            score = asdict(quality.measure(worker.logits, source, text))
-        (home / "quality.json").write_text(json.dumps(score | {"export_seconds": seconds}))
+        seconds = time.perf_counter() - began
+        with stillshape.TextGenerationPipeline(home / "model", sequence_length=quality.WINDOW_TOKENS, slots=1) as pipe:
+            scores = {
+                kind: quality.measure(pipe.logits, source, texts.text_of(kind, text), windows)
+                for kind, windows in texts.WINDOWS.items()
+            }
+        record = asdict(scores["Wikipedia"]) | {"kls": [score.kl for score in scores.values()]}
+        (home / "quality.json").write_text(json.dumps(record | {"export_seconds": seconds}))
 
     home = built(CACHE / "compression" / source.key / name, export)
     return home / "model", json.loads((home / "quality.json").read_text())
@@ -65,16 +69,17 @@ def tabulate(results: dict[str, list[Row]]) -> str:
             f"**{model.split('/')[-1]}**" if row is rows[0] else "",
             row["name"],
             f"{row['bytes'] / 1e6:.0f} MB",
-            f"{row['kl']:.3g}",
+            *(f"{kl:.3g}" for kl in row["kls"]),
             f"{row['perplexity'] / row['reference_perplexity']:.2f} x",
             f"{row['same_top_token']:.0%}",
             f"{ratio(row['decode'], rows[0]['decode']):.2f} x",
-            f"{row['export_seconds'] / 60:.1f} min",
+            f"{row['export_seconds']:.0f} s",
         ]
         for model, rows in results.items()
         for row in rows
     ]
-    header = ["", "Format", "Weights", "KL", "Perplexity", "Same top token", "Decode", "Export"]
+    header = ["", "Format", "Weights", *(f"KL, {kind}" for kind in texts.WINDOWS)]
+    header += ["Perplexity", "Same top token", "Decode", "Export"]
     return report.table(header, cells, text_columns=2)
 
 
@@ -89,7 +94,7 @@ def draw(results: dict[str, list[Row]], path: Path) -> None:
         panel.set_title(model.split("/")[-1], loc="left", weight="bold", color=INK)
         panel.margins(x=0.35, y=0.08)
         panel.spines[["top", "right"]].set_visible(False)
-    figure.supylabel("KL from float32 (under 0.001 is drawn there)", fontsize=10)
+    figure.supylabel("KL on Wikipedia (under 0.001 is drawn there)", fontsize=10)
     figure.savefig(path, dpi=120, facecolor="white", metadata={"Software": None})
 
 

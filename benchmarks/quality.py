@@ -16,12 +16,13 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.cache import CACHE, CHECKOUT, BenchmarkError, built
+from benchmarks import texts
+from benchmarks.cache import CACHE, BenchmarkError, built
 from benchmarks.models import Checkpoint, checkpoint
 
-DEFAULT_TEXT = CHECKOUT.parent / "shared" / "data" / "wikitext2-test.txt"
+DEFAULT_TEXT = texts.WIKIPEDIA
 DEFAULT_CALIBRATION = DEFAULT_TEXT.with_name("wikitext2-valid.txt")
-WINDOWS = 16
+WINDOWS = texts.WINDOWS["Wikipedia"]
 WINDOW_TOKENS = 512
 SCORED_ROWS = slice(WINDOW_TOKENS // 2, WINDOW_TOKENS - 1)  # the last row predicts a token outside the window
 
@@ -104,7 +105,8 @@ def main() -> None:
     parser.add_argument("--precision", help="default: the pipeline's")
     parser.add_argument("--reference", help="the checkpoint to compare with (default: MODEL)")
     parser.add_argument("--text", type=Path, default=DEFAULT_TEXT)
-    parser.add_argument("--windows", type=int, choices=range(1, 257), metavar="N", default=WINDOWS)
+    parser.add_argument("--kind", choices=texts.WINDOWS, default="Wikipedia", help="code and chat take no --text")
+    parser.add_argument("--windows", type=int, choices=range(1, 257), metavar="N", help="default: 16, or 8 of a kind")
     parser.add_argument("--threads", type=int, help="default: the pipeline's")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
@@ -117,7 +119,8 @@ def main() -> None:
             num_threads=arguments.threads,
         )
         source = checkpoint(arguments.reference or arguments.model)
-        quality = measure(pipe.logits, source, arguments.text, arguments.windows)
+        text = texts.text_of(arguments.kind, arguments.text)
+        quality = measure(pipe.logits, source, text, arguments.windows or texts.WINDOWS[arguments.kind])
     except (BenchmarkError, StillshapeError) as error:
         sys.exit(f"error: {error}")
     if arguments.json:

@@ -1,7 +1,6 @@
 """The three kinds of text on which quality is scored."""
 
 import argparse
-from functools import partial
 from pathlib import Path
 
 from benchmarks.cache import CACHE, CHECKOUT, built
@@ -34,15 +33,15 @@ _QUESTIONS = [
 
 def text_of(kind: str, wikipedia: Path = WIKIPEDIA) -> Path:
     if kind == "chat":
-        return built(CACHE / "texts" / "chat.txt", partial(_write_chats, HEADLINE_MODEL))
+        return built(CACHE / "texts" / "chat.txt", _write_chats)
     return CODE if kind == "code" else wikipedia
 
 
-def _write_chats(model: str, target: Path) -> None:
-    """The model's own sampled answers in int8, in its chat format."""
+def _write_chats(target: Path) -> None:
+    """The headline model's sampled answers in int8, in its chat format."""
     from stillshape import TextGenerationPipeline
 
-    with TextGenerationPipeline(checkpoint(model).path, sequence_length=512, deterministic=False) as pipe:
+    with TextGenerationPipeline(checkpoint(HEADLINE_MODEL).path, sequence_length=512, deterministic=False) as pipe:
         prompts = [pipe.tokenizer.encode_chat([{"role": "user", "content": question}]) for question in _QUESTIONS]
         chats = [
             pipe.tokenizer.decode([*prompt, *answer.token_ids])

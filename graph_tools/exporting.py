@@ -31,6 +31,7 @@ Appraise = Callable[[ModelFolder, "Checkpoint"], None]
 
 # A writer module has DEFAULT_PRECISION and write(checkpoint, folder, precision, sequence_length) -> manifest details.
 # Where the form can be calibrated, a Compressor may follow those arguments.
+# The details may have `checksums`, of files that were hashed as they were written.
 _WRITERS = {
     "fused": "stillshape.graph_tools.fused.writer",
     "portable": "stillshape.graph_tools.portable.writer",
@@ -215,6 +216,7 @@ def _manifest(
         max_positions=architecture.max_positions,
         sequence_length=sequence_length,
         end_token_ids=checkpoint.reader.end_token_ids(architecture.vocabulary),
+        checksums=details.pop("checksums", {}),
         details=details,
         format_version=_format_version(architecture, details),
     )

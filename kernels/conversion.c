@@ -9,6 +9,23 @@ static const Kernels *converting_kernels(void) {
   return chosen ? chosen : fastest_kernels();
 }
 
+/* Adds each column's squares, and its count of weights that are not zero, to sums[2, width]. Each row's squares, weighed
+ * by their columns' input_squares, go into row_sums. The order of the sums is the same on every processor. */
+EXPORT void stillshape_sum_squares(const float *restrict weights, size_t rows, size_t width, const float *restrict input_squares,
+                                   float *restrict sums, float *restrict row_sums) {
+  enum { CHAINS = 16 };
+  for (size_t row = 0; row < rows; row++, weights += width) {
+    for (size_t k = 0; k < width; k++) sums[k] += weights[k] * weights[k], sums[width + k] += weights[k] != 0 ? 1.0f : 0.0f;
+    float chains[CHAINS] = {0}, total = 0;
+    size_t k = 0;
+    for (; k + CHAINS <= width; k += CHAINS)
+      _Pragma("GCC unroll 1") for (size_t i = 0; i < CHAINS; i++) chains[i] += weights[k + i] * weights[k + i] * input_squares[k + i];
+    for (; k < width; k++) total += weights[k] * weights[k] * input_squares[k];
+    for (size_t i = 0; i < CHAINS; i++) total += chains[i];
+    row_sums[row] = total;
+  }
+}
+
 EXPORT void stillshape_search_scales(const float *weights, size_t rows, size_t blocks, int bits, const double *peak_codes,
                                      size_t peak_count, const float *costs, float *scales) {
   converting_kernels()->search_scales(weights, rows, blocks, &(ScaleSearch){bits, peak_codes, peak_count, costs}, scales);

@@ -73,9 +73,10 @@ def folder_bytes(path: Path) -> int:
 
 
 def write_manifest(path: Path, manifest: Manifest) -> None:
-    """The last step of writing a folder: it records the files that are there."""
+    """The last step of writing a folder: it records the files that are there, and the checksums that are missing."""
     complete = dataclasses.replace(manifest, files=sorted({*list_files(path), MANIFEST_FILE}))
-    complete = dataclasses.replace(complete, checksums={name: sha256_of(path / name) for name in complete.weight_files})
+    checksums = {name: manifest.checksums.get(name) or sha256_of(path / name) for name in complete.weight_files}
+    complete = dataclasses.replace(complete, checksums=checksums)
     write_json(path / MANIFEST_FILE, {"format_version": manifest.format_version} | dataclasses.asdict(complete))
 
 

@@ -31,6 +31,7 @@ def functions() -> ctypes.CDLL:
     for function, result, arguments in (
         (library.stillshape_usable_kernel, ctypes.c_char_p, [size]),
         (library.stillshape_read_memory, size, [ctypes.c_void_p, size, size, flag, ctypes.c_double]),
+        (library.stillshape_sum_squares, None, [floats, size, size, floats, floats, floats]),
         (library.stillshape_search_scales, None, [floats, *search, optional, floats]),
         (library.stillshape_round_weights, None, [floats, size, bits, floats, codes]),
         (library.stillshape_sweep_columns, None, [floats, *search, floats, floats, optional, floats, codes, floats]),

@@ -17,7 +17,7 @@ from stillshape.parallel import in_parallel, pieces
 from stillshape.patches.description import Part
 from stillshape.patches.wrappers import text_name
 
-_BAND_ELEMENTS = 1 << 19
+_BAND_ELEMENTS = 3 << 18
 _BAND_ROW_MULTIPLE = 64
 _PANEL_ROWS = 16
 

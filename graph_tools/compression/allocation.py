@@ -48,7 +48,7 @@ def allocate_bits(checkpoint: Checkpoint, bits_per_weight: float | None, *, cali
             f"scales and embedding included, so bits cannot be {bits_per_weight:g}."
         )
     if calibrated:
-        harm[head] = _HEAD_HARM * _weights(checkpoint, head)
+        harm[head] = _weights(checkpoint, head)
 
     def upgrade(unit: _Unit) -> tuple[float, int, _Unit]:
         now, then = codings[unit], _MORE_BITS[codings[unit]]
@@ -65,16 +65,16 @@ def allocate_bits(checkpoint: Checkpoint, bits_per_weight: float | None, *, cali
     return {group: coding for unit, coding in codings.items() if calibrated or unit != head for group in unit}
 
 
-_HEAD_HARM = 1.0
-
-
 def _harm(checkpoint: Checkpoint, unit: _Unit, index: int, layers: int) -> float:
-    """A guess at what rounding it costs, in weights of a middle layer's feed-forward matrices."""
-    is_feed = unit[0][-1].endswith((".up", ".down"))
-    from_end = layers - 1 - index
-    place = 1 + 1 / (1 + index) ** 2 + (4 / (1 + from_end) ** 3 if is_feed else 0) + 0.1 * index / layers
-    share = 0.5 if len(unit) > 1 else 1  # an expert serves only some of the tokens
-    return _weights(checkpoint, unit) * place * share * (1 if is_feed else 1.6)
+    """A guess at what rounding it costs, in weights of a middle layer's feed-forward matrices.
+
+    The shape follows the Fisher information of SmolLM2's matrices. docs/compression.md has what it gives for others.
+    """
+    is_feed, from_end = unit[0][-1].endswith((".up", ".down")), layers - 1 - index
+    first_layers, last_layers = 1 / (1 + index) ** 2, 4 / (1 + from_end) ** 3 if is_feed else 0
+    place = 1 + first_layers + last_layers + 0.1 * index / layers
+    kind = 1.6 if not is_feed else 0.5 if len(unit) > 1 else 1  # an expert serves only some of the tokens
+    return _weights(checkpoint, unit) * place * kind
 
 
 def _weights(checkpoint: Checkpoint, unit: _Unit) -> int:

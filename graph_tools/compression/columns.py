@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from stillshape import kernel_library
 from stillshape.arrays import Array, Floats
 
 
@@ -30,11 +31,17 @@ def scale_for_gains(gains: Floats, strength: float = 1.0) -> Floats | None:
     return np.asarray(np.maximum(np.abs(gains) / typical, 1) ** -strength, np.float32)
 
 
+def sum_squares(band: Floats, input_squares: Floats) -> tuple[Floats, Floats]:
+    """`column_sums`, and for inputs of these mean squares those of the band's outputs."""
+    band, inputs = (np.ascontiguousarray(each, np.float32) for each in (band, input_squares))
+    sums, outputs = np.zeros((2, band.shape[1]), np.float32), np.empty(len(band), np.float32)
+    kernel_library.functions().stillshape_sum_squares(band, *band.shape, inputs, sums, outputs)
+    return sums, outputs
+
+
 def column_sums(band: Floats) -> Floats:
     """[2, inputs]: each column's sum of squares, and its count of weights that are not zero. Bands' sums add up."""
-    nonzero = band != 0
-    counts = np.full(band.shape[1], len(band)) if nonzero.all() else nonzero.view(np.uint8).sum(0, dtype=np.uint32)
-    return np.array([np.einsum("nk,nk->k", band, band), counts], np.float32)
+    return sum_squares(band, np.zeros(band.shape[1], np.float32))[0]
 
 
 def mean_squares(sums: Iterable[Floats]) -> Array:

@@ -40,9 +40,15 @@ def mean_product(left: Floats, right: Floats, weights: Floats) -> Floats:
             total[tile[::-1]] = total[tile].T
 
     for tokens in pieces(len(left), _CHUNK_TOKENS):
-        weighted = left[tokens] * weights[tokens]
-        in_parallel(partial(add, weighted, weighted if is_symmetric else right[tokens] * weights[tokens]), tiles)
+        first = _weighted(left[tokens], weights[tokens])
+        in_parallel(partial(add, first, first if is_symmetric else _weighted(right[tokens], weights[tokens])), tiles)
     return total
+
+
+def _weighted(x: Floats, weights: Floats) -> Floats:
+    y = np.empty_like(x)
+    in_parallel(lambda rows: np.multiply(x[rows], weights[rows], out=y[rows]), pieces(len(x), _TILE))
+    return y
 
 
 def ridge_for(energy: Floats, strength: float) -> Floats:

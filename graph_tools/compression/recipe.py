@@ -9,11 +9,11 @@ from stillshape.arrays import Array, Floats
 from stillshape.graph_tools.checkpoint.reader import Checkpoint
 from stillshape.graph_tools.compression.columns import (
     Columns,
-    column_sums,
     common_row,
     mean_squares,
     row_sums,
     scale_for_gains,
+    sum_squares,
 )
 from stillshape.graph_tools.compression.rounding import Coding
 from stillshape.graph_tools.weights.quantize import CODE_BITS
@@ -78,7 +78,7 @@ class Recipe:
     def _measure(self, step: steps.Linear) -> tuple[Array, Floats]:
         """The size of each column's weights, and a guess at each output's."""
         squares = self._input_sizes(step) ** 2
-        bands = self._checkpoint.map_bands(lambda band: (column_sums(band), np.square(band) @ squares), step.group)
+        bands = self._checkpoint.map_bands(lambda band: sum_squares(band, squares), step.group)
         sums, outputs = zip(*bands, strict=True)
         return np.sqrt(mean_squares(sums)), np.sqrt(np.concatenate(outputs)).reshape(len(step.group), -1).prod(0)
 

@@ -24,6 +24,7 @@ from stillshape.graph_tools.fused.layout import (
     FusedLayout,
     checksum,
 )
+from stillshape.graph_tools.weights.hashed_file import HashedFile
 from stillshape.graph_tools.weights.pack import PackedBand, PackedWeightsFile, join_bands, pack, pack_band, pack_matrix
 from stillshape.graph_tools.weights.quantize import Quantized, quantize
 from stillshape.patches import steps, wiring
@@ -43,7 +44,7 @@ def write(
 
     With a `keeper`, `precision` is only for the matrices that have no codes.
     """
-    with (folder / WEIGHTS_FILE).open("wb", buffering=1 << 22) as file:
+    with HashedFile(folder / WEIGHTS_FILE) as file:
         weights = PackedWeightsFile(file)
         writer = _WeightsWriter(weights, checkpoint, Recipe(checkpoint, precision), compressor, keeper)
         for name, members in track(_in_order_of_use(checkpoint), f"Writing {'the' if keeper else precision} weights"):
@@ -55,6 +56,7 @@ def write(
         **layout.to_json(),
         "graph": {"operators": GRAPH_VERSION, "checksum": checksum(graph)},
         "sparsity": compressor.sparsity if compressor else writer.sparsity,
+        "checksums": {WEIGHTS_FILE: file.sha256},
         **({"codes": keeper.record} if keeper else {}),
     }
 

@@ -26,4 +26,4 @@ def write_quantized(source: ModelFolder, folder: Path, precision: str, *, on_ker
     for name in TOKENIZER_FILES:
         if (source.path / name).exists():
             shutil.copyfile(source.path / name, folder / name)
-    write_manifest(folder, dataclasses.replace(source.manifest, precision=precision))
+    write_manifest(folder, dataclasses.replace(source.manifest, precision=precision, checksums={}))

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from stillshape.arrays import Array, Floats
+from stillshape.graph_tools.weights.hashed_file import HashedFile
 from stillshape.graph_tools.weights.quantize import BLOCK, CODE_BITS, Quantized, quantize, to_float16
 from stillshape.parallel import in_parallel
 
@@ -43,7 +44,7 @@ class StoredWeights:
 
 
 class PackedWeightsFile:
-    def __init__(self, file: BinaryIO) -> None:
+    def __init__(self, file: HashedFile) -> None:
         self._file = file
         self.tensors: dict[str, StoredWeights] = {}
 
@@ -70,7 +71,7 @@ class PackedWeightsFile:
             self.add(name, VECTOR, values.shape, [np.ascontiguousarray(values, np.float32)])
 
     def _write(self, pieces: Iterable[Array]) -> int:
-        self._file.write(bytes(-self._file.tell() % ALIGNMENT))
+        self._file.write(memoryview(bytes(-self._file.tell() % ALIGNMENT)))
         offset = self._file.tell()
         for piece in pieces:
             self._file.write(piece.data)

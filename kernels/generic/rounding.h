@@ -10,11 +10,21 @@ INLINE Floats nearest_codes(Floats v, float half_range) {
   return clipped + ROUNDER - ROUNDER;
 }
 
-INLINE void save_codes(int8_t *to, Floats codes, size_t count) {
-  typedef int8_t Codes __attribute__((vector_size(LANES)));
-  const Codes narrow = __builtin_convertvector(round_to_ints(codes), Codes);
-  if (count >= LANES) memcpy(to, &narrow, LANES);
-  else memcpy(to, &narrow, count);
+/* Compilers vectorize this loop better than they narrow a vector. */
+INLINE void save_codes(int8_t *restrict to, const Ints *codes, const size_t count) {
+  int32_t wide[BLOCK];
+  memcpy(wide, codes, divide_up(count, LANES) * sizeof *codes);
+  for (size_t i = 0; i < count; i++) to[i] = (int8_t)wide[i];
+}
+
+INLINE void transpose(Floats square[LANES]) {
+  UNROLL for (int distance = 1; distance < LANES; distance *= 2)
+    UNROLL for (int i = 0; i < LANES; i++) {
+      if (i & distance) continue;
+      const Ints low = (lane_numbers() & distance) == 0;
+      const Floats swapped = swap_lanes(choose(low, square[i + distance], square[i]), distance);
+      square[i] = choose(low, square[i], swapped), square[i + distance] = choose(low, swapped, square[i + distance]);
+    }
 }
 
 /* Each lane is one block. Its largest weight is tried on each of the peak codes, and the cheapest errors win. */
@@ -54,9 +64,10 @@ static void search_scales(const float *weights, size_t rows, size_t blocks, cons
   for (size_t first = 0; first < rows; first += LANES)
     for (size_t block = 0; block < blocks; block++) {
       Floats across[BLOCK];
-      for (size_t lane = 0; lane < LANES; lane++) {
-        const float *from = weights + (smaller(first + lane, rows - 1) * blocks + block) * BLOCK;
-        for (int i = 0; i < BLOCK; i++) memcpy((float *)(across + i) + lane, from + i, sizeof *from);
+      for (int i = 0; i < BLOCK; i += LANES) {
+        UNROLL for (int lane = 0; lane < LANES; lane++)
+          across[i + lane] = load(weights + (smaller(first + lane, rows - 1) * blocks + block) * BLOCK + i);
+        transpose(across + i);
       }
       const Floats best = search->costs ? best_scales(across, search, search->costs + block * BLOCK) : best_scales(across, search, NULL);
       for (size_t lane = 0; lane < smaller(LANES, rows - first); lane++) scales[(first + lane) * blocks + block] = best[lane];
@@ -67,8 +78,10 @@ static void round_weights(const float *weights, size_t blocks, int bits, const f
   const float half_range = (float)(1 << (bits - 1));
   for (size_t block = 0; block < blocks; block++) {
     const float inverse = scales[block] ? 1 / scales[block] : 0;
-    for (size_t at = block * BLOCK; at < (block + 1) * BLOCK; at += LANES)
-      save_codes(codes + at, nearest_codes(load(weights + at) * inverse, half_range), LANES);
+    Ints rounded[BLOCK / LANES];
+    UNROLL for (int v = 0; v < BLOCK / LANES; v++)
+      rounded[v] = round_to_ints(nearest_codes(load(weights + block * BLOCK + v * LANES) * inverse, half_range));
+    save_codes(codes + block * BLOCK, rounded, BLOCK);
   }
 }
 
@@ -106,7 +119,8 @@ static void sweep_columns(const Sweep *job, const ScaleSearch *search) {
       for (size_t k = start; k < start + BLOCK; k++) {
         const Floats code = keep(weights[k] != 0.0f, nearest_codes(wanted[k] * inverse, half_range));
         const Floats error = weights[k] - code * step;
-        save_codes(job->codes + k * outputs + first, code, count);
+        const Ints whole = round_to_ints(code);
+        save_codes(job->codes + k * outputs + first, &whole, smaller(count, LANES));
         save_some(job->errors + k * outputs + first, error, count);
         const float *moves = job->moves + k * columns;
         for (size_t later = k + 1; later < columns; later++) wanted[later] += error * moves[later];

@@ -14,7 +14,7 @@ from stillshape.pipelines.engines import DEFAULT_ENGINE
 from stillshape.pipelines.engines.protocol import Engine
 from stillshape.pipelines.quality.scoring import RUINED_KL, opened, read_logits, score
 
-_WINDOW_TOKENS = 256
+_MOST_TOKENS = 512  # in all windows
 _CONTEXT_SHARE = 8  # the first eighth of a window is only read
 _WORDS = {0.005: "negligible", 0.04: "slight", 0.15: "noticeable", RUINED_KL: "heavy"}  # each up to this KL
 
@@ -31,7 +31,7 @@ def appraise(folder: ModelFolder, checkpoint: Checkpoint, held_out: Array | None
     windows = built_in_windows("measured", folder.path, checkpoint.architecture) if held_out is None else held_out
     if windows is None:
         return notice("the loss was not measured, since that needs the model's tokenizer")
-    windows = windows[:, : min(max(folder.manifest.sequence_length or _WINDOW_TOKENS, 4), _WINDOW_TOKENS)]
+    windows = windows[:, : min(max(folder.manifest.sequence_length or _MOST_TOKENS, 4), _MOST_TOKENS // len(windows))]
     try:
         opening = opened(folder, DEFAULT_ENGINE, windows.shape[1])
     except StillshapeError as error:  # a model may be exported for a machine with more memory than this one
