@@ -35,6 +35,11 @@ EXPORT void stillshape_round_weights(const float *weights, size_t blocks, int bi
   converting_kernels()->round_weights(weights, blocks, bits, scales, codes);
 }
 
+EXPORT ptrdiff_t stillshape_pack_int8(const float *weights, size_t rows, size_t blocks, const double *peak_codes, size_t peak_count,
+                                      const float *column_scale, uint8_t *panels) {
+  return converting_kernels()->pack_int8(weights, rows, blocks, column_scale, &(ScaleSearch){8, peak_codes, peak_count, NULL}, panels);
+}
+
 EXPORT void stillshape_sweep_columns(const float *weights, size_t columns, size_t outputs, int bits, const double *peak_codes,
                                      size_t peak_count, const float *costs, const float *moves, const float *row_scales,
                                      float *errors, int8_t *codes, float *scales) {

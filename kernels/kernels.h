@@ -281,6 +281,9 @@ typedef struct {
   /* weights and codes are [rows, blocks, BLOCK]. A block that is not finite gets NaN for its scale. */
   void (*search_scales)(const float *weights, size_t rows, size_t blocks, const ScaleSearch *, float *scales);
   void (*round_weights)(const float *weights, size_t blocks, int bits, const float *scales, int8_t *codes);
+  /* Both in one pass, for weights[rows, blocks, BLOCK] over their columns' scales, into panels. It gives the count of
+   * weights that are zero, or -1 if float16 cannot hold a scale. */
+  ptrdiff_t (*pack_int8)(const float *weights, size_t rows, size_t blocks, const float *column_scale, const ScaleSearch *, uint8_t *panels);
   void (*sweep_columns)(const Sweep *, const ScaleSearch *);
 } Kernels;
 

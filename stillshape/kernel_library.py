@@ -34,6 +34,7 @@ def functions() -> ctypes.CDLL:
         (library.stillshape_sum_squares, None, [floats, size, size, floats, floats, floats]),
         (library.stillshape_search_scales, None, [floats, *search, optional, floats]),
         (library.stillshape_round_weights, None, [floats, size, bits, floats, codes]),
+        (library.stillshape_pack_int8, ctypes.c_ssize_t, [floats, size, size, doubles, size, floats, packed]),
         (library.stillshape_sweep_columns, None, [floats, *search, floats, floats, optional, floats, codes, floats]),
         (library.stillshape_multiply, flag, [floats, size, size, size, packed, bits, flag, floats, floats]),
     ):

@@ -11,7 +11,7 @@ import numpy as np
 from stillshape.arrays import Array, Floats
 from stillshape.errors import StillshapeError
 
-_STORAGE_TYPES = {"float64": "<f8", "float32": "<f4", "float16": "<f2", "bfloat16": "<u2"}
+_STORAGE_TYPES: dict[str, Any] = {"float64": "<f8", "float32": "<f4", "float16": "<f2", "bfloat16": ml_dtypes.bfloat16}
 _CODE_TYPES = {  # as safetensors and torch name them
     **{"U8": "u1", "I8": "i1", "I32": "<i4", "I64": "<i8", "int8": "i1", "int32": "<i4", "int64": "<i8"},
     **{"F8_E4M3": ml_dtypes.float8_e4m3fn, "F8_E5M2": ml_dtypes.float8_e5m2, "F8_E8M0": ml_dtypes.float8_e8m0fnu},
@@ -72,11 +72,9 @@ class StoredTensor:
             flat = np.memmap(str(self.path), _READABLE_TYPES[self.dtype], "r", self.offset, (self.extent,))
         except (OSError, ValueError) as error:
             raise StillshapeError(f"{self.path} is truncated or unreadable: {error}.") from None
-        return np.lib.stride_tricks.as_strided(flat, self.shape, [stride * flat.itemsize for stride in self.strides])
+        return np.ndarray(self.shape, flat.dtype, flat, strides=[stride * flat.itemsize for stride in self.strides])
 
     def read(self, rows: Array, *, transposed: bool = False) -> Floats:
         is_run = len(rows) > 0 and (np.diff(rows) == 1).all()  # a slice spares one copy
         values = (self.view().T if transposed else self.view())[slice(rows[0], rows[-1] + 1) if is_run else rows]
-        if self.dtype == "bfloat16":
-            return np.asarray(np.left_shift(values, 16, dtype=np.uint32, order="C").view(np.float32))
         return np.array(values, np.float32, order="C")

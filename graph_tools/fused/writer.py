@@ -25,8 +25,15 @@ from stillshape.graph_tools.fused.layout import (
     checksum,
 )
 from stillshape.graph_tools.weights.hashed_file import HashedFile
-from stillshape.graph_tools.weights.pack import PackedBand, PackedWeightsFile, join_bands, pack, pack_band, pack_matrix
-from stillshape.graph_tools.weights.quantize import Quantized, quantize
+from stillshape.graph_tools.weights.pack import (
+    PackedBand,
+    PackedWeightsFile,
+    join_bands,
+    pack,
+    pack_matrix,
+    round_and_pack,
+)
+from stillshape.graph_tools.weights.quantize import Quantized
 from stillshape.patches import steps, wiring
 
 DEFAULT_PRECISION = "int8"
@@ -161,8 +168,8 @@ class _WeightsWriter:
         columns, (bits, compact) = self._recipe.columns(module, coding.bits), coding
 
         def packed(band: Floats) -> tuple[PackedBand, int]:
-            quantized = quantize(columns.to_stored(band), bits, compact=compact)
-            return pack_band(quantized, bits), int(np.count_nonzero(band == 0))
+            centred = band if columns.offset is None else band - columns.offset
+            return round_and_pack(centred, columns.scale, bits, compact=compact)
 
         bands, zeros = zip(*self._checkpoint.map_bands(packed, [module]), strict=True)
         self._zeros[module] = sum(zeros)

@@ -6,9 +6,20 @@ from typing import NamedTuple
 
 import numpy as np
 
+from stillshape import kernel_library
 from stillshape.arrays import Array, Floats
+from stillshape.errors import StillshapeError
 from stillshape.graph_tools.weights.hashed_file import HashedFile
-from stillshape.graph_tools.weights.quantize import BLOCK, CODE_BITS, Quantized, quantize, to_float16
+from stillshape.graph_tools.weights.quantize import (
+    BLOCK,
+    CODE_BITS,
+    PEAK_CODES,
+    TOO_LARGE,
+    Quantized,
+    in_blocks,
+    quantize,
+    to_float16,
+)
 from stillshape.parallel import in_parallel
 
 PANEL = 16
@@ -99,6 +110,20 @@ def pack(matrix: Floats, encoding: str) -> Array:
         return pack_band(quantize(matrix, CODE_BITS[encoding]), CODE_BITS[encoding]).panels.ravel()
     values = to_float16(matrix) if encoding == "float16" else matrix.astype(np.float32, copy=False)
     return np.ascontiguousarray(_panels(values).transpose(0, 2, 1)).view(np.uint8).ravel()
+
+
+def round_and_pack(matrix: Floats, column_scale: Floats | None, bits: int, *, compact: bool) -> tuple[PackedBand, int]:
+    """The matrix over its columns' scales, and its count of zeros. First runs wait for int8, so it has one pass."""
+    rows, width = matrix.shape
+    scale = np.ones(width, np.float32) if column_scale is None else column_scale
+    if bits != 8:
+        return pack_band(quantize(matrix / scale, bits, compact=compact), bits), int(np.count_nonzero(matrix == 0))
+    blocks, peaks = in_blocks(matrix), np.array(PEAK_CODES[bits])
+    panels = np.empty((-(-rows // PANEL), dense_bytes(PANEL, width, bits)), np.uint8)
+    search = blocks, *blocks.shape[:2], peaks, len(peaks)
+    if (zeros := kernel_library.functions().stillshape_pack_int8(*search, in_blocks(scale[None], 1), panels)) < 0:
+        raise StillshapeError(TOO_LARGE)
+    return PackedBand("int8", panels), zeros - (blocks.size - matrix.size)
 
 
 def pack_matrix(bands: Iterable[Quantized], bits: int, *, sparse: bool | None = None) -> tuple[str, list[Array]]:

@@ -12,6 +12,7 @@ from stillshape.errors import StillshapeError
 BLOCK = 32
 CODE_BITS = {"int8": 8, "int6": 6, "int5": 5, "int4": 4}
 ROW_SCALE_UNIT = np.float32(1 / 128)  # as in kernels/kernels.h
+TOO_LARGE = "Some weights are too large for this precision. Use float32."
 
 # Codes onto which a block's largest weight is tried. Beyond the range it is clipped, which buys the rest finer steps.
 PEAK_CODES = {
@@ -50,10 +51,8 @@ def quantize(matrix: Floats, bits: int, *, compact: bool = False, costs: Floats 
 
     `costs` are positive, and weigh each column's squared errors.
     """
-    (rows, width), kernels, peaks = matrix.shape, kernel_library.functions(), np.array(PEAK_CODES[bits])
-    padded = np.pad(matrix, ((0, 0), (0, -width % BLOCK))) if width % BLOCK else matrix
-    blocks = np.ascontiguousarray(padded, np.float32).reshape(rows, -1, BLOCK)
-    costs = None if costs is None else np.pad(costs.astype(np.float32), (0, -width % BLOCK), "edge")
+    blocks, kernels, peaks = in_blocks(matrix), kernel_library.functions(), np.array(PEAK_CODES[bits])
+    costs = None if costs is None else np.pad(costs.astype(np.float32), (0, -len(costs) % BLOCK), "edge")
     best, codes = np.empty(blocks.shape[:2], np.float32), np.empty(blocks.shape, np.int8)
     kernels.stillshape_search_scales(blocks, *best.shape, bits, peaks, len(peaks), address(costs), best)
     if compact:
@@ -65,6 +64,13 @@ def quantize(matrix: Floats, bits: int, *, compact: bool = False, costs: Floats 
         quantized = Quantized(codes, to_float16(best))
     kernels.stillshape_round_weights(blocks, best.size, bits, quantized.steps, codes)
     return quantized
+
+
+def in_blocks(values: Floats, filler: float = 0) -> Floats:
+    """[rows, inputs] -> contiguous [rows, blocks, 32]"""
+    if missing := -values.shape[1] % BLOCK:
+        values = np.pad(values, ((0, 0), (0, missing)), constant_values=filler)
+    return np.ascontiguousarray(values, np.float32).reshape(len(values), -1, BLOCK)
 
 
 def scales_for_rows(largest_steps: Floats) -> Array:
@@ -86,5 +92,5 @@ def to_float16(values: Floats) -> Array:
     with np.errstate(over="ignore"):
         halves = values.astype(np.float16)
     if not np.isfinite(halves).all():
-        raise StillshapeError("Some weights are too large for this precision. Use float32.")
+        raise StillshapeError(TOO_LARGE)
     return halves

@@ -27,4 +27,5 @@
 const Kernels KERNELS = {NAME,        widest_strip, normalize,     prepare,      multiply,
                          store,       attend,       attend_span,   merge_spans,  warm_weights,
                          warm_cache,  add_scaled,   convolve,      prepare_scan, advance_scan,
-                         finish_scan, read_memory,  search_scales, round_weights, sweep_columns};
+                         finish_scan, read_memory,  search_scales, round_weights, pack_int8,
+                         sweep_columns};

@@ -60,15 +60,20 @@ INLINE Floats best_scales(const Floats weights[BLOCK], const ScaleSearch *search
   return choose(zero_if_finite == 0.0f, best_scale * unit, splat(NAN));
 }
 
+/* One block of the rows from `first` on, with a row in each lane. Rows past the last are zeros. */
+INLINE void load_across(Floats across[BLOCK], const float *weights, size_t rows, size_t blocks, size_t first, size_t block) {
+  for (int i = 0; i < BLOCK; i += LANES) {
+    UNROLL for (int lane = 0; lane < LANES; lane++)
+      across[i + lane] = first + lane < rows ? load(weights + ((first + lane) * blocks + block) * BLOCK + i) : splat(0);
+    transpose(across + i);
+  }
+}
+
 static void search_scales(const float *weights, size_t rows, size_t blocks, const ScaleSearch *search, float *scales) {
   for (size_t first = 0; first < rows; first += LANES)
     for (size_t block = 0; block < blocks; block++) {
       Floats across[BLOCK];
-      for (int i = 0; i < BLOCK; i += LANES) {
-        UNROLL for (int lane = 0; lane < LANES; lane++)
-          across[i + lane] = load(weights + (smaller(first + lane, rows - 1) * blocks + block) * BLOCK + i);
-        transpose(across + i);
-      }
+      load_across(across, weights, rows, blocks, first, block);
       const Floats best = search->costs ? best_scales(across, search, search->costs + block * BLOCK) : best_scales(across, search, NULL);
       for (size_t lane = 0; lane < smaller(LANES, rows - first); lane++) scales[(first + lane) * blocks + block] = best[lane];
     }
@@ -87,8 +92,45 @@ static void round_weights(const float *weights, size_t blocks, int bits, const f
 
 /* Leaves values that are too large for float16 as large. */
 INLINE Floats nearest_halves(Floats v) {
-  const Floats normal = (Floats)(((Words)v + 0x1000) & ~0x1FFFu), tiny = (v * 0x1p24f + ROUNDER - ROUNDER) * 0x1p-24f;
+  const Floats normal = (Floats)(((Words)v + 0xFFF + ((Words)v >> 13 & 1)) & ~0x1FFFu);
+  const Floats tiny = (Floats)((Ints)((magnitude(v) * 0x1p24f + ROUNDER - ROUNDER) * 0x1p-24f) | ((Ints)v & INT32_MIN));
   return choose(magnitude(v) < 0x1p-14f, tiny, choose(v == v, normal, v));
+}
+
+/* The float16 that equals each value. */
+INLINE Ints half_bits(Floats v) {
+  const Ints normal = ((Ints)magnitude(v) >> 13) - ((127 - 15) << 10), tiny = round_to_ints(magnitude(v) * 0x1p24f);
+  return (Ints)choose(magnitude(v) < 0x1p-14f, (Floats)tiny, (Floats)normal) | ((Ints)v >> 16 & 0x8000);
+}
+
+/* With a row in each lane, four codes make the word that a panel's line has for that row. */
+static ptrdiff_t pack_int8(const float *weights, size_t rows, size_t blocks, const float *column_scale, const ScaleSearch *search,
+                           uint8_t *panels) {
+  enum { SCALE_BYTES = 2 * PANEL, BLOCK_BYTES = SCALE_BYTES + PANEL * BLOCK };
+  ptrdiff_t zeros = 0;
+  for (size_t first = 0; first < divide_up(rows, PANEL) * PANEL; first += LANES) {
+    const Ints exists = lane_numbers() + (int32_t)first < (int32_t)rows;
+    Ints row_zeros = {0}, too_large = {0};
+    for (size_t block = 0; block < blocks; block++) {
+      Floats across[BLOCK];
+      load_across(across, weights, rows, blocks, first, block);
+      for (int i = 0; i < BLOCK; i++) row_zeros -= across[i] == 0.0f, across[i] /= column_scale[block * BLOCK + i];
+      const Floats scale = nearest_halves(best_scales(across, search, NULL)), inverse = inverse_or_zero(scale);
+      too_large |= ~(magnitude(scale) <= 65504.0f);
+      uint8_t *to = panels + (first / PANEL * blocks + block) * BLOCK_BYTES;
+      save_shorts(to + first % PANEL * 2, exists & half_bits(scale));
+      for (int group = 0; group < BLOCK / 4; group++) {
+        Words word = {0};
+        UNROLL for (int i = 0; i < 4; i++) word |= (Words)(round_to_ints(nearest_codes(across[4 * group + i] * inverse, 128)) + 128) << 8 * i;
+        save(to + SCALE_BYTES + group * LINE + first % PANEL * 4, (Floats)word);
+      }
+    }
+    for (size_t lane = 0; lane < LANES && first + lane < rows; lane++) {
+      if (too_large[lane]) return -1;
+      zeros += row_zeros[lane];
+    }
+  }
+  return zeros;
 }
 
 /* Never 0, which would erase a block that is small beside the rest of its row. */

@@ -14,8 +14,8 @@ EXPERTS, CHOSEN, HIDDEN, WIDTH, ROWS = 5, 2, 200, 75, 150
 
 def stacked(matrices, encoding):
     """The stack's bytes and encoding, and the values that it holds."""
-    file, bits = io.BytesIO(), CODE_BITS.get(encoding)
-    rounded = [quantize(matrix, bits) for matrix in matrices] if bits else []
+    file, bits, compact = io.BytesIO(), CODE_BITS.get(encoding.removeprefix("compact_")), "compact" in encoding
+    rounded = [quantize(matrix, bits, compact=compact) for matrix in matrices] if bits else []
     packed = [pack_matrix([each], bits) for each in rounded] or [(encoding, [pack(m, encoding)]) for m in matrices]
     (weights := PackedWeightsFile(file)).add_stack("stack", matrices.shape, packed)
     values = np.stack([each.dequantize(matrices.shape[2]) for each in rounded]) if bits else matrices
@@ -52,7 +52,7 @@ class Mixture:
         return y
 
 
-@pytest.mark.parametrize("encoding", ["float32", "int8", "int5", "int4"])
+@pytest.mark.parametrize("encoding", ["float32", "int8", "int5", "int4", "compact_int4", "compact_int5"])
 def test_matches_numpy_and_is_bit_identical_among_any_rows(run, encoding):
     mixture = Mixture(run, encoding)
     assert mixture.attributes["up_encoding"].startswith("sparse") == (encoding in ("int8", "int4"))

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from stillshape import StillshapeError
+from stillshape.graph_tools.weights.pack import pack, round_and_pack
 from stillshape.graph_tools.weights.quantize import BLOCK, CODE_BITS, quantize
 from stillshape.pipelines.engines import native
 
@@ -47,6 +48,19 @@ def test_every_instruction_set_writes_the_same_bytes(bits, monkeypatch):
     assert len(written) == 1
 
 
+@pytest.mark.parametrize("isa", native.usable_kernels())
+@pytest.mark.parametrize("size", [1e-7, 1e-4, 1, 100])
+def test_int8_in_one_pass_has_the_bytes_of_two(isa, size, monkeypatch):
+    """The smaller sizes give scales that are subnormal in float16, or zero."""
+    monkeypatch.setenv("STILLSHAPE_ISA", isa)
+    for seed in range(30):
+        matrix = random_matrix(seed) * np.float32(size)
+        scale = np.random.default_rng(seed).lognormal(0, 0.5, matrix.shape[1]).astype(np.float32) if seed % 3 else None
+        band, zeros = round_and_pack(matrix, scale, 8, compact=False)
+        assert band.panels.tobytes() == pack(matrix if scale is None else matrix / scale, "int8").tobytes()
+        assert zeros == np.count_nonzero(matrix == 0)
+
+
 @pytest.mark.parametrize("bits", [4, 5, 6])
 @pytest.mark.parametrize("size", [1e-3, 1, 30])
 def test_a_byte_for_a_scale_loses_next_to_nothing(bits, size):
@@ -82,3 +96,5 @@ def test_a_weight_that_no_scale_holds_is_refused(weight, column):
     matrix[2, column] = weight
     with pytest.raises(StillshapeError, match="too large"):
         quantize(matrix, 8)
+    with pytest.raises(StillshapeError, match="too large"):
+        round_and_pack(matrix, None, 8, compact=False)
