@@ -9,9 +9,11 @@ import numpy as np
 from stillshape.errors import StillshapeError
 from stillshape.graph_tools.checkpoint.reader import Checkpoint
 from stillshape.graph_tools.compression.forward import Group, layer_groups
+from stillshape.graph_tools.compression.options import CompressionOptions
 from stillshape.graph_tools.compression.recipe import Recipe
 from stillshape.graph_tools.compression.rounding import Coding
 from stillshape.graph_tools.weights.pack import ALIGNMENT, PANEL, dense_bytes
+from stillshape.graph_tools.weights.quantize import CODE_BITS
 from stillshape.patches.steps import stack_name
 from stillshape.patches.wiring import head_of
 
@@ -22,7 +24,20 @@ _PRUNED = 0.3  # a matrix with more zeros stays plain int4, which can be stored 
 _Unit = tuple[Group, ...]  # groups that have one coding: a single one, or the same one of a layer's experts
 
 
-def allocate_bits(checkpoint: Checkpoint, bits_per_weight: float | None, *, calibrated: bool) -> dict[Group, Coding]:
+def choose_codings(checkpoint: Checkpoint, options: CompressionOptions | None) -> dict[Group, Coding]:
+    """With no options, for plain int4. It is quick, and refuses options that this model cannot meet."""
+    if options is None:
+        return _allocate_bits(checkpoint, None, calibrated=False)
+    if options.precision == "int4" and not options.sparsity:
+        return _allocate_bits(checkpoint, options.bits_per_weight, calibrated=True)
+    groups = [group for layer in layer_groups(checkpoint) for group in layer]
+    for module, *_ in groups:
+        if (width := checkpoint.shape(f"{module}.weight")[1]) % (options.sparsity.run if options.sparsity else 1):
+            raise StillshapeError(f"2:4 sparsity needs widths that 4 divides, and {module} has {width} inputs.")
+    return dict.fromkeys(groups, Coding(CODE_BITS[options.precision]))
+
+
+def _allocate_bits(checkpoint: Checkpoint, bits_per_weight: float | None, *, calibrated: bool) -> dict[Group, Coding]:
     """For every group and, if calibrated, the head. The budget is for the whole weights file.
 
     By default it is that of 4-bit layers with float16 scales. The head then counts with 6 bits or, if calibrated, with

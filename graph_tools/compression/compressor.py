@@ -7,10 +7,9 @@ import numpy as np
 
 from stillshape.arrays import Array, Floats
 from stillshape.console import notice
-from stillshape.errors import StillshapeError
 from stillshape.graph_tools.checkpoint.reader import Checkpoint
 from stillshape.graph_tools.compression import fitting
-from stillshape.graph_tools.compression.allocation import allocate_bits
+from stillshape.graph_tools.compression.allocation import choose_codings
 from stillshape.graph_tools.compression.columns import Columns
 from stillshape.graph_tools.compression.curvature import mean_product, token_weights
 from stillshape.graph_tools.compression.fitting import Compressed
@@ -19,7 +18,7 @@ from stillshape.graph_tools.compression.options import CompressionOptions
 from stillshape.graph_tools.compression.progress import Progress
 from stillshape.graph_tools.compression.recipe import Recipe
 from stillshape.graph_tools.compression.rounding import Coding
-from stillshape.graph_tools.weights.quantize import CODE_BITS, Quantized
+from stillshape.graph_tools.weights.quantize import Quantized
 from stillshape.patches.steps import Experts
 
 _STREAMS = "streams"  # in the progress: what enters the next layer
@@ -35,18 +34,9 @@ class Compressor:
     ) -> None:
         """`windows` is [windows, tokens] of token ids. With no options it makes plain int4, for which a few will do."""
         self._checkpoint, self._progress, self._groups = checkpoint, progress, layer_groups(checkpoint)
-        groups, sparsity = [group for layer in self._groups for group in layer], options and options.sparsity
-        for module, *_ in groups:
-            if (width := checkpoint.shape(f"{module}.weight")[1]) % (sparsity.run if sparsity else 1):
-                raise StillshapeError(f"2:4 sparsity needs widths that 4 divides, and {module} has {width} inputs.")
-        if options and (sparsity or options.precision != "int4"):
-            self._codings = dict.fromkeys(groups, Coding(CODE_BITS[options.precision]))
-        else:
-            self._codings = allocate_bits(
-                checkpoint, options.bits_per_weight if options else None, calibrated=bool(options)
-            )
+        self._codings = choose_codings(checkpoint, options)
         # Pruning's errors are large enough to be worth a second, exact stream for later matrices to steer back to.
-        self._exact = _Recording(checkpoint) if sparsity else None
+        self._exact = _Recording(checkpoint) if options and options.sparsity else None
         self._forward = _Compressing(checkpoint, self._codings, options, self._exact)
         self._streams: list[Forward] = [self._exact, self._forward] if self._exact else [self._forward]
         self._inputs = [stream.embed(windows) for stream in self._streams]

@@ -8,6 +8,7 @@ import numpy as np
 from stillshape.errors import StillshapeError, check_choice, check_integer
 from stillshape.folder import PRECISIONS, ModelFolder, write_manifest
 from stillshape.graph_tools.checkpoint.reader import Checkpoint
+from stillshape.graph_tools.compression.allocation import choose_codings
 from stillshape.graph_tools.compression.calibration import cut_windows, require_tokenizer, tokens_needed
 from stillshape.graph_tools.compression.options import CompressionOptions
 from stillshape.graph_tools.compression.progress import Progress, keeping_progress
@@ -106,6 +107,7 @@ def _calibrate(
 ) -> None:
     model, pruning = checkpoint.architecture, options.sparsity is not None
     check_length(length or 1, model.max_positions)
+    choose_codings(checkpoint, options)  # so that a refusal does not wait for the model to write its text
     checkpoint.reader.write_tokenizer(path)
     require_tokenizer(path)
     corpus = options.corpus or _own_text(checkpoint, tokens_needed(model, pruning=pruning), progress)

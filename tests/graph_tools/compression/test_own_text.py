@@ -55,3 +55,18 @@ def test_it_needs_a_tokenizer(tmp_path):
     with pytest.raises(StillshapeError, match="needs the model's tokenizer"):
         stillshape.export(tmp_path / "bare", tmp_path / "out", calibration="self")
     assert [path.name for path in tmp_path.iterdir()] == ["bare"]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"bits": 1}, "needs at least"),
+        ({"sparsity": "2:4"}, "4 divides"),
+        ({"sequence_length": 10**6}, "1000000|1,000"),
+    ],
+)
+def test_a_refusal_does_not_wait_for_the_text(tmp_path, capsys, options, cause):
+    source = save_checkpoint(build_model("llama", intermediate_size=42), tmp_path / "source")
+    with pytest.raises(StillshapeError, match=cause):
+        stillshape.export(source, tmp_path / "out", calibration="self", **options)
+    assert "is writing" not in capsys.readouterr().err and [path.name for path in tmp_path.iterdir()] == ["source"]
