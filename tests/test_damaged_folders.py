@@ -18,7 +18,8 @@ from tests.support.operators import OTHER_BUILD
 
 KEPT = Path(__file__).parent / "data" / "fused-format-1"
 MUTATIONS = int(os.environ.get("STILLSHAPE_TEST_MUTATIONS", 200))
-WORDS = ["float32", "int8", "int5", "sparse_int8", "sparse_int4", "layer", "none", "Norm", "Pick", "Attention", ""]
+WORDS = ["float32", "int8", "int5", "sparse_int8", "sparse_int4", "compact_int4", "compact_int6"]
+WORDS += ["layer", "none", "Norm", "Pick", "Attention", ""]
 LATER_KINDS = {
     "gemma4_text": "int8",
     "gpt_oss": "int4",

@@ -166,7 +166,7 @@ def test_int4_loses_what_four_bits_lose_in_transformers(tiny, name):
     expected = reference_logits(model, ids)
     ours = TextGenerationPipeline(folder, precision="int4").logits(ids) - expected
     plain = reference_logits(with_layers_rounded(name, 7), ids) - expected
-    assert 0.75 < ours.std() / plain.std() < 1.1
+    assert 0.6 < ours.std() / plain.std() < 1  # five bits would give 0.5
 
 
 @pytest.mark.parametrize("precision", ["float16", "int8"])

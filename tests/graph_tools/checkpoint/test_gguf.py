@@ -131,7 +131,7 @@ def test_a_precision_that_is_asked_for_is_given(tmp_path, capsys):
     same = stillshape.export(LLAMA, tmp_path / "same", precision="int8")
     assert manifest_of(same)["details"]["codes"] and "again" not in capsys.readouterr().err
     smaller = stillshape.export(LLAMA, tmp_path / "smaller", precision="int4")
-    assert stored_matrix(smaller, "layers.0.up")[0] == "int4" and "rounds it again" in capsys.readouterr().err
+    assert stored_matrix(smaller, "layers.0.up")[0] == "compact_int4" and "rounds it again" in capsys.readouterr().err
 
 
 def test_the_other_forms_take_a_file_too(tmp_path):

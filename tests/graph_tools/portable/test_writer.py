@@ -107,7 +107,7 @@ def test_the_kernel_pass_lists_what_it_skipped(tmp_path, capsys):
     onnx.save(model, path)
     report = stillshape.inspect(path.parent, precision="int8")
     assert f"moved 14 weights to int8 kernels; skipped 1: {node.name} (its weight is not" in capsys.readouterr().err
-    assert report["engines"] == ["onnxruntime"]
+    assert report["engines"] == ["onnxruntime"] and report["damaged_files"] == []
     operators = [node.op_type for node in onnx.load(f"{report['path']}/decode.onnx").graph.node]
     assert operators.count("Linear") == 14
 
@@ -116,7 +116,7 @@ def test_export_takes_an_onnx_export_to_standard_int8(tmp_path):
     out = stillshape.export(KEPT / "legacy-gpt2", tmp_path / "out", form="portable", precision="int8")
     assert {path.name for path in out.iterdir()} == set(json.loads((out / "stillshape.json").read_text())["files"])
     onnx.checker.check_model(out / "prefill.onnx", full_check=True)
-    assert stillshape.verify(out, KEPT / "legacy-gpt2")["ok"]
+    assert stillshape.verify(out, KEPT / "legacy-gpt2")["ok"] and stillshape.inspect(out)["damaged_files"] == []
 
 
 def test_precisions_that_a_form_lacks_are_refused(tiny, tmp_path):
