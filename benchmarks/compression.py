@@ -69,7 +69,7 @@ def tabulate(results: dict[str, list[Row]]) -> str:
             f"**{model.split('/')[-1]}**" if row is rows[0] else "",
             row["name"],
             f"{row['bytes'] / 1e6:.0f} MB",
-            *(f"{kl:.3g}" for kl in row["kls"]),
+            *(f"{kl:.3g}" if kl > 1e-6 else "0" for kl in row["kls"]),
             f"{row['perplexity'] / row['reference_perplexity']:.2f} x",
             f"{row['same_top_token']:.0%}",
             f"{ratio(row['decode'], rows[0]['decode']):.2f} x",

@@ -176,7 +176,7 @@ class _Compressing(Forward):
             return fitting.fit_to_sizes(checkpoint, group, x, coding)
         if not (self._options.sparsity and self._exact):
             return fitting.fit_to_products(checkpoint, group, x, coding)
-        exact, weights = flat(self._exact.seen.pop(group)), token_weights(x)
+        exact, weights = flat(self._exact.seen.pop(group)), token_weights(x, pruning=True)
         if residual is None:
             crossed = mean_product(x, exact, weights)
             wanted = super().product(group, crossed, None)(crossed)

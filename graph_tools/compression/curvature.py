@@ -17,12 +17,14 @@ DAMPING = 0.02
 _TILE = 512  # inputs, on each side of one task
 _CHUNK_TOKENS = 4096
 _LOUDEST_TOKEN = 3.0  # times the median token's size
+# Every later token attends to the loud ones. They survive rounding unaided, but not pruning.
+_LOUDEST_TOKEN_IN_PRUNING = 30.0
 
 
-def token_weights(x: Floats) -> Floats:
+def token_weights(x: Floats, *, pruning: bool = False) -> Floats:
     """[tokens, 1]. A few tokens, such as the first, have inputs so large that the rest would not count beside them."""
     sizes = np.sqrt(np.einsum("tk,tk->t", x, x))[:, None]
-    limit = _LOUDEST_TOKEN * np.median(sizes) + np.float32(1e-20)
+    limit = (_LOUDEST_TOKEN_IN_PRUNING if pruning else _LOUDEST_TOKEN) * np.median(sizes) + np.float32(1e-20)
     return np.asarray(limit / np.maximum(sizes, limit), np.float32)
 
 

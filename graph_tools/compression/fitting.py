@@ -85,7 +85,7 @@ def fit_pruned(
     checkpoint: Checkpoint, group: Group, x: Floats, wanted: Floats, coding: Coding, sparsity: Sparsity
 ) -> Compressed:
     """`wanted` is [inputs, outputs]: the mean product of x with what the float model gives here."""
-    products = _products(x, group)
+    products = _products(x, group, pruning=True)
     curvature = Curvature(products, len(x), together=sparsity.run)
     matrix = np.concatenate([checkpoint.read(f"{module}.weight") for module in group])
     bands = pieces(len(matrix), _SWEPT_ROWS)
@@ -108,8 +108,8 @@ def _round(checkpoint: Checkpoint, group: Group, rounder: Rounder, coding: Codin
     return Compressed(quantized, coding.bits, Columns(rounder.column_scale), zeros)
 
 
-def _products(x: Floats, group: Group) -> Floats:
-    products = mean_product(x, x, token_weights(x))
+def _products(x: Floats, group: Group, *, pruning: bool = False) -> Floats:
+    products = mean_product(x, x, token_weights(x, pruning=pruning))
     _checked(products.diagonal(), group)
     return products
 

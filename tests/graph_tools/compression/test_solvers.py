@@ -142,3 +142,14 @@ def test_inputs_that_are_all_zero_leave_plain_rounding():
 def test_a_bad_sparsity_is_refused(value):
     with pytest.raises(StillshapeError, match="between 0 and 1, or 2:4"):
         Sparsity.parse(value)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_pruning_keeps_what_a_few_loud_tokens_give(seed):
+    """They are an attention sink's, which every later token reads."""
+    random = np.random.default_rng(seed)
+    x, matrix = random.standard_normal((4000, 128), np.float32), random.standard_normal((24, 128), np.float32)
+    x[::1000] = 200 * x[0]
+    result = pruned(matrix, Curvature(mean_product(x, x, token_weights(x, pruning=True)), len(x)), 0.7)
+    loud, others = (loss(rows, matrix, result) / loss(rows, matrix, 0) for rows in (x[:1], x[1:1000]))
+    assert loud < 0.01 * others
