@@ -106,7 +106,7 @@ INLINE Ints half_bits(Floats v) {
 /* With a row in each lane, four codes make the word that a panel's line has for that row. */
 static ptrdiff_t pack_int8(const float *weights, size_t rows, size_t blocks, const float *column_scale, const ScaleSearch *search,
                            uint8_t *panels) {
-  enum { SCALE_BYTES = 2 * PANEL, BLOCK_BYTES = SCALE_BYTES + PANEL * BLOCK };
+  enum { BLOCK_BYTES = SCALE_BYTES + PANEL * BLOCK };
   ptrdiff_t zeros = 0;
   for (size_t first = 0; first < divide_up(rows, PANEL) * PANEL; first += LANES) {
     const Ints exists = lane_numbers() + (int32_t)first < (int32_t)rows;
