@@ -62,7 +62,9 @@ def test_pruning_beats_pruning_by_magnitude(tiny, tmp_path, corpus, unseen, name
 
 @pytest.mark.full
 @pytest.mark.parametrize("options", [{}, {"sparsity": 0.5}, {"sparsity": 0.5, "form": "portable"}], ids=str)
-def test_memory_does_not_grow_with_the_layers(tmp_path, corpus, options):
+def test_memory_does_not_grow_with_the_layers(tmp_path, corpus, options, monkeypatch):
+    # One batch of writes, whose size is fixed, would hold all of so small a model.
+    monkeypatch.setattr("stillshape.graph_tools.weights.hashed_file._BATCH_BYTES", 1 << 16)
     (text := tmp_path / "short.txt").write_text(corpus.read_text()[:2000])
     peaks = []
     for layers in 1, 2, 5:  # the first export is for the imports
