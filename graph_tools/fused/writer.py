@@ -168,7 +168,7 @@ class _WeightsWriter:
         columns, (bits, compact) = self._recipe.columns(module, coding.bits), coding
 
         def packed(band: Floats) -> tuple[PackedBand, int]:
-            centred = band if columns.offset is None else band - columns.offset
+            centred = Columns(offset=columns.offset).to_stored(band)
             return round_and_pack(centred, columns.scale, bits, compact=compact)
 
         bands, zeros = zip(*self._checkpoint.map_bands(packed, [module]), strict=True)
