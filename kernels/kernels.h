@@ -91,7 +91,7 @@ typedef struct {
 typedef struct {
   int8_t codes[BLOCK];
   float scale;
-  int32_t correction; /* added to the dot product, to take away the offset of the weights' codes */
+  int32_t correction; /* starts the dot product, to take away the offset of the weights' codes. See dot_start */
 } InputBlock;
 
 /* A product is strips * bands tasks: band task / strips of its rows, times strip task % strips of its panels.

@@ -2,7 +2,7 @@
  * finer only while the threads have too few to share them out evenly. */
 #include "kernels.h"
 
-enum { TASKS_PER_THREAD = 4, LEAST_BAND_ROWS = 16, ROWS_TOGETHER = 6 /* a multiple of every tile's rows */ };
+enum { TASKS_PER_THREAD = 4, LEAST_BAND_ROWS = 16, ROWS_TOGETHER = 6 /* so that few rows are left over from whole tiles */ };
 
 static bool too_few(size_t tasks, size_t threads) { return threads > 1 && tasks < TASKS_PER_THREAD * threads; }
 

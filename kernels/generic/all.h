@@ -4,6 +4,7 @@
  *   TILE_ROWS, FLOAT_ROWS     rows in a quantized and in a float tile, at most 6
  *   TILE_PANELS, ROW_PANELS   panels read together for several rows, and for one row (a multiple of the former)
  *   MANY_REGISTERS            whether there are 32 vector registers
+ *   DIRECT_TILES              optional: direct_tiles.h in place of held_tiles.h, where a panel is two vectors
  *   multiply_add, load_halves
  *   load_bytes                LANES signed bytes, as floats
  *   maximum                   gives its second argument if that is NaN
@@ -16,6 +17,7 @@
  *   dot_start, dot_step, dot_finish
  *                             a block's integer dot products. A step takes 8 inputs and two vectors of unsigned weight
  *                             codes, in which each lane holds 4 codes of one output
+ *   WIDENING_GAIN             optional, with stays_short, load_widening_scales and dot_finish_scaled
  */
 #include "generic/attention.h"
 #include "generic/bandwidth.h"

@@ -87,14 +87,28 @@ INLINE Words group_codes(const uint8_t *from, const int group, const Encoding la
   return low | ((at <= 4 ? high << ((4 - at) & 7) : high >> ((at - 4) & 7)) & 0x10101010u * ((1u << extra) - 1));
 }
 
+#ifdef WIDENING_GAIN
+INLINE bool scales_while_widening(Encoding layout) { return is_compact(layout) && stays_short(code_bits(layout)); }
+INLINE float row_scale_unit(Encoding layout) { return ROW_SCALE_UNIT / (scales_while_widening(layout) ? WIDENING_GAIN : 1); }
+#else
+INLINE float row_scale_unit(Encoding layout) {
+  (void)layout;
+  return ROW_SCALE_UNIT;
+}
+#endif
+
 /* What turns the dot products of one vector of a block's outputs into their sums. */
 typedef struct {
   Floats scales;
   Floats zero_points; /* over the offset of the codes, by which an input block's correction multiplies its sum */
+  Ints whole_scales;  /* in place of `scales`, where widening applies them */
 } Factors;
 
 INLINE Factors block_factors(const uint8_t *block, const int output, const Encoding layout) {
-  Factors factors = {is_compact(layout) ? load_bytes(block + output) : load_halves(block + output * 2), {0}};
+#ifdef WIDENING_GAIN
+  if (scales_while_widening(layout)) return (Factors){.whole_scales = load_widening_scales(block + output)};
+#endif
+  Factors factors = {.scales = is_compact(layout) ? load_bytes(block + output) : load_halves(block + output * 2)};
   if (has_zero_points(layout))
     factors.zero_points = load_halves(block + codes_end(layout) + output * 2) * (1.0f / (float)(1 << (code_bits(layout) - 1)));
   return factors;
@@ -102,7 +116,15 @@ INLINE Factors block_factors(const uint8_t *block, const int output, const Encod
 
 /* Every quantized output is one chain of these in input order, so no choice of loops changes its value. */
 INLINE void add_block(float *sums, Ints dots, Factors factors, float input_scale, int32_t correction, const Encoding layout) {
-  Floats products = to_floats(dot_finish(dots, correction, code_bits(layout)));
-  if (has_zero_points(layout)) products = multiply_add(factors.zero_points, splat((float)correction), products);
+  const int bits = code_bits(layout);
+#ifdef WIDENING_GAIN
+  if (scales_while_widening(layout)) {
+    save(sums, multiply_add(to_floats(dot_finish_scaled(dots, factors.whole_scales)), splat(input_scale), load(sums)));
+    return;
+  }
+#endif
+  Floats products = to_floats(dot_finish(dots, bits));
+  if (has_zero_points(layout))
+    products = multiply_add(factors.zero_points, to_floats(dot_finish(dot_start(correction, bits), bits)), products);
   save(sums, multiply_add(products, factors.scales * input_scale, load(sums)));
 }

@@ -36,9 +36,9 @@ static void warm_weights(const Linear *job, size_t task, size_t piece) {
     }
 }
 
-static void apply_row_scales(const uint8_t *scales, size_t rows, float *sums) {
+static void apply_row_scales(const uint8_t *scales, float unit, size_t rows, float *sums) {
   UNROLL for (int output = 0; output < PANEL; output += LANES) {
-    const Floats factors = load_halves(scales + output * 2) * ROW_SCALE_UNIT;
+    const Floats factors = load_halves(scales + output * 2) * unit;
     for (size_t at = output; at < rows * TILE_WIDTH + output; at += TILE_WIDTH) save(sums + at, load(sums + at) * factors);
   }
 }
@@ -60,7 +60,7 @@ static void multiply_strip(const Linear *job, const Matrix *matrix, size_t strip
     multiply_rows(readers, panels, x, band.rows, depth, sums, matrix->encoding);
   for (size_t p = 0; p < panels; p++) {
     if (readers[p].at != readers[p].end) *job->damaged = true;
-    if (is_compact(matrix->encoding)) apply_row_scales(readers[p].end, band.rows, sums + p * PANEL);
+    if (is_compact(matrix->encoding)) apply_row_scales(readers[p].end, row_scale_unit(matrix->encoding), band.rows, sums + p * PANEL);
   }
 }
 

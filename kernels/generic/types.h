@@ -31,3 +31,10 @@ INLINE int32_t four_codes(const int8_t *codes) {
   memcpy(&four, codes, sizeof four);
   return four;
 }
+
+INLINE Ints lane_numbers(void) {
+  static const int32_t numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  Ints lanes;
+  memcpy(&lanes, numbers, sizeof lanes);
+  return lanes;
+}

@@ -50,11 +50,6 @@ INLINE Floats keep(Ints mask, Floats v) { return (Floats)(mask & (Ints)v); }
 INLINE Floats choose(Ints mask, Floats yes, Floats no) { return (Floats)((mask & (Ints)yes) | (~mask & (Ints)no)); }
 INLINE Floats magnitude(Floats v) { return (Floats)((Ints)v & INT32_MAX); }
 
-INLINE Ints lane_numbers(void) {
-  static const int32_t numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  return (Ints)load(numbers);
-}
-
 /* Adding 1.5 * 2^23 rounds to the nearest integer and leaves it in the low bits. */
 #define ROUNDER 12582912.0f
 INLINE Ints round_to_ints(Floats v) { return (Ints)((Words)(v + ROUNDER) - (Words)splat(ROUNDER)); }

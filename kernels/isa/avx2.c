@@ -3,7 +3,6 @@
 
 #define KERNELS avx2_kernels
 #define NAME "avx2"
-enum { TILE_ROWS = 1 };
 
 #include "isa/x86_256.h"
 #include "isa/x86_without_vnni.h"

@@ -5,7 +5,6 @@
 #define NAME "avx_vnni"
 #define DOT_BYTES _mm256_dpbusd_avx_epi32
 #define DOT_SHORTS _mm256_dpwssd_avx_epi32
-enum { TILE_ROWS = 3 };
 
 #include "isa/x86_256.h"
 #include "isa/x86_with_vnni.h"

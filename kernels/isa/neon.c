@@ -47,8 +47,8 @@ INLINE Ints dot_step(Ints dot, Words first, Words second, const int8_t *codes, E
   return vdotq_lane_s32(dot, (int8x16_t)(second ^ flip), inputs, 1);
 }
 
-INLINE Ints dot_finish(Ints dot, int32_t correction, int bits) {
-  (void)correction, (void)bits;
+INLINE Ints dot_finish(Ints dot, int bits) {
+  (void)bits;
   return dot;
 }
 

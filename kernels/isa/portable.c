@@ -68,8 +68,8 @@ INLINE Ints dot_step(Ints dot, Words first, Words second, const int8_t *codes, E
   return dot + dot_four(first, codes) + dot_four(second, codes + 4);
 }
 
-INLINE Ints dot_finish(Ints dot, int32_t correction, int bits) {
-  (void)correction, (void)bits;
+INLINE Ints dot_finish(Ints dot, int bits) {
+  (void)bits;
   return dot;
 }
 

@@ -1,7 +1,8 @@
 /* What the x86 sets with 256-bit vectors share. */
 #pragma once
 
-enum { LANES = 8, FLOAT_ROWS = 6, TILE_PANELS = 1, ROW_PANELS = 3, MANY_REGISTERS = 0 };
+enum { LANES = 8, TILE_ROWS = 4, FLOAT_ROWS = 6, TILE_PANELS = 1, ROW_PANELS = 3, MANY_REGISTERS = 0 };
+#define DIRECT_TILES
 
 #include "isa/x86_spread.h"
 
@@ -12,6 +13,8 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_p
 INLINE Floats maximum(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 INLINE Floats load_halves(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
 INLINE Floats load_bytes(const void *from) { return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(from))); }
+/* LANES bytes, in every 128 bits. */
+INLINE Integers repeat_bytes(const void *from) { return _mm256_broadcastq_epi64(_mm_loadl_epi64(from)); }
 
 INLINE void spread(Spreader *spreader, const int pair, uint8_t *to, const int bits) {
   __m256i vectors[4];

@@ -14,6 +14,8 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_p
 INLINE Floats maximum(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 INLINE Floats load_halves(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
 INLINE Floats load_bytes(const void *from) { return __builtin_convertvector((Ints)_mm512_cvtepi8_epi32(_mm_loadu_si128(from)), Floats); }
+/* LANES bytes, in every 128 bits. */
+INLINE Integers repeat_bytes(const void *from) { return _mm512_broadcast_i32x4(_mm_loadu_si128(from)); }
 
 #ifdef WITH_VBMI2 /* the first processors with VNNI lack it */
 #include "isa/plain_spreader.h"

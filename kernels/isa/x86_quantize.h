@@ -58,9 +58,10 @@ INLINE __m256i round_block(const float *values, float inverse, int8_t *to) {
 
 /* The scale leaves room for 16-bit sums of `together` products with unsigned bytes. If that is 4, then among codes 0, 1,
  * 4, 5 and among codes 2, 3, 6, 7 of every eight, those of one sign add up to at most 128, and 128 * 255 < 2^15.
- * If it is 2, that holds for each pair of neighbours. */
+ * If it is 2, that holds for each pair of neighbours.
+ * A correction `in_halves` is two int16: one for codes 0 and 1 of every four, and one for codes 2 and 3. */
 INLINE void quantize_with_avx2(const float *values, size_t count, InputBlock *blocks, size_t stride, int bits,
-                               const int together) {
+                               const int together, const bool in_halves) {
   __m256i each[8];
   UNROLL for (int i = 0; i < 8; i++) each[i] = block_sizes(values + i * BLOCK, together);
   const __m256 tops = _mm256_castsi256_ps(reduce_each(each, false));
@@ -72,9 +73,13 @@ INLINE void quantize_with_avx2(const float *values, size_t count, InputBlock *bl
   _mm256_storeu_ps(inverse, 1.0f / scales);
   UNROLL for (size_t i = 0; i < 8; i++)
     if (i < count) each[i] = round_block(values + i * BLOCK, inverse[i], blocks[i * stride].codes);
+  if (in_halves)
+    UNROLL for (int i = 0; i < 8; i++) each[i] = _mm256_sllv_epi32(each[i], _mm256_setr_epi32(0, 0, 16, 16, 0, 0, 16, 16));
+  __m256i corrections = _mm256_mullo_epi32(reduce_each(each, true), _mm256_set1_epi32(-(1 << (bits - 1))));
+  if (in_halves) /* a negative low half has borrowed one from the high half */
+    corrections = _mm256_sub_epi16(corrections, _mm256_slli_epi32(_mm256_srai_epi16(corrections, 15), 16));
   int32_t correction[8];
-  const __m256i offset = _mm256_set1_epi32(-(1 << (bits - 1)));
-  _mm256_storeu_si256((__m256i *)correction, _mm256_mullo_epi32(reduce_each(each, true), offset));
+  _mm256_storeu_si256((__m256i *)correction, corrections);
   for (size_t i = 0; i < count; i++) {
     blocks[i * stride].scale = scale[i];
     blocks[i * stride].correction = correction[i];

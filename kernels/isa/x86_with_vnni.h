@@ -4,7 +4,7 @@
 #include "isa/x86_quantize.h"
 
 INLINE void quantize_blocks(const float *values, size_t count, InputBlock *blocks, size_t stride, Encoding encoding) {
-  quantize_with_avx2(values, count, blocks, stride, code_bits(encoding), 1);
+  quantize_with_avx2(values, count, blocks, stride, code_bits(encoding), 1, false);
 }
 
 INLINE Ints multiply_add_pairs(Ints a, int32_t b, Ints sums) {
@@ -22,7 +22,7 @@ INLINE Ints dot_step(Ints dot, Words first, Words second, const int8_t *codes, E
   return (Ints)DOT_BYTES(half, (Integers)second, X86(set1_epi32)(four_codes(codes + 4)));
 }
 
-INLINE Ints dot_finish(Ints dot, int32_t correction, int bits) {
-  (void)correction, (void)bits;
+INLINE Ints dot_finish(Ints dot, int bits) {
+  (void)bits;
   return dot;
 }

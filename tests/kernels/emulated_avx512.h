@@ -42,6 +42,11 @@ EMULATED __m512i emulated_load(const void *from) {
 
 EMULATED __m512i emulated_set1(int32_t value) { return (__m512i)((__v16si){0} + value); }
 
+EMULATED __m512i emulated_repeat(__m128i a) {
+  const __m128i quarters[] = {a, a, a, a};
+  return emulated_load(quarters);
+}
+
 EMULATED __m512i emulated_insert(__m512i a, __m256i b, int half) {
   memcpy((char *)&a + 32 * half, &b, sizeof b);
   return a;
@@ -72,6 +77,7 @@ DOT_PRODUCT(emulated_dpwssd_256, __m256i, int16_t, int16_t)
 BY_HALVES(add_epi16)
 BY_HALVES(madd_epi16)
 BY_HALVES(maddubs_epi16)
+BY_HALVES(shuffle_epi8)
 
 EMULATED __m512i emulated_expand(__m512i source, uint64_t mask, __m512i a) {
   LANES_OF(uint8_t, bytes, a);
@@ -96,6 +102,8 @@ EMULATED __m512i emulated_expand(__m512i source, uint64_t mask, __m512i a) {
 #define _mm512_add_epi16 emulated_add_epi16
 #define _mm512_madd_epi16 emulated_madd_epi16
 #define _mm512_maddubs_epi16 emulated_maddubs_epi16
+#define _mm512_shuffle_epi8 emulated_shuffle_epi8
+#define _mm512_broadcast_i32x4 emulated_repeat
 #define _mm512_mask_expand_epi8 emulated_expand
 #define SETTLE(vector) (void)0
 #define WITH_AVX_VNNI

@@ -1,3 +1,4 @@
+import itertools
 import math
 
 import numpy as np
@@ -8,6 +9,8 @@ from stillshape.graph_tools.weights.quantize import CODE_BITS, Quantized, quanti
 from tests.support.operators import ints, linear, normalize, packed
 
 ENCODINGS = ["float32", "float16", *CODE_BITS]
+NARROW_ENCODINGS = [f"{kind}int{bits}" for kind in ("", "compact_") for bits in (4, 5, 6)]
+NARROW_ENCODINGS += ["shifted_int4", "shifted_int5"]
 # rows, inputs, outputs: around every tile, band, block, chunk and panel edge
 SIZES = [(1, 1, 1), (1, 97, 200), (2, 32, 16), (5, 33, 17), (7, 1100, 70), (17, 70, 130), (133, 40, 50)]
 ACTIVATIONS = {
@@ -69,6 +72,37 @@ def test_extreme_codes_do_not_saturate(run, bits, compact, rows):
         quantized = Quantized(codes, np.full((2, 2), 64, np.int8), row_scales=np.full(2, 2, np.float16))
     actual = linear(run, x.astype(np.float32), *packed(quantized, bits, False))
     np.testing.assert_allclose(actual, x @ quantized.dequantize(64).T, atol=0.008 * 64 * half)
+
+
+@pytest.mark.parametrize("encoding", NARROW_ENCODINGS)
+def test_each_half_of_a_lane_holds_its_extremes(run, encoding):
+    """Without VNNI, inputs 0 and 1 of every four are summed in one int16, and inputs 2 and 3 in another."""
+    bits = int(encoding[-1])
+    half = 1 << bits - 1
+    x = np.tile(np.array([*itertools.product((-1, 0, 1), repeat=4)], np.float32), 8)
+    codes = np.tile(np.array([*itertools.product((-half, half - 1), repeat=4)], np.int8), 8)[:, None]
+    quantized = Quantized(codes, np.ones((16, 1), np.float16))
+    if encoding.startswith("compact"):
+        quantized = Quantized(codes, np.full((16, 1), -128, np.int8), row_scales=np.ones(16, np.float16))
+    elif encoding.startswith("shifted"):
+        quantized = quantized._replace(zero_points=np.full((16, 1), 3, np.float16))
+    weights, outputs, written = packed(quantized, bits, False)
+    assert written == encoding
+    actual = linear(run, x, weights, outputs, encoding)
+    np.testing.assert_allclose(actual, x @ quantized.dequantize(32).T, rtol=0.01, atol=0.01)
+
+
+@pytest.mark.parametrize("encoding", [*NARROW_ENCODINGS, "int8", "sparse_int8", "sparse_int4"])
+def test_every_size_of_tile_gives_the_same_bits(run, encoding):
+    bits, x = int(encoding[-1]), normal(0, 14, 70)
+    quantized = quantize(normal(1, 100, 70), bits, compact=encoding.startswith("compact"))
+    if encoding.startswith("shifted"):
+        quantized = quantized._replace(zero_points=normal(2, 100, 3).astype(np.float16))
+    matrix = packed(quantized, bits, encoding.startswith("sparse"))
+    assert matrix[-1] == encoding
+    whole = linear(run, x, *matrix)
+    for rows in range(1, len(x)):
+        assert np.array_equal(linear(run, x[-rows:], *matrix), whole[-rows:])
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS)
