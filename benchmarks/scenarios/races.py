@@ -59,14 +59,13 @@ def _avx2_only(setting: Setting) -> list[Contender]:
 
 def _each_instruction_set(setting: Setting) -> list[Contender]:
     """Ours on each vector path that this processor runs, and a baseline on each of those that it has."""
-    (base,) = ours_alone(setting)
-    pythons = {base.runtime: base.python} | ({ours.BASELINE: setting.baseline} if setting.baseline else {})
+    releases = ours_alone(setting)
+    if setting.baseline:
+        releases.append(ours.baseline(setting.baseline, checkpoint(HEADLINE_MODEL), setting.precision))
     return [
-        replace(
-            base, runtime=runtime, variant=f"{base.variant}, {isa}", python=python, environment={"STILLSHAPE_ISA": isa}
-        )
-        for runtime, python in pythons.items()
-        for isa in ours.instruction_sets(python)
+        replace(release, variant=f"{release.variant}, {isa}", environment={"STILLSHAPE_ISA": isa})
+        for release in releases
+        for isa in ours.instruction_sets(release.python)
         if isa != "portable"
     ]
 

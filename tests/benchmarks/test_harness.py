@@ -5,9 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import compare, scaling, tuning
+from benchmarks import compare, ours, scaling, tuning
 from benchmarks.cache import BenchmarkError, built
 from benchmarks.contender import WORKERS, Contender
+from benchmarks.models import Checkpoint
 from benchmarks.peers import llama_cpp
 from benchmarks.timing import Workload, race
 
@@ -136,6 +137,23 @@ def test_another_build_of_llama_cpp_is_raced_with_its_flags(tmp_path, monkeypatc
     asked = Path(f"{program}.arguments").read_text().splitlines()[-1]
     assert asked == f"-rtr -m {program} -t 3 -tb 3 -c 256 -npp 100 -ntg 10 -npl 1,1"
     assert "report" not in arguments.steps
+
+
+def test_a_baseline_runs_the_folder_that_it_converts_itself(tmp_path):
+    """An older release refuses a newer format."""
+    folder = tmp_path / "a model in int4"
+    folder.mkdir()
+    (folder / "weights.bin").write_bytes(b"codes")
+    (tmp_path / "stillshape.py").write_text(
+        f"def inspect(model, precision, slots): return {{'path': f'{tmp_path}/{{model}} in {{precision}}'}}"
+    )
+    python = tmp_path / "python"
+    python.write_text(f'#!/bin/sh\nPYTHONPATH="{tmp_path}" exec "{sys.executable}" -S "$@"')
+    python.chmod(0o755)
+
+    baseline = ours.baseline(python, Checkpoint("a model", tmp_path), "int4")
+
+    assert (baseline.label, baseline.python, baseline.model) == ("Baseline int4", python, folder)
 
 
 @pytest.mark.parametrize("model", scaling.MODELS)
