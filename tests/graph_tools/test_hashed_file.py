@@ -1,6 +1,8 @@
 import errno
 import hashlib
+import io
 import os
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ from stillshape.graph_tools.weights.hashed_file import HashedFile
 def small_batches(monkeypatch):
     monkeypatch.setattr(hashed_file, "_BATCH_BYTES", 1000)
     monkeypatch.setattr(hashed_file, "_FLUSH_BYTES", 4000)
+    monkeypatch.setattr(hashed_file, "_HUGE_PAGE_BYTES", 512)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -25,6 +28,22 @@ def test_it_holds_and_hashes_what_was_written(tmp_path, seed):
             file.write(piece.data)
         assert file.tell() == len(expected)
     assert (tmp_path / "file").read_bytes() == expected and file.sha256 == hashlib.sha256(expected).hexdigest()
+
+
+@pytest.mark.parametrize("sizes", [[512], [0, 511, 1, 0], [100] * 30, [5000, 3, 2000]], ids=str)
+def test_every_write_but_the_last_is_one_huge_page(tmp_path, monkeypatch, sizes):
+    written = []
+
+    class Recording(io.FileIO):
+        def write(self, data):
+            written.append(len(data))
+            return super().write(data)
+
+    monkeypatch.setattr(Path, "open", lambda path, mode: Recording(path, mode))
+    with HashedFile(tmp_path / "file") as file:
+        for size in sizes:
+            file.write(memoryview(bytes(size)))
+    assert written == [512] * (sum(sizes) // 512) + [sum(sizes) % 512]
 
 
 @pytest.mark.parametrize("pieces", [1, 100])
