@@ -2,7 +2,7 @@
  *
  *   KERNELS, NAME             the table to define, and its name
  *   TILE_ROWS, FLOAT_ROWS     rows in a quantized and in a float tile, at most 6
- *   TILE_PANELS, ROW_PANELS   panels read together for several rows, and for one row (a multiple of the former)
+ *   TILE_PANELS, ROW_PANELS   panels read together for many rows, and for one row (a multiple of the former)
  *   MANY_REGISTERS            whether there are 32 vector registers
  *   DIRECT_TILES              optional: direct_tiles.h in place of held_tiles.h, where a panel is two vectors
  *   multiply_add, load_halves

@@ -8,6 +8,9 @@ enum { GROUPS = BLOCK / 4, TILE_WIDTH = TILE_PANELS * PANEL };
 /* Bytes by which prefetches lead the reads: for one row, which reads several streams, and for a tile, with one or two. */
 enum { STREAM_AHEAD = 1024, TILE_AHEAD = 4096 };
 
+/* Where a panel's sums start. A strip's are [its tiles of panels, rows, TILE_WIDTH]. */
+INLINE size_t panel_sums(size_t panel, size_t rows) { return panel / TILE_PANELS * rows * TILE_WIDTH + panel % TILE_PANELS * PANEL; }
+
 /* A sound panel leaves `at` equal to `end`. A damaged one never does, and is not read past its matrix's slack. */
 typedef struct {
   const uint8_t *at, *end;

@@ -4,7 +4,9 @@
 
 #include "generic/blocks.h"
 
-enum { MOST_DIRECT_ROWS = 5 };
+/* One tile takes so few rows, and they wait for memory, which serves several streams faster than one. */
+enum { FEW_ROWS = 5, FEW_ROWS_PANELS = 3 };
+_Static_assert((int)FEW_ROWS_PANELS <= (int)ROW_PANELS, "no strip is wider than that of one row");
 
 /* What the first tile of a block leaves for the others, so that they need not unpack it again. */
 typedef struct {
@@ -19,7 +21,7 @@ INLINE void direct_tile(const uint8_t *block, Unpacked *unpacked, const Turn tur
                         float *restrict sums, const int R, const Encoding layout) {
   __asm__ volatile("" : : "r"(unpacked) : "memory"); /* or the compiler loads for several tiles at once, and must spill */
   const bool narrow = code_bits(layout) < 8, copied = narrow && turn == LATER_TILE;
-  Ints dots[MOST_DIRECT_ROWS][PANEL_VECTORS];
+  Ints dots[FEW_ROWS][PANEL_VECTORS];
   UNROLL for (int r = 0; r < R; r++)
     UNROLL for (int v = 0; v < PANEL_VECTORS; v++) dots[r][v] = dot_start(x[r].correction, code_bits(layout));
   UNROLL for (int group = 0; group < GROUPS; group += 2) {
@@ -56,30 +58,28 @@ INLINE void multiply_in_tiles(const uint8_t *block, const InputBlock *x, size_t 
 }
 
 /* R is the count of rows if one tile takes them all, and otherwise 0. */
-INLINE void multiply_panel(Reader *reader, const InputBlock *x, size_t rows, size_t depth, float *sums, const int R,
-                           const Encoding encoding) {
+INLINE void multiply_panels(Reader *readers, size_t panels, const InputBlock *x, size_t rows, size_t depth, float *sums,
+                            const int R, const Encoding encoding) {
   _Alignas(64) uint8_t spare[LINE + PANEL * BLOCK];
-  Reader own = *reader; /* a copy stays in registers */
-  for (const InputBlock *end = x + depth * rows; x < end; x += rows) {
-    prefetch_block(own.at, encoding, TILE_AHEAD);
-    const uint8_t *block = read_block(&own, encoding, spare + LINE - SCALE_BYTES);
-    if (R)
-      direct_tile(block, NULL, ONLY_TILE, x, sums, R, dense_layout(encoding));
-    else
-      multiply_in_tiles(block, x, rows, sums, dense_layout(encoding));
-  }
-  *reader = own;
+  for (const InputBlock *end = x + depth * rows; x < end; x += rows)
+    NO_UNROLL for (size_t p = 0; p < panels; p++) {
+      prefetch_block(readers[p].at, encoding, R ? STREAM_AHEAD : TILE_AHEAD);
+      const uint8_t *block = read_block(readers + p, encoding, spare + LINE - SCALE_BYTES);
+      if (R)
+        direct_tile(block, NULL, ONLY_TILE, x, sums + panel_sums(p, rows), R, dense_layout(encoding));
+      else
+        multiply_in_tiles(block, x, rows, sums + panel_sums(p, rows), dense_layout(encoding));
+    }
 }
 
 INLINE void multiply_encoded(Reader *readers, size_t panels, const InputBlock *x, size_t rows, size_t depth, float *sums,
                              const Encoding encoding) {
-  for (Reader *reader = readers; reader < readers + panels; reader++, sums += PANEL)
-    switch (rows) {
-      case 1: multiply_panel(reader, x, 1, depth, sums, 1, encoding); break;
-      case 2: multiply_panel(reader, x, 2, depth, sums, 2, encoding); break;
-      case 3: multiply_panel(reader, x, 3, depth, sums, 3, encoding); break;
-      case 4: multiply_panel(reader, x, 4, depth, sums, 4, encoding); break;
-      case 5: multiply_panel(reader, x, 5, depth, sums, 5, encoding); break;
-      default: multiply_panel(reader, x, rows, depth, sums, 0, encoding); break;
-    }
+  switch (rows) {
+    case 1: multiply_panels(readers, panels, x, 1, depth, sums, 1, encoding); break;
+    case 2: multiply_panels(readers, panels, x, 2, depth, sums, 2, encoding); break;
+    case 3: multiply_panels(readers, panels, x, 3, depth, sums, 3, encoding); break;
+    case 4: multiply_panels(readers, panels, x, 4, depth, sums, 4, encoding); break;
+    case 5: multiply_panels(readers, panels, x, 5, depth, sums, 5, encoding); break;
+    default: multiply_panels(readers, panels, x, rows, depth, sums, 0, encoding); break;
+  }
 }

@@ -3,6 +3,7 @@
 
 #include "generic/blocks.h"
 
+enum { FEW_ROWS = 1, FEW_ROWS_PANELS = TILE_PANELS }; /* a few rows run as many do */
 enum { HELD_VECTORS = 2 }; /* of outputs, which share each load of the inputs */
 
 typedef struct {

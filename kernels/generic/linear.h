@@ -1,5 +1,4 @@
-/* A linear layer's tasks: each is a band of prepared rows times a strip of panels.
- * A strip's sums are [rows, TILE_WIDTH]. Only a strip for one row may be wider than that. */
+/* A linear layer's tasks: each is a band of prepared rows times a strip of panels. */
 #pragma once
 
 #include "generic/activation.h"
@@ -8,7 +7,7 @@
 #include "generic/tiles.h"
 
 static size_t widest_strip(const Linear *job) {
-  if (job->rows > 1) return TILE_PANELS;
+  if (job->rows > 1) return job->rows <= FEW_ROWS && is_quantized(job->matrix.encoding) ? FEW_ROWS_PANELS : TILE_PANELS;
   /* Narrow codes take long enough that Zen 5's own prefetcher falls behind. One prefetched stream is a seventh faster. */
   const bool dense = !is_sparse(job->matrix.encoding) && !is_sparse(job->gate.encoding);
   return LANES == 16 && follows_streams_alone() && dense && code_bits(job->matrix.encoding) < 8 ? 1 : ROW_PANELS;
@@ -21,6 +20,10 @@ INLINE size_t panel_of(const Linear *job, size_t strip, size_t index) { return s
 INLINE size_t panels_in(const Linear *job, size_t strip) {
   const size_t most = job->split.strip_panels; /* the last may be past the matrix's end */
   return most - (panel_of(job, strip, most - 1) * PANEL >= job->outputs);
+}
+
+INLINE size_t strip_sums(const Linear *job, size_t rows) {
+  return panel_sums(divide_up(job->split.strip_panels, TILE_PANELS) * TILE_PANELS, rows);
 }
 
 static void warm_weights(const Linear *job, size_t task, size_t piece) {
@@ -53,14 +56,14 @@ static void multiply_strip(const Linear *job, const Matrix *matrix, size_t strip
     return;
   }
   const InputBlock *x = (const InputBlock *)job->prepared + band.first * depth;
-  memset(sums, 0, larger(band.rows * TILE_WIDTH, ROW_PANELS * PANEL) * sizeof(float));
+  memset(sums, 0, strip_sums(job, band.rows) * sizeof(float));
   if (band.rows == 1 && panels == ROW_PANELS)
     multiply_single_row(readers, x, depth, sums, matrix->encoding);
   else
     multiply_rows(readers, panels, x, band.rows, depth, sums, matrix->encoding);
   for (size_t p = 0; p < panels; p++) {
     if (readers[p].at != readers[p].end) *job->damaged = true;
-    if (is_compact(matrix->encoding)) apply_row_scales(readers[p].end, row_scale_unit(matrix->encoding), band.rows, sums + p * PANEL);
+    if (is_compact(matrix->encoding)) apply_row_scales(readers[p].end, row_scale_unit(matrix->encoding), band.rows, sums + panel_sums(p, band.rows));
   }
 }
 
@@ -90,20 +93,21 @@ static void finish(const Linear *job, size_t strip, Band band, const float *sums
   for (size_t i = 0; i < panels_in(job, strip) * PANEL; i += LANES) {
     const size_t output = panel_of(job, strip, i / PANEL) * PANEL + i % PANEL;
     if (output >= job->outputs) return;
+    const size_t at = panel_sums(i / PANEL, band.rows) + i % PANEL;
     const bool plain = output + LANES <= job->outputs && !job->times;
     if (plain && job->activation == IDENTITY) /* the commonest cases get loops of their own */
-      finish_column(job, band, output, LANES, sums + i, gates + i, IDENTITY, NULL);
+      finish_column(job, band, output, LANES, sums + at, gates + at, IDENTITY, NULL);
     else if (plain && job->activation == SILU)
-      finish_column(job, band, output, LANES, sums + i, gates + i, SILU, NULL);
+      finish_column(job, band, output, LANES, sums + at, gates + at, SILU, NULL);
     else
-      finish_column(job, band, output, job->outputs - output, sums + i, gates + i, job->activation, job->times);
+      finish_column(job, band, output, job->outputs - output, sums + at, gates + at, job->activation, job->times);
   }
 }
 
 /* With few rows, the gate's tasks run together and then the matrix's: changing streams costs time. */
 static void multiply(const Linear *job, size_t first, size_t end) {
   _Alignas(64) float sums[MOST_BAND_ROWS * TILE_WIDTH], gates[MOST_BAND_ROWS * ROW_PANELS * PANEL];
-  const size_t strips = job->split.strips, each = larger(job->split.band_rows * TILE_WIDTH, ROW_PANELS * PANEL);
+  const size_t strips = job->split.strips, each = strip_sums(job, job->split.band_rows);
   const size_t together = sizeof gates / sizeof(float) / each;
   for (; first < end; first += together) {
     const size_t last = smaller(first + together, end);

@@ -1,7 +1,7 @@
 /* What the x86 sets with 256-bit vectors share. */
 #pragma once
 
-enum { LANES = 8, TILE_ROWS = 4, FLOAT_ROWS = 6, TILE_PANELS = 1, ROW_PANELS = 3, MANY_REGISTERS = 0 };
+enum { LANES = 8, TILE_ROWS = 4, FLOAT_ROWS = 6, TILE_PANELS = 1, ROW_PANELS = 4, MANY_REGISTERS = 0 };
 #define DIRECT_TILES
 
 #include "isa/x86_spread.h"
