@@ -5,6 +5,7 @@ The program loads the model anew for each turn, outside its timings. It makes up
 
 import re
 import subprocess
+import tempfile
 from typing import Any
 
 import numpy as np
@@ -33,9 +34,10 @@ class BatchedBench:
     def generate(self, prompts: list[list[int]], new_tokens: int) -> dict[str, Any]:
         # The same workload twice, since the first run also maps the weights.
         sizes = ["-npp", str(len(prompts[0])), "-ntg", str(new_tokens - 1), "-npl", f"{len(prompts)},{len(prompts)}"]
-        done = subprocess.run(
-            [*self.command, *sizes], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
-        )
+        with tempfile.TemporaryDirectory() as folder:  # some forks leave a log where they run
+            done = subprocess.run(
+                [*self.command, *sizes], cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace"
+            )
         if done.returncode or not (results := RESULT.findall(done.stdout)):
             raise RuntimeError(f"{self.command[0]} gave no timings:\n{done.stdout[-2000:]}")
         prompt_seconds, generation_seconds = map(float, results[-1])

@@ -116,6 +116,7 @@ def test_a_full_run_says_what_it_skips(tmp_path, capsys):
 
 BATCHED_BENCH = """#!/bin/sh
 echo "$@" >> "$0.arguments"
+touch llama.log
 echo '|    PP |     TG |    B |   N_KV |   T_PP s | S_PP t/s |   T_TG s | S_TG t/s |      T s |    S t/s |'
 echo '|   100 |     10 |    1 |    110 |    9.000 |    11.11 |    9.000 |     1.11 |   18.000 |     6.11 |'
 echo '|   100 |     10 |    1 |    110 |    0.500 |   200.00 |    2.000 |     5.00 |    2.500 |    44.00 |' >&2
@@ -129,6 +130,7 @@ def test_another_build_of_llama_cpp_is_raced_with_its_flags(tmp_path, monkeypatc
     program.write_text(BATCHED_BENCH)
     program.chmod(0o755)
     monkeypatch.setattr(llama_cpp, "gguf", lambda source, precision: program)
+    monkeypatch.chdir(tmp_path)
     arguments = compare.parse(["--llama-cpp", f"'{tmp_path / 'a fork' / given}' -rtr"])
 
     (row,) = race(llama_cpp.other_builds(arguments.llama_cpp, None, "int4"), Workload(100, 11), threads=3, rounds=1)
@@ -137,6 +139,7 @@ def test_another_build_of_llama_cpp_is_raced_with_its_flags(tmp_path, monkeypatc
     asked = Path(f"{program}.arguments").read_text().splitlines()[-1]
     assert asked == f"-rtr -m {program} -t 3 -tb 3 -c 256 -npp 100 -ntg 10 -npl 1,1"
     assert "report" not in arguments.steps
+    assert not Path("llama.log").exists()
 
 
 def test_a_baseline_runs_the_folder_that_it_converts_itself(tmp_path):
