@@ -8,9 +8,7 @@
 
 static size_t widest_strip(const Linear *job) {
   if (job->rows > 1) return job->rows <= FEW_ROWS && is_quantized(job->matrix.encoding) ? FEW_ROWS_PANELS : TILE_PANELS;
-  /* Narrow codes take long enough that Zen 5's own prefetcher falls behind. One prefetched stream is a seventh faster. */
-  const bool dense = !is_sparse(job->matrix.encoding) && !is_sparse(job->gate.encoding);
-  return LANES == 16 && follows_streams_alone() && dense && code_bits(job->matrix.encoding) < 8 ? 1 : ROW_PANELS;
+  return reads_one_stream(job->matrix.encoding) && !is_sparse(job->gate.encoding) ? 1 : ROW_PANELS;
 }
 
 /* A strip's panels lie far apart, and the next strip's follow each of them. A thread that takes strips in order so reads
@@ -57,8 +55,8 @@ static void multiply_strip(const Linear *job, const Matrix *matrix, size_t strip
   }
   const InputBlock *x = (const InputBlock *)job->prepared + band.first * depth;
   memset(sums, 0, strip_sums(job, band.rows) * sizeof(float));
-  if (band.rows == 1 && panels == ROW_PANELS)
-    multiply_single_row(readers, x, depth, sums, matrix->encoding);
+  if (band.rows == 1 && (panels == ROW_PANELS || (panels == 1 && reads_one_stream(matrix->encoding))))
+    multiply_single_row(readers, panels, x, depth, sums, matrix->encoding);
   else
     multiply_rows(readers, panels, x, band.rows, depth, sums, matrix->encoding);
   for (size_t p = 0; p < panels; p++) {

@@ -3,17 +3,33 @@
 
 #include "generic/blocks.h"
 
-INLINE void dense_row(Reader *readers, const InputBlock *x, size_t blocks, float *restrict sums, const Encoding encoding) {
-  enum { V = ROW_PANELS * PANEL_VECTORS };
-  const int bits = code_bits(encoding);
+enum { LONE_STREAM_AHEAD = 8192 };
+
+/* Zen 5 reads fastest from one stream that is prefetched far ahead and not kept in its caches: by a twentieth in int8, and
+ * by a fifth with narrow codes, which its own prefetcher falls behind. Zen 4 keeps several streams for int8. */
+INLINE bool reads_one_stream(Encoding encoding) {
+  if (LANES < 16 || !follows_streams_alone() || !is_quantized(encoding) || is_sparse(encoding)) return false;
+#ifdef WITH_AVX_VNNI /* older compilers have no name for Zen 4's family */
+  if (!__builtin_cpu_is("amdfam19h")) return true;
+#endif
+  return code_bits(encoding) < 8;
+}
+
+INLINE void dense_streams(Reader *readers, const InputBlock *x, size_t blocks, float *restrict sums, const bool alone,
+                          const Encoding encoding) {
+  const int P = alone ? 1 : ROW_PANELS, V = P * PANEL_VECTORS, bits = code_bits(encoding);
   const bool prefetching = !follows_streams_alone();
   const uint8_t *panels[ROW_PANELS];
-  UNROLL for (int p = 0; p < ROW_PANELS; p++) panels[p] = readers[p].at, readers[p].at = readers[p].end;
+  UNROLL for (int p = 0; p < P; p++) panels[p] = readers[p].at, readers[p].at = readers[p].end;
 
   for (size_t at = 0; at < blocks * block_bytes(encoding); at += block_bytes(encoding), x++) {
-    UNROLL for (int p = 0; p < ROW_PANELS; p++)
-      if (prefetching) prefetch_block(panels[p] + at, encoding, STREAM_AHEAD);
-    Ints dots[V];
+    if (alone) {
+      UNROLL for (size_t line = 0; line < block_bytes(encoding); line += LINE)
+        prefetch_to_read_once((uintptr_t)panels[0] + at + LONE_STREAM_AHEAD + line);
+    } else if (prefetching) {
+      UNROLL for (int p = 0; p < P; p++) prefetch_block(panels[p] + at, encoding, STREAM_AHEAD);
+    }
+    Ints dots[ROW_PANELS * PANEL_VECTORS];
     UNROLL for (int v = 0; v < V; v++) dots[v] = dot_start(x->correction, bits);
     UNROLL for (int group = 0; group < GROUPS; group += 2)
       UNROLL for (int v = 0; v < V; v++) {
@@ -26,6 +42,13 @@ INLINE void dense_row(Reader *readers, const InputBlock *x, size_t blocks, float
       add_block(sums + v * LANES, dots[v], factors, x->scale, x->correction, encoding);
     }
   }
+}
+
+INLINE void dense_row(Reader *readers, size_t panels, const InputBlock *x, size_t blocks, float *sums, const Encoding encoding) {
+  if (LANES == 16 && panels == 1)
+    dense_streams(readers, x, blocks, sums, true, encoding);
+  else
+    dense_streams(readers, x, blocks, sums, false, encoding);
 }
 
 /* Returns the block's end. */
@@ -59,20 +82,21 @@ INLINE void sparse_row(Reader *readers, const InputBlock *x, size_t blocks, floa
     }
 }
 
-/* Adds the products of x[blocks] and ROW_PANELS panels to sums[ROW_PANELS * PANEL]. */
-static void multiply_single_row(Reader *readers, const InputBlock *x, size_t blocks, float *sums, Encoding encoding) {
+/* Adds the products of x[blocks] and some panels to sums[panels * PANEL]: ROW_PANELS of them, or one if it reads_one_stream. */
+static void multiply_single_row(Reader *readers, size_t panels, const InputBlock *x, size_t blocks, float *sums,
+                                Encoding encoding) {
   switch (encoding) {
-    case FINE_INT8: dense_row(readers, x, blocks, sums, FINE_INT8); break;
-    case INT4: dense_row(readers, x, blocks, sums, INT4); break;
-    case INT5: dense_row(readers, x, blocks, sums, INT5); break;
-    case INT6: dense_row(readers, x, blocks, sums, INT6); break;
-    case SHIFTED_INT4: dense_row(readers, x, blocks, sums, SHIFTED_INT4); break;
-    case SHIFTED_INT5: dense_row(readers, x, blocks, sums, SHIFTED_INT5); break;
-    case COMPACT_INT4: dense_row(readers, x, blocks, sums, COMPACT_INT4); break;
-    case COMPACT_INT5: dense_row(readers, x, blocks, sums, COMPACT_INT5); break;
-    case COMPACT_INT6: dense_row(readers, x, blocks, sums, COMPACT_INT6); break;
+    case FINE_INT8: dense_row(readers, panels, x, blocks, sums, FINE_INT8); break;
+    case INT4: dense_row(readers, panels, x, blocks, sums, INT4); break;
+    case INT5: dense_row(readers, panels, x, blocks, sums, INT5); break;
+    case INT6: dense_row(readers, panels, x, blocks, sums, INT6); break;
+    case SHIFTED_INT4: dense_row(readers, panels, x, blocks, sums, SHIFTED_INT4); break;
+    case SHIFTED_INT5: dense_row(readers, panels, x, blocks, sums, SHIFTED_INT5); break;
+    case COMPACT_INT4: dense_row(readers, panels, x, blocks, sums, COMPACT_INT4); break;
+    case COMPACT_INT5: dense_row(readers, panels, x, blocks, sums, COMPACT_INT5); break;
+    case COMPACT_INT6: dense_row(readers, panels, x, blocks, sums, COMPACT_INT6); break;
     case SPARSE_INT4: sparse_row(readers, x, blocks, sums, SPARSE_INT4); break;
     case SPARSE_INT8: sparse_row(readers, x, blocks, sums, SPARSE_INT8); break;
-    default: dense_row(readers, x, blocks, sums, INT8); break;
+    default: dense_row(readers, panels, x, blocks, sums, INT8); break;
   }
 }
