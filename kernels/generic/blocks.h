@@ -5,8 +5,9 @@
 #include "generic/vector.h"
 
 enum { GROUPS = BLOCK / 4, TILE_WIDTH = TILE_PANELS * PANEL };
-/* Bytes by which prefetches lead the reads: for one row, which reads several streams, and for a tile, with one or two. */
-enum { STREAM_AHEAD = 1024, TILE_AHEAD = 4096 };
+/* Bytes by which prefetches lead the reads: for one row, which reads several streams, for a tile, with one or two, and where
+ * the processor reads_one_stream. */
+enum { STREAM_AHEAD = 1024, TILE_AHEAD = 4096, LONE_STREAM_AHEAD = 8192 };
 
 /* Where a panel's sums start. A strip's are [its tiles of panels, rows, TILE_WIDTH]. */
 INLINE size_t panel_sums(size_t panel, size_t rows) { return panel / TILE_PANELS * rows * TILE_WIDTH + panel % TILE_PANELS * PANEL; }
@@ -34,6 +35,21 @@ INLINE bool follows_streams_alone(void) {
 #else
   return false;
 #endif
+}
+
+/* Zen 5 reads fastest from one stream that is prefetched far ahead and not kept in its caches: by a twentieth in int8, and
+ * by a fifth with narrow codes, which its own prefetcher falls behind. Zen 4 keeps several streams for int8. */
+INLINE bool reads_one_stream(Encoding encoding) {
+  if (LANES < 16 || !follows_streams_alone() || !is_quantized(encoding) || is_sparse(encoding)) return false;
+#ifdef WITH_AVX_VNNI /* older compilers have no name for Zen 4's family */
+  if (!__builtin_cpu_is("amdfam19h")) return true;
+#endif
+  return code_bits(encoding) < 8;
+}
+
+INLINE void prefetch_lone_block(const uint8_t *at, const Encoding encoding) {
+  UNROLL for (size_t line = 0; line < block_bytes(encoding); line += LINE)
+    prefetch_to_read_once((uintptr_t)at + LONE_STREAM_AHEAD + line);
 }
 
 /* A sparse block has at most 3/4 of the dense size on average. Skipping any of its lines is worse than fetching none. */

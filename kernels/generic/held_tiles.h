@@ -54,12 +54,16 @@ INLINE void multiply_block(const uint8_t *const blocks[], const InputBlock *x, s
 INLINE void multiply_panels(Reader *readers, const InputBlock *x, size_t rows, size_t depth, float *sums, const int P,
                             const Encoding encoding) {
   _Alignas(64) uint8_t spare[TILE_PANELS][LINE + PANEL * BLOCK];
+  const bool alone = P == 1 && reads_one_stream(encoding);
   Reader own[TILE_PANELS]; /* a copy stays in registers */
   UNROLL for (int p = 0; p < P; p++) own[p] = readers[p];
   for (const InputBlock *end = x + depth * rows; x < end; x += rows) {
     const uint8_t *blocks[TILE_PANELS];
     UNROLL for (int p = 0; p < P; p++) {
-      prefetch_block(own[p].at, encoding, TILE_AHEAD);
+      if (alone)
+        prefetch_lone_block(own[p].at, encoding);
+      else
+        prefetch_block(own[p].at, encoding, TILE_AHEAD);
       blocks[p] = read_block(own + p, encoding, spare[p] + LINE - SCALE_BYTES);
     }
     multiply_block(blocks, x, rows, sums, P, dense_layout(encoding));

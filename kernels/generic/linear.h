@@ -7,8 +7,11 @@
 #include "generic/tiles.h"
 
 static size_t widest_strip(const Linear *job) {
-  if (job->rows > 1) return job->rows <= FEW_ROWS && is_quantized(job->matrix.encoding) ? FEW_ROWS_PANELS : TILE_PANELS;
-  return reads_one_stream(job->matrix.encoding) && !is_sparse(job->gate.encoding) ? 1 : ROW_PANELS;
+  const Encoding encoding = job->matrix.encoding;
+  const size_t lone_rows = code_bits(encoding) == 8 ? 4 : 1; /* more wait for a lone panel's products, not for memory */
+  if (job->rows <= lone_rows && reads_one_stream(encoding) && !is_sparse(job->gate.encoding)) return 1;
+  if (job->rows == 1) return ROW_PANELS;
+  return job->rows <= FEW_ROWS && is_quantized(encoding) ? FEW_ROWS_PANELS : TILE_PANELS;
 }
 
 /* A strip's panels lie far apart, and the next strip's follow each of them. A thread that takes strips in order so reads

@@ -3,18 +3,6 @@
 
 #include "generic/blocks.h"
 
-enum { LONE_STREAM_AHEAD = 8192 };
-
-/* Zen 5 reads fastest from one stream that is prefetched far ahead and not kept in its caches: by a twentieth in int8, and
- * by a fifth with narrow codes, which its own prefetcher falls behind. Zen 4 keeps several streams for int8. */
-INLINE bool reads_one_stream(Encoding encoding) {
-  if (LANES < 16 || !follows_streams_alone() || !is_quantized(encoding) || is_sparse(encoding)) return false;
-#ifdef WITH_AVX_VNNI /* older compilers have no name for Zen 4's family */
-  if (!__builtin_cpu_is("amdfam19h")) return true;
-#endif
-  return code_bits(encoding) < 8;
-}
-
 INLINE void dense_streams(Reader *readers, const InputBlock *x, size_t blocks, float *restrict sums, const bool alone,
                           const Encoding encoding) {
   const int P = alone ? 1 : ROW_PANELS, V = P * PANEL_VECTORS, bits = code_bits(encoding);
@@ -23,12 +11,10 @@ INLINE void dense_streams(Reader *readers, const InputBlock *x, size_t blocks, f
   UNROLL for (int p = 0; p < P; p++) panels[p] = readers[p].at, readers[p].at = readers[p].end;
 
   for (size_t at = 0; at < blocks * block_bytes(encoding); at += block_bytes(encoding), x++) {
-    if (alone) {
-      UNROLL for (size_t line = 0; line < block_bytes(encoding); line += LINE)
-        prefetch_to_read_once((uintptr_t)panels[0] + at + LONE_STREAM_AHEAD + line);
-    } else if (prefetching) {
+    if (alone)
+      prefetch_lone_block(panels[0] + at, encoding);
+    else if (prefetching)
       UNROLL for (int p = 0; p < P; p++) prefetch_block(panels[p] + at, encoding, STREAM_AHEAD);
-    }
     Ints dots[ROW_PANELS * PANEL_VECTORS];
     UNROLL for (int v = 0; v < V; v++) dots[v] = dot_start(x->correction, bits);
     UNROLL for (int group = 0; group < GROUPS; group += 2)
