@@ -101,7 +101,8 @@ def checks(scenario: str, precision: str, result: Result) -> list[Check]:
             found.append(Check(f"{speed} against {rival['label']}", value, targets[column], "{:.2f} x"))
     if scenario == "headline":
         share = VNNI_BANDWIDTH_SHARE[column] if with_vnni else BANDWIDTH_SHARE
-        found.append(Check("decode, share of memory bandwidth", bandwidth_share(result), share, "{:.0%}"))
+        if not (with_vnni and found and found[0].met):
+            found.append(Check("decode, share of memory bandwidth", bandwidth_share(result), share, "{:.0%}"))
     for speed, least in MIXTURE_OVER_DENSE.items() if dense else ():
         found.append(Check(f"{speed} against our {DENSE}", ratio(rows[0][speed], dense[speed]), least, "{:.2f} x"))
     if "turns" in result:

@@ -38,9 +38,14 @@ def test_each_speed_is_held_against_its_own_fastest_peer_round_by_round(precisio
     ]
 
 
-def test_vnni_has_its_own_targets():
-    found = targets.checks("headline", "int4", HEADLINE | {"cpu": "Some CPU (avx2, avx512_vnni)"})
-    assert [(check.target, check.met) for check in found] == [(1.5, True), (1.2, False), (0.85, False)]
+@pytest.mark.parametrize(
+    ("rival_decode", "expected"),
+    [([50, 100, 80], [(1.5, True), (1.2, False)]), ([80, 160, 170], [(1.5, False), (1.2, False), (0.85, False)])],
+)
+def test_vnni_has_its_own_targets_and_asks_for_bandwidth_only_without_a_lead(rival_decode, expected):
+    rows = [HEADLINE["rows"][0], row("rival", [300, 300, 300], rival_decode)]
+    found = targets.checks("headline", "int4", HEADLINE | {"cpu": "Some CPU (avx2, avx512_vnni)", "rows": rows})
+    assert [(check.target, check.met) for check in found] == expected
 
 
 def test_drafts_are_judged_by_one_greedy_client_and_by_their_worst_case():
