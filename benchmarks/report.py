@@ -225,7 +225,7 @@ def write(folder: Path, page: Path = PAGE) -> None:
         *(section(scenario, results, kl if scenario == "headline" else None) for scenario, results in saved.items()),
     ]
     if absent := [f"`{scenario}`" for scenario in TITLES if scenario not in (*saved, "avx2")]:
-        parts.append(f"Not measured: {', '.join(absent)}.\n")
+        parts.append(f"Not in this run: {', '.join(absent)}.\n")
     replace_results(page, "make bench ARGS=report", "\n".join(parts))
 
 

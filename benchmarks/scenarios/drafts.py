@@ -22,6 +22,7 @@ QUESTIONS = (
     "Write an email asking my landlord to fix the heating.",
 )
 CASES = [(1, 0.0), (1, 0.7), (8, 0.0), (8, 0.7)]  # clients and temperature
+LEAST_TURNS = 4  # in a single turn each, drift alone puts the two modes a quarter apart
 
 
 def _without_and_with(setting: Setting) -> list[Contender]:
@@ -33,11 +34,12 @@ def _run_case(workers: dict[str, Worker], clients: int, temperature: float, numb
     """Tokens a second in each mode: while decoding, and with the prompts' time included."""
     sampling = {"deterministic": False, "sampling_temperature": temperature, "seed": number} if temperature else {}
     tokens, seconds = 0, dict.fromkeys(("off", "on", "whole off", "whole on"), 0.0)
-    for first in range(0, len(QUESTIONS), clients):
+    for turn in range(max(LEAST_TURNS, len(QUESTIONS) // clients)):
+        first = turn * clients % len(QUESTIONS)
         chats = [[{"role": "user", "content": question}] for question in QUESTIONS[first : first + clients]]
         replies = {
             mode: workers[mode].generate(chats, MAX_NEW_TOKENS, exact=False, speculate=mode == "on", **sampling)
-            for mode in (("off", "on") if (first + number) % 2 else ("on", "off"))
+            for mode in (("off", "on") if (turn + number) % 2 else ("on", "off"))
         }
         if replies["on"]["token_ids"] != replies["off"]["token_ids"]:
             raise BenchmarkError(f"drafts changed an answer to {chats!r}")

@@ -75,7 +75,7 @@ def test_the_report_replaces_only_its_own_part_of_the_page(tmp_path, capsys):
     assert (
         "missed: int8 prefill against good at prefill is 1.10 x, against a target of 1.20 x" in capsys.readouterr().err
     )
-    assert "Some CPU" in text and "Not measured: `quality`" in text
+    assert "Some CPU" in text and "Not in this run: `quality`" in text
     assert page.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
 
 
