@@ -19,6 +19,8 @@ _SHORTEST_WAIT, _LONGEST_WAIT = 16, 128
 _STEPS_BETWEEN_PLAIN_ONES = 64  # those show what a step without drafts would cost
 _STEPS_TO_REPAY = 32  # the time of reading what the draft model has missed
 _LONGEST_ROW = 1.25  # in plain steps. A delay beyond that is not the drafts' doing
+# Guesses move requests on unevenly, so a batch ends in thin steps. Those of n requests must pay by (1 - 1 / n) of this.
+_UNEVEN_MARGIN = 0.15
 _CONFIDENCE_LEVELS = 8
 _MODEL_PRIOR = 0.7
 
@@ -113,7 +115,7 @@ class Proposer:
         going = [draft for draft in drafts if draft.slot in unread]
         trial = self._idle_steps > self._wait
         tokens = len(drafts) + sum(self._expected_from_lookup(draft) for draft in drafts)
-        spent = 0.0
+        spent, margin = 0.0, 1 + _UNEVEN_MARGIN * (1 - 1 / len(drafts))
         while True:
             rows = _rows(drafts)
             rate = tokens / (spent + self._cost.seconds(rows))
@@ -121,7 +123,7 @@ class Proposer:
             going, gain = self._worth_a_row(able, rows, most_rows, rate)
             this_round = self.model.cost.seconds(len(going))
             added = this_round + self._cost.seconds(rows + len(going)) - self._cost.seconds(rows)
-            pays = bool(going) and gain >= rate * (added + self._catching_up(going, unread))
+            pays = bool(going) and gain >= margin * rate * (added + self._catching_up(going, unread))
             if not pays:
                 if not (able and trial):
                     return

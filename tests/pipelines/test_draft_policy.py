@@ -165,6 +165,14 @@ def test_what_one_client_saved_is_not_wasted_on_a_full_batch(row_ms, prompt_toke
     assert world.seconds_for(**work) < 1.03 * World(main=(30, row_ms)).seconds_for(speculate=False, **work)
 
 
+@pytest.mark.parametrize("row_ms", [3.5, 3.75, 4, 4.25])
+def test_a_batch_that_would_only_break_even_is_not_moved_on_unevenly(row_ms):
+    work = {"clients": 8, "prompt_tokens": 36, "new_tokens": 96, "turns": 2}
+    world = World((4, 0.7, 0.7), (42, row_ms))
+    world.seconds_for(turns=1)
+    assert world.seconds_for(**work) < 1.01 * World(main=(42, row_ms)).seconds_for(speculate=False, **work)
+
+
 def test_a_draft_that_was_useless_is_tried_again():
     world = World((2, 0.2, 0.0))
     useless = world.seconds_for()
