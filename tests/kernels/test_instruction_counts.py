@@ -14,7 +14,7 @@ from tests.support.operators import linear, packed
 
 pytestmark = [pytest.mark.full, pytest.mark.skipif("avx2" not in native.usable_kernels(), reason="needs AVX2")]
 
-OUTPUTS, INPUTS = 96, 2048
+OUTPUTS, INPUTS = 128, 2048  # whole strips of ROW_PANELS, as nearly all of a model's are
 
 
 @pytest.fixture(scope="module")
