@@ -37,25 +37,28 @@ INLINE bool follows_streams_alone(void) {
 #endif
 }
 
-/* Zen 5 reads fastest from one stream that is prefetched far ahead and not kept in its caches: by a twentieth in int8, and
- * by a fifth with narrow codes, which its own prefetcher falls behind. Zen 4 keeps several streams for int8. */
+/* Zen 5 reads fastest from one stream that is prefetched far ahead and not kept in its caches: by a twentieth in int8, by a
+ * tenth if sparse, and by a fifth with narrow codes, which its own prefetcher falls behind. Zen 4 does so for the last alone. */
 INLINE bool reads_one_stream(Encoding encoding) {
-  if (LANES < 16 || !follows_streams_alone() || !is_quantized(encoding) || is_sparse(encoding)) return false;
+  if (LANES < 16 || !follows_streams_alone() || !is_quantized(encoding)) return false;
 #ifdef WITH_AVX_VNNI /* older compilers have no name for Zen 4's family */
   if (!__builtin_cpu_is("amdfam19h")) return true;
 #endif
-  return code_bits(encoding) < 8;
-}
-
-INLINE void prefetch_lone_block(const uint8_t *at, const Encoding encoding) {
-  UNROLL for (size_t line = 0; line < block_bytes(encoding); line += LINE)
-    prefetch_to_read_once((uintptr_t)at + LONE_STREAM_AHEAD + line);
+  return code_bits(encoding) < 8 && !is_sparse(encoding);
 }
 
 /* A sparse block has at most 3/4 of the dense size on average. Skipping any of its lines is worse than fetching none. */
+INLINE size_t prefetched_bytes(const Encoding encoding) {
+  return is_sparse(encoding) ? block_bytes(encoding) * 3 / 4 : block_bytes(encoding);
+}
+
+INLINE void prefetch_lone_block(const uint8_t *at, const Encoding encoding) {
+  UNROLL for (size_t line = 0; line < prefetched_bytes(encoding); line += LINE)
+    prefetch_to_read_once((uintptr_t)at + LONE_STREAM_AHEAD + line);
+}
+
 INLINE void prefetch_block(const uint8_t *at, const Encoding encoding, const size_t ahead) {
-  const size_t bytes = is_sparse(encoding) ? block_bytes(encoding) * 3 / 4 : block_bytes(encoding);
-  UNROLL for (size_t line = 0; line < bytes; line += LINE) prefetch((uintptr_t)at + ahead + line);
+  UNROLL for (size_t line = 0; line < prefetched_bytes(encoding); line += LINE) prefetch((uintptr_t)at + ahead + line);
 }
 
 /* The next block in its dense layout: where it lies, or else spread into `spare`. */

@@ -6,10 +6,15 @@
 #include "generic/single_row.h"
 #include "generic/tiles.h"
 
+/* The most rows that read one stream. More wait for a lone panel's products, not for memory. */
+INLINE size_t lone_stream_rows(const Matrix *matrix) {
+  if (!reads_one_stream(matrix->encoding)) return 0;
+  return code_bits(matrix->encoding) == 8 && !is_sparse(matrix->encoding) ? 4 : 1;
+}
+
 static size_t widest_strip(const Linear *job) {
   const Encoding encoding = job->matrix.encoding;
-  const size_t lone_rows = code_bits(encoding) == 8 ? 4 : 1; /* more wait for a lone panel's products, not for memory */
-  if (job->rows <= lone_rows && reads_one_stream(encoding) && !is_sparse(job->gate.encoding)) return 1;
+  if (job->rows <= lone_stream_rows(&job->matrix) && (!job->gate.data || job->rows <= lone_stream_rows(&job->gate))) return 1;
   if (job->rows == 1) return ROW_PANELS;
   return job->rows <= FEW_ROWS && is_quantized(encoding) ? FEW_ROWS_PANELS : TILE_PANELS;
 }

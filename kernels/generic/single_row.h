@@ -58,13 +58,25 @@ INLINE const uint8_t *sparse_block(const uint8_t *block, const InputBlock *x, fl
   return spreader.kept;
 }
 
-INLINE void sparse_row(Reader *readers, const InputBlock *x, size_t blocks, float *sums, const Encoding encoding) {
-  for (const InputBlock *end = x + blocks; x < end; x++)
+INLINE void add_sparse_block(Reader *reader, const InputBlock *x, float *sums, const Encoding encoding) {
+  reader->at = reader->at < reader->end ? sparse_block(reader->at, x, sums, dense_layout(encoding)) : reader->end + 1;
+}
+
+INLINE void sparse_row(Reader *readers, size_t panels, const InputBlock *x, size_t blocks, float *sums, const Encoding encoding) {
+  const InputBlock *const end = x + blocks;
+  if (LANES == 16 && panels == 1) {
+    Reader own = *readers; /* a copy stays in registers */
+    for (; x < end; x++) {
+      prefetch_lone_block(own.at, encoding);
+      add_sparse_block(&own, x, sums, encoding);
+    }
+    *readers = own;
+    return;
+  }
+  for (; x < end; x++)
     NO_UNROLL for (size_t p = 0; p < ROW_PANELS; p++) {
-      Reader *reader = readers + p;
-      prefetch_block(reader->at, encoding, STREAM_AHEAD);
-      reader->at = reader->at < reader->end ? sparse_block(reader->at, x, sums + p * PANEL, dense_layout(encoding))
-                                            : reader->end + 1;
+      prefetch_block(readers[p].at, encoding, STREAM_AHEAD);
+      add_sparse_block(readers + p, x, sums + p * PANEL, encoding);
     }
 }
 
@@ -81,8 +93,8 @@ static void multiply_single_row(Reader *readers, size_t panels, const InputBlock
     case COMPACT_INT4: dense_row(readers, panels, x, blocks, sums, COMPACT_INT4); break;
     case COMPACT_INT5: dense_row(readers, panels, x, blocks, sums, COMPACT_INT5); break;
     case COMPACT_INT6: dense_row(readers, panels, x, blocks, sums, COMPACT_INT6); break;
-    case SPARSE_INT4: sparse_row(readers, x, blocks, sums, SPARSE_INT4); break;
-    case SPARSE_INT8: sparse_row(readers, x, blocks, sums, SPARSE_INT8); break;
+    case SPARSE_INT4: sparse_row(readers, panels, x, blocks, sums, SPARSE_INT4); break;
+    case SPARSE_INT8: sparse_row(readers, panels, x, blocks, sums, SPARSE_INT8); break;
     default: dense_row(readers, panels, x, blocks, sums, INT8); break;
   }
 }
