@@ -20,6 +20,16 @@ def steps_of(model: Architecture, kind: type[Kind]) -> Iterator[Kind]:
     return (step for stage in stages(model) for step in stage if isinstance(step, kind))
 
 
+def cached_steps(model: Architecture) -> list[Attend | ShortConv | Scan]:
+    """Those with a place of their own in the cache, in the order of their places."""
+    return [
+        step
+        for stage in stages(model)
+        for step in stage
+        if isinstance(step, ShortConv | Scan) or (isinstance(step, Attend) and step.attention.keys_of is None)
+    ]
+
+
 def head_of(model: Architecture) -> Linear:
     head = _head(model)[-1]
     assert isinstance(head, Linear)

@@ -11,11 +11,11 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 if TYPE_CHECKING:
     from stillshape.graph_tools.foreign.rewriting import rewrite
+    from stillshape.pipelines.commands.exporting import export
+    from stillshape.pipelines.commands.inspection import inspect
+    from stillshape.pipelines.commands.verification import verify
     from stillshape.pipelines.options import ChatOptions, Options
     from stillshape.pipelines.text_generation import TextGenerationPipeline
-    from stillshape.pipelines.tools.exporting import export
-    from stillshape.pipelines.tools.inspection import inspect
-    from stillshape.pipelines.tools.verification import verify
 
 __version__ = "0.1.0"
 __all__ = [
@@ -34,10 +34,10 @@ _HOMES = {
     "ChatOptions": "stillshape.pipelines.options",
     "Options": "stillshape.pipelines.options",
     "TextGenerationPipeline": "stillshape.pipelines.text_generation",
-    "export": "stillshape.pipelines.tools.exporting",
-    "inspect": "stillshape.pipelines.tools.inspection",
+    "export": "stillshape.pipelines.commands.exporting",
+    "inspect": "stillshape.pipelines.commands.inspection",
     "rewrite": "stillshape.graph_tools.foreign.rewriting",
-    "verify": "stillshape.pipelines.tools.verification",
+    "verify": "stillshape.pipelines.commands.verification",
 }
 
 

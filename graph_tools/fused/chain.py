@@ -18,7 +18,7 @@ INPUT_PORTS = {
     "Norm": "x weight bias live residual scale",
     "Pick": "x rows live",
     "Rotation": "positions frequencies live",
-    "Scan": f"{_CACHE_PORTS} gate rates settled step_bias log_rate norm_weight skip live",
+    "Scan": f"{_CACHE_PORTS} gate rates committed step_bias log_rate norm_weight skip live",
     "ShortConv": f"{_CACHE_PORTS} weight bias live",
 }
 

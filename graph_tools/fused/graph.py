@@ -12,7 +12,6 @@ from onnx_graphsurgeon.ir.tensor import LazyValues
 
 from stillshape.graph_tools.fused.chain import INPUT_PORTS, Member, chain
 from stillshape.graph_tools.fused.layout import OPERATOR_DOMAIN, WEIGHTS_FILE, FusedLayout
-from stillshape.graph_tools.fused.places import keeping_steps
 from stillshape.graph_tools.weights.pack import VECTOR
 from stillshape.patches import steps, wiring
 from stillshape.patches.layers import Rotary
@@ -66,13 +65,11 @@ class _FusedForm:
         }
         self.updated_cache = gs.Variable("updated_cache", np.uint8, layout.outputs["updated_cache"].shape)
         self.live, self.positions = self.inputs["live_rows"], self.inputs["positions"]
-        keeping = keeping_steps(self.model)
-        self.places = {step.name: index for index, step in enumerate(keeping)}
-        self.places_by_layer = {
-            step.cache: self.places[step.name] for step in keeping if isinstance(step, steps.Attend)
-        }
+        cached = wiring.cached_steps(self.model)
+        self.places = {step.name: index for index, step in enumerate(cached)}
+        self.places_by_layer = {step.cache: self.places[step.name] for step in cached if isinstance(step, steps.Attend)}
         attentions = list(wiring.steps_of(self.model, steps.Attend))
-        self.mixers_left = {step.name for step in [*keeping, *attentions]}
+        self.mixers_left = {step.name for step in [*cached, *attentions]}
         rotaries = dict.fromkeys(step.attention.rotary for step in attentions if step.attention.rotary)
         self.rotations = {rotary: self._rotation(f"rotary.{index}", rotary) for index, rotary in enumerate(rotaries)}
         self.picked: dict[str, _Rows] = {}
@@ -172,7 +169,7 @@ class _FusedForm:
         attributes = {name: getattr(step.recurrence, name) for name in settings}
         attributes |= {"place": self.places[step.name], "epsilon": float(step.recurrence.epsilon)}
         inputs = {part: self._weights(step.name, part) for part in ("step_bias", "log_rate", "skip")}
-        inputs |= {"gate": gates.values, "rates": rates.values, "settled": self.inputs["settled"]}
+        inputs |= {"gate": gates.values, "rates": rates.values, "committed": self.inputs["committed"]}
         inputs["norm_weight"] = self._weights(step.name, "gains")
         return self._mix("Scan", step.name, x, inputs, step.recurrence.widths[-1], attributes)
 

@@ -7,16 +7,16 @@ from typing import Any
 
 from stillshape.errors import StillshapeError
 from stillshape.folder import FUSED_GRAPH_FILE, MANIFEST_FILE, ModelFolder
-from stillshape.graph_tools.fused.places import CACHE_BLOCK_BYTES
 from stillshape.graph_tools.ports import Port, Ports
 from stillshape.graph_tools.weights.pack import StoredWeights
 from stillshape.patches import steps, wiring
 from stillshape.patches.architecture import Architecture
 
 OPERATOR_DOMAIN = "ai.stillshape.v1"  # portable folders use its Linear too, so that operator must stay as it is
-GRAPH_VERSION = f"{OPERATOR_DOMAIN}/4"  # raise it whenever another operator or the graph's inputs change
+GRAPH_VERSION = f"{OPERATOR_DOMAIN}/5"  # raise it whenever another operator or the graph's inputs change
 GRAPH_FILE = FUSED_GRAPH_FILE
 WEIGHTS_FILE = "weights.bin"
+CACHE_BLOCK_BYTES = 4096
 _MIXER_SIZES = ("heads", "kv_heads", "head_size", "key_heads", "key_size", "value_size", "taps")
 
 
@@ -72,7 +72,7 @@ class FusedLayout:
             "cache": Port("uint8", ("blocks", CACHE_BLOCK_BYTES)),
             "places": Port("int32", ("places", 4)),  # each one's first block, positions, bytes of one, and slots
             "page_table": Port("int32", ("slots", "pages")),  # where in the pools each 16 positions lie
-            "settled": Port("int32", ("slots", 2)),  # positions that scans have summed up, before the step and after
+            "committed": Port("int32", ("slots", 2)),  # positions that scans have summed up, before the step and after
         }
 
     @property

@@ -1,30 +1,30 @@
 /* Scan: the gated delta rule or Mamba-2, token by token, so that no cut of a sequence changes a bit.
  *
  * A state cannot be cut back, so it may lag behind the tokens. Its place holds the state, and then a ring of the prepared
- * rows that are not in it yet. `settled` gives, for each slot, how many positions the state holds before this step and
+ * rows that are not in it yet. `committed` gives, for each slot, how many positions the state holds before this step and
  * how many it shall hold after it. Rows past those work on a copy, and are gone through again by the next step. */
 #include <string.h>
 
 #include "operators/cache.h"
 
-enum { GATE = OWN_PORTS, RATES, SETTLED, STEP_BIAS, LOG_RATE, NORM_WEIGHT, SKIP, LIVE };
+enum { GATE = OWN_PORTS, RATES, COMMITTED, STEP_BIAS, LOG_RATE, NORM_WEIGHT, SKIP, LIVE };
 static const Port inputs[] = {
     CACHE_PORTS,
-    {"gate", FLOAT_TENSOR},     {"rates", FLOAT_TENSOR},       {"settled", INT32_TENSOR}, {"step_bias", FLOAT_TENSOR},
+    {"gate", FLOAT_TENSOR},     {"rates", FLOAT_TENSOR},       {"committed", INT32_TENSOR}, {"step_bias", FLOAT_TENSOR},
     {"log_rate", FLOAT_TENSOR}, {"norm_weight", FLOAT_TENSOR}, {"skip", FLOAT_TENSOR},    {"live", INT32_TENSOR},
 };
 static const Port outputs[] = {{"y", FLOAT_TENSOR}, {"cache", UINT8_TENSOR}};
 
 typedef struct {
   int32_t before, after;
-} Settled;
+} Committed;
 
 typedef struct {
   const Kernels *kernels;
   size_t place_index;
   Scan scan;
   Place place;
-  const Settled *settled; /* [slots] */
+  const Committed *committed; /* [slots] */
 } Job;
 
 static void configure(Call *call, void *memory) {
@@ -65,7 +65,7 @@ static void prepare_rows(const void *memory, size_t first, size_t end, Scratch s
 static void scan_block(const Job *job, Run run, size_t block, Scratch scratch) {
   const Scan *scan = &job->scan;
   const size_t head = block / blocks_of_head(scan), column = block % blocks_of_head(scan) * STATE_COLUMNS;
-  const size_t before = (size_t)job->settled[run.slot].before, after = (size_t)job->settled[run.slot].after;
+  const size_t before = (size_t)job->committed[run.slot].before, after = (size_t)job->committed[run.slot].after;
   _Alignas(64) float copy[MAX_HEAD * STATE_COLUMNS];
   float *state = place_in(&job->place, run.slot) + block * block_floats(scan);
   if (!before) memset(state, 0, block_floats(scan) * sizeof(float));
@@ -89,16 +89,16 @@ static void finish_rows(const void *memory, size_t first, size_t end, Scratch sc
   for (size_t row = first; row < end; row++) {
     const int32_t slot = job->place.slots[row], position = job->place.positions[row];
     job->kernels->finish_scan(&job->scan, row);
-    if (position >= job->settled[slot].after)
+    if (position >= job->committed[slot].after)
       memcpy(kept_row(job, (size_t)slot, (size_t)position), new_row(job, row, scratch), job->place.position_bytes);
   }
 }
 
-static void check_settled(Call *call, const Job *job) {
+static void check_committed(Call *call, const Job *job) {
   const int64_t capacity = (int64_t)job->place.capacity;
   for (size_t i = 0; i < job->place.run_count && !call->fault; i++) {
     const Run run = job->place.runs[i];
-    const int64_t before = job->settled[run.slot].before, after = job->settled[run.slot].after;
+    const int64_t before = job->committed[run.slot].before, after = job->committed[run.slot].after;
     const int64_t start = (int64_t)run.start, end = start + (int64_t)run.rows;
     require(call, 0 <= before && before <= start && start - before <= capacity && before <= after && after <= end && end - after <= capacity,
             "the state of slot %zu must be at most %zu positions behind its rows", run.slot, job->place.capacity);
@@ -121,8 +121,8 @@ static void plan(Call *call, const void *settings) {
   scan->y = output_like(call, 0, &x, width);
   job.place = bind_place(call, job.place_index, state_floats(scan) * sizeof(float), 0, &x, rows);
   require(call, job.place.position_bytes == prepared_width(scan) * sizeof(float), "its place must hold prepared rows");
-  job.settled = sized_input(call, SETTLED, 2 * job.place.slot_count);
-  check_settled(call, &job);
+  job.committed = sized_input(call, COMMITTED, 2 * job.place.slot_count);
+  check_committed(call, &job);
 
   const size_t bytes = rows * job.place.position_bytes, blocks = job.place.run_count * scan->heads * blocks_of_head(scan);
   add_stage(call, (Stage){.tasks = rows, .shared_bytes = bytes, .job = &job, .run = prepare_rows}, sizeof job);

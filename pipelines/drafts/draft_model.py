@@ -29,7 +29,7 @@ class DraftModel:
         self._own_slots: dict[int, int] = {}  # by the large model's, of which there may be more
         self._owners: list[weakref.ref[Request] | None] = [None for _ in slots]
         self._shareable = [False for _ in slots]
-        self._settled = [0 for _ in slots]  # how many of the cached tokens are known to be the owner's
+        self._committed = [0 for _ in slots]  # how many of the cached tokens are known to be the owner's
         self._known = [0 for _ in slots]  # how many tokens the owner has; any after those are guesses
         rows = min(_TRIAL_ROWS, engine.capacity.rows, engine.capacity.sequence_length)
         for count in 1, rows, 1:  # so that the first decision knows what reading a prompt would cost
@@ -41,9 +41,9 @@ class DraftModel:
         if own is None or self._owner(own) is not request:
             own = self._own_slots[slot] = self._hand_over(request)
         token_ids, held = request.token_ids, self._cache.held[own]
-        self._cache.cut_back(own, shared_length(held, token_ids, len(token_ids) - 1, self._settled[own]))
+        self._cache.cut_back(own, shared_length(held, token_ids, len(token_ids) - 1, self._committed[own]))
         self._cache.rest(own)
-        self._settled[own], self._known[own] = len(held), len(token_ids)
+        self._committed[own], self._known[own] = len(held), len(token_ids)
         return token_ids[len(held) :]
 
     def make_room(self, slot: int, length: int, busy: Iterable[int]) -> bool:
@@ -85,7 +85,7 @@ class DraftModel:
         limit = len(request.token_ids) - 1 if request.reuse_prefix else 0
         lengths = self._cache.reusable(self._cache.shared(request.token_ids, limit, request.cache_salt))
         reusable = [length if shareable else 0 for length, shareable in zip(lengths, self._shareable, strict=True)]
-        self._settled[own] = self._cache.start(own, reusable, request.cache_salt)
+        self._committed[own] = self._cache.start(own, reusable, request.cache_salt)
         self._shareable[own], self._owners[own] = request.reuse_prefix, weakref.ref(request)
         return own
 

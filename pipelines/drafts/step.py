@@ -31,7 +31,7 @@ def make_drafts(step: list[tuple[Request, Segment]], capacity: Capacity, propose
 def with_drafts(segments: list[Segment], drafts: list[Draft]) -> list[Segment]:
     extra = {draft.slot: draft.token_ids for draft in drafts}
     extended = []
-    for slot, start, token_ids, logit_rows, unsettled in segments:
+    for slot, start, token_ids, logit_rows, uncommitted in segments:
         added = extra.get(slot, [])
-        extended.append(Segment(slot, start, [*token_ids, *added], logit_rows + len(added), unsettled + len(added)))
+        extended.append(Segment(slot, start, [*token_ids, *added], logit_rows + len(added), uncommitted + len(added)))
     return extended

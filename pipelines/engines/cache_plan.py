@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from stillshape.console import format_bytes
 from stillshape.errors import StillshapeError
-from stillshape.graph_tools.fused.layout import FusedLayout
-from stillshape.graph_tools.fused.places import CACHE_BLOCK_BYTES, COPIES, PAGE, Place, count_pages
+from stillshape.graph_tools.fused.layout import CACHE_BLOCK_BYTES, FusedLayout
+from stillshape.pipelines.engines.cache_layout import COPIES, PAGE, Place, count_pages
 from stillshape.pipelines.engines.memory import MOST_DEFAULT_SLOTS, require_fit, spare_memory
 from stillshape.pipelines.engines.protocol import EngineSettings
 
@@ -26,7 +26,7 @@ class CachePlan:
     sequence_pages: int  # of the longest sequence
 
     def blocks_of(self, place: Place) -> int:
-        return place.blocks * (self.all_slots if place.passing else 1)
+        return place.blocks * (self.all_slots if place.per_slot else 1)
 
     @property
     def blocks(self) -> int:
@@ -38,13 +38,13 @@ class CachePlan:
 
 
 def copy_bytes(places: Sequence[Place]) -> int:
-    return sum(math.prod(place.copy_shape) for place in places if place.passing)
+    return sum(math.prod(place.copy_shape) for place in places if place.per_slot)
 
 
 def plan_cache(places: Sequence[Place], settings: EngineSettings, layout: FusedLayout, asked: int | None) -> CachePlan:
     """The pool always holds one whole sequence. By default the cache takes at most half of the memory that is left."""
-    page_bytes = sum(PAGE * place.position_bytes for place in places if not place.passing)
-    slot_bytes = sum(place.blocks for place in places if place.passing) * CACHE_BLOCK_BYTES + COPIES * copy_bytes(
+    page_bytes = sum(PAGE * place.position_bytes for place in places if not place.per_slot)
+    slot_bytes = sum(place.blocks for place in places if place.per_slot) * CACHE_BLOCK_BYTES + COPIES * copy_bytes(
         places
     )
     whole = count_pages(settings.sequence_length)

@@ -1,7 +1,7 @@
 """A fused model's cache: its memory, and where each slot can resume.
 
-Keys and values in a pool can be cut anywhere. Passing places (rings and scans) can be cut only among their last
-few tokens, so each slot also has copies of them, made at its landmarks.
+Keys and values in a pool can be cut anywhere. Per-slot places (rings and scans) can be cut only among their last
+few tokens, so each slot also has copies of them, made at its checkpoints.
 """
 
 import contextlib
@@ -16,15 +16,16 @@ import numpy as np
 
 from stillshape.arrays import Array
 from stillshape.errors import StillshapeError
-from stillshape.graph_tools.fused.places import CACHE_BLOCK_BYTES, COPIES, REWIND, Place
+from stillshape.graph_tools.fused.layout import CACHE_BLOCK_BYTES
+from stillshape.pipelines.engines.cache_layout import COPIES, REWIND, Place
 from stillshape.pipelines.engines.cache_plan import CachePlan, copy_bytes
 from stillshape.pipelines.engines.page_pool import PagePool
-from stillshape.pipelines.engines.protocol import Landmark, Segment
+from stillshape.pipelines.engines.protocol import Segment, StateCheckpoint
 
 
 @dataclass
 class _State:
-    """All the passing places of a slot, as the kernels use them or as a copy."""
+    """All the per-slot places of a slot, as the kernels use them or as a copy."""
 
     parts: list[Array]
     reach: range = range(0)  # the lengths that it can resume from; its scans have summed up the least of them
@@ -40,25 +41,25 @@ class FusedCache:
         located = list(zip(firsts, places, strict=True))
         # The graph's inputs.
         self.memory = _untouched_memory((blocks, CACHE_BLOCK_BYTES))
-        rows = [(first, place.positions, place.position_bytes, slots * place.passing) for first, place in located]
+        rows = [(first, place.positions, place.position_bytes, slots * place.per_slot) for first, place in located]
         self.places = np.array(rows, np.int32)
-        self.settled = np.zeros((slots, 2), np.int32)
+        self.committed = np.zeros((slots, 2), np.int32)
         self.page_table = _untouched_memory((slots, 4 * plan.sequence_pages)).view(np.int32)
 
         def view(first: int, place: Place, slot: int = 0) -> Array:
             return _carve(self.memory[first + slot * place.blocks :], [place.shape])[0]
 
-        pools = [view(first, place) for first, place in located if not place.passing]
+        pools = [view(first, place) for first, place in located if not place.per_slot]
         self.pool = PagePool(plan.pages, self.page_table, functools.partial(_copy_page, pools)) if pools else None
-        self._passing = [place for place in places if place.passing]
-        passing = [(first, place) for first, place in located if place.passing]
-        self._live = [_State([view(first, place, slot) for first, place in passing]) for slot in range(slots)]
+        self._per_slot = [place for place in places if place.per_slot]
+        per_slot = [(first, place) for first, place in located if place.per_slot]
+        self._live = [_State([view(first, place, slot) for first, place in per_slot]) for slot in range(slots)]
         self._copy_memory = _untouched_memory((slots, COPIES, max(copy_bytes(places), 1)))
-        shapes = [place.copy_shape for place in self._passing]
+        shapes = [place.copy_shape for place in self._per_slot]
         self._copies = [[_State(_carve(copy, shapes)) for copy in slot] for slot in self._copy_memory]
 
     def resume_point(self, slot: int, length: int) -> int:
-        if not self._passing:
+        if not self._per_slot:
             return length
         reaches = [state.reach for state in (self._live[slot], *self._copies[slot])]
         return max((min(length, reach[-1]) for reach in reaches if reach and reach.start <= length), default=0)
@@ -68,31 +69,31 @@ class FusedCache:
         for slot, start, token_ids, *_ in segments:
             if self.pool and not self.pool.reserve(slot, start, start + len(token_ids)):
                 raise StillshapeError(f"The cache has no room for position {start + len(token_ids)} of slot {slot}.")
-        for slot, start, token_ids, _, unsettled in segments if self._passing else ():
+        for slot, start, token_ids, _, uncommitted in segments if self._per_slot else ():
             live, end = self._live[slot], start + len(token_ids)
             if start and start not in live.reach:
                 self._copy(self._state_at(slot, start), live, start)
             before, live.reach = live.reach.start if start else 0, range(0)
-            self.settled[slot] = before, max(before, end - min(unsettled, REWIND))
+            self.committed[slot] = before, max(before, end - min(uncommitted, REWIND))
             for copy in self._copies[slot]:
                 copy.cut(start)
 
     def finish(self, segments: Sequence[Segment]) -> None:
-        for segment in segments if self._passing else ():
+        for segment in segments if self._per_slot else ():
             end = segment.start + len(segment.token_ids)
-            self._live[segment.slot].reach = range(int(self.settled[segment.slot, 1]), end + 1)
+            self._live[segment.slot].reach = range(int(self.committed[segment.slot, 1]), end + 1)
 
-    def keep(self, slot: int, landmark: Landmark) -> None:
+    def save_checkpoint(self, slot: int, checkpoint: StateCheckpoint) -> None:
         if reach := self._live[slot].reach:
-            self._copy(self._live[slot], self._copies[slot][landmark], reach[-1])
+            self._copy(self._live[slot], self._copies[slot][checkpoint], reach[-1])
 
     def copy_prefix(self, source: int, target: int, length: int) -> None:
-        """The target also gets the landmarks that lie in the prefix, so that they outlive the source."""
+        """The target also gets the checkpoints that lie in the prefix, so that they outlive the source."""
         for state in self._live[target], *self._copies[target]:
             state.reach = range(0)
         if self.pool:
             self.pool.share(source, target, length)
-        if self._passing and length:
+        if self._per_slot and length:
             self._copy(self._state_at(source, length), self._live[target], length)
             for kept, inherited in zip(self._copies[source], self._copies[target], strict=True):
                 if kept.reach and kept.reach.start <= length:
@@ -111,7 +112,7 @@ class FusedCache:
 
     def _copy(self, source: _State, target: _State, length: int) -> None:
         first, target.reach = source.reach.start, range(0)
-        for place, held, given in zip(self._passing, source.parts, target.parts, strict=True):
+        for place, held, given in zip(self._per_slot, source.parts, target.parts, strict=True):
             for page in place.pages_for(first, length):
                 given[:, page % given.shape[1]] = held[:, page % held.shape[1]]
         target.reach = range(first, length + 1)

@@ -11,11 +11,11 @@ from stillshape.errors import StillshapeError, check_choice, check_integer
 from stillshape.folder import ModelFolder
 from stillshape.graph_tools.fused.layout import WEIGHTS_FILE, FusedLayout
 from stillshape.graph_tools.fused.opening import map_weights, read_graph
-from stillshape.graph_tools.fused.places import plan_places
 from stillshape.pipelines.engines import native
+from stillshape.pipelines.engines.cache_layout import plan_places
 from stillshape.pipelines.engines.cache_plan import plan_cache
 from stillshape.pipelines.engines.fused_cache import FusedCache
-from stillshape.pipelines.engines.protocol import Capacity, Engine, EngineSettings, Landmark, Segment
+from stillshape.pipelines.engines.protocol import Capacity, Engine, EngineSettings, Segment, StateCheckpoint
 
 _OPTIONS = ("cache_memory", "cache_precision", "chunk_length", "providers")
 _PROVIDERS = ["CPUExecutionProvider"]
@@ -73,7 +73,7 @@ class FusedEngine(Engine):
         self._cache = cache = FusedCache(sizes.cache)
         self.pool = cache.pool
         self._buffers = {"cache": cache.memory, "updated_cache": cache.memory}
-        self._buffers |= {"places": cache.places, "settled": cache.settled, "page_table": cache.page_table}
+        self._buffers |= {"places": cache.places, "committed": cache.committed, "page_table": cache.page_table}
         for name, port in {**sizes.inputs, **sizes.outputs}.items():
             if name not in self._buffers:
                 self._buffers[name] = np.zeros(port.shape, port.dtype)
@@ -123,8 +123,8 @@ class FusedEngine(Engine):
     def resume_point(self, slot: int, length: int) -> int:
         return self._cache.resume_point(slot, length)
 
-    def keep(self, slot: int, landmark: Landmark) -> None:
-        self._cache.keep(slot, landmark)
+    def save_checkpoint(self, slot: int, checkpoint: StateCheckpoint) -> None:
+        self._cache.save_checkpoint(slot, checkpoint)
 
     def copy_prefix(self, source: int, target: int, length: int) -> None:
         self._cache.copy_prefix(source, target, length)

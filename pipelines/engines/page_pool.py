@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Callable, Iterable
 
 from stillshape.arrays import Array
-from stillshape.graph_tools.fused.places import PAGE, count_pages
+from stillshape.pipelines.engines.cache_layout import PAGE, count_pages
 
 
 class PagePool:

@@ -6,7 +6,7 @@ from enum import IntEnum
 from typing import Any, NamedTuple, Protocol
 
 from stillshape.arrays import Floats
-from stillshape.graph_tools.fused.places import REWIND as REWIND
+from stillshape.pipelines.engines.cache_layout import REWIND as REWIND
 from stillshape.pipelines.engines.page_pool import PagePool
 
 
@@ -21,10 +21,10 @@ class Segment(NamedTuple):
     start: int
     token_ids: Sequence[int]
     logit_rows: int  # logits are wanted after each of this many last tokens
-    unsettled: int = 0  # so many last tokens may be taken back; up to REWIND of them cost nothing to take back
+    uncommitted: int = 0  # so many last tokens may be taken back; up to REWIND of them cost nothing to take back
 
 
-class Landmark(IntEnum):
+class StateCheckpoint(IntEnum):
     """A place in a slot's sequence that a later one is likely to resume from."""
 
     PROMPT_END = 0
@@ -78,8 +78,8 @@ class Engine(Protocol):
         """
         return length
 
-    def keep(self, slot: int, landmark: Landmark) -> None:
-        """Let the slot resume from where it can now, after it has moved on. A landmark holds one place."""
+    def save_checkpoint(self, slot: int, checkpoint: StateCheckpoint) -> None:
+        """Let the slot resume from where it can now, after it has moved on. A checkpoint holds one place."""
         return None
 
     def copy_prefix(self, source: int, target: int, length: int) -> None:

@@ -2,8 +2,8 @@
 
 from collections.abc import Container, Iterable, Sequence
 
-from stillshape.graph_tools.fused.places import PAGE
-from stillshape.pipelines.engines.protocol import REWIND, Engine, Landmark, Segment
+from stillshape.pipelines.engines.cache_layout import PAGE
+from stillshape.pipelines.engines.protocol import REWIND, Engine, Segment, StateCheckpoint
 
 WORTH_KEEPING = 32  # tokens of a prefix
 _COMPARED_AT_ONCE = 64
@@ -15,25 +15,25 @@ class PrefixCache:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._pool = engine, engine.pool
         self.held: list[list[int]] = [[] for _ in range(engine.capacity.all_slots)]  # exactly what each holds
-        self._landmarks: list[dict[Landmark, int]] = [{} for _ in self.held]  # those that are still ahead
+        self._checkpoints: list[dict[StateCheckpoint, int]] = [{} for _ in self.held]  # those that are still ahead
         self._salts: list[object] = [None for _ in self.held]  # of the request that wrote it
         self.by_age = dict.fromkeys(range(len(self.held)))  # the slot that was used longest ago comes first
 
     def segment(self, slot: int, token_ids: Sequence[int], end: int, first_logits: int) -> Segment:
-        """The slot's next tokens, up to `end` or its next landmark. The few before a landmark are left unsettled."""
-        landmark = min(self._landmarks[slot].values(), default=None)
-        start, end = len(self.held[slot]), end if landmark is None else min(end, landmark)
-        unsettled = 0 if landmark is None else max(end - landmark + REWIND, 0)
-        return Segment(slot, start, token_ids[start:end], max(end - first_logits, 0), unsettled)
+        """The slot's next tokens, up to `end` or its next checkpoint. The few before one are left uncommitted."""
+        checkpoint = min(self._checkpoints[slot].values(), default=None)
+        start, end = len(self.held[slot]), end if checkpoint is None else min(end, checkpoint)
+        uncommitted = 0 if checkpoint is None else max(end - checkpoint + REWIND, 0)
+        return Segment(slot, start, token_ids[start:end], max(end - first_logits, 0), uncommitted)
 
     def record(self, segments: Sequence[Segment]) -> None:
         """The engine has run these."""
         for segment in segments:
             self.held[segment.slot] += segment.token_ids
-            ahead = self._landmarks[segment.slot]
-            for landmark in [each for each, place in ahead.items() if place <= len(self.held[segment.slot])]:
-                del ahead[landmark]
-                self._engine.keep(segment.slot, landmark)
+            ahead = self._checkpoints[segment.slot]
+            for checkpoint in [each for each, place in ahead.items() if place <= len(self.held[segment.slot])]:
+                del ahead[checkpoint]
+                self._engine.save_checkpoint(segment.slot, checkpoint)
 
     def cut_back(self, slot: int, length: int) -> None:
         """To `length`, or to the nearest place before it that the engine can resume from."""
@@ -56,7 +56,7 @@ class PrefixCache:
             self._engine.copy_prefix(source, slot, longest)
             self.held[slot] = self.held[source][:longest]
         del self.held[slot][longest:]
-        self._landmarks[slot], self._salts[slot] = {}, salt
+        self._checkpoints[slot], self._salts[slot] = {}, salt
         self.rest(slot)
         return longest
 
@@ -84,11 +84,11 @@ class PrefixCache:
             pool.release(oldest, len(self.held[oldest]))
         return True
 
-    def plan_landmarks(self, slot: int, prompt_length: int, shared: int) -> None:
+    def plan_checkpoints(self, slot: int, prompt_length: int, shared: int) -> None:
         """A chat's next turn resumes near this prompt's end. A prefix that two sequences share may serve a third."""
-        self._landmarks[slot] = {Landmark.PROMPT_END: prompt_length}
+        self._checkpoints[slot] = {StateCheckpoint.PROMPT_END: prompt_length}
         if shared >= len(self.held[slot]) + WORTH_KEEPING and shared < prompt_length - REWIND:
-            self._landmarks[slot][Landmark.BRANCH] = shared
+            self._checkpoints[slot][StateCheckpoint.BRANCH] = shared
 
 
 def shared_length(first: Sequence[int], second: Sequence[int], limit: int, start: int = 0) -> int:

@@ -30,7 +30,7 @@ class Request:
         self.next_logits = next_logits  # the first position whose logits it has yet to receive
         self.reuse_prefix = reuse_prefix
         self.cache_salt = cache_salt  # prefixes are shared only where this is equal
-        self.sets_landmarks = reuse_prefix
+        self.sets_checkpoints = reuse_prefix
         self.caller: object = object()  # equal for the requests of one call, which take turns with other calls'
         self.finished = False
         self.error: Exception | None = None

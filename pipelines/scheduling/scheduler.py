@@ -139,8 +139,8 @@ class Scheduler:
         cached = self.cache.start(index, reusable, request.cache_salt)
         if displaced and displaced.index != index:
             self._vacate(displaced)
-        if request.sets_landmarks:
-            self.cache.plan_landmarks(index, len(request.token_ids), max(shared))
+        if request.sets_checkpoints:
+            self.cache.plan_checkpoints(index, len(request.token_ids), max(shared))
         self.slots = [*self.slots, Slot(index, request)]
         self.waiting.take(request)
         request.admitted(cached)

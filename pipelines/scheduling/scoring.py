@@ -27,7 +27,7 @@ class ContinuationScore(Request):
 
     def __init__(self, prompt_ids: Sequence[int], continuation: Sequence[int], cache_salt: object) -> None:
         super().__init__([*prompt_ids, *continuation[:-1]], len(prompt_ids), reuse_prefix=True, cache_salt=cache_salt)
-        self.sets_landmarks = False  # they would replace the prompt's, which the other continuations need
+        self.sets_checkpoints = False  # they would replace the prompt's, which the other continuations need
         self._followers = iter(continuation[1:])
         self.score = 0.0
 

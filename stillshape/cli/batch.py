@@ -8,10 +8,10 @@ from pathlib import Path
 
 from stillshape.console import notice, track
 from stillshape.errors import StillshapeError
+from stillshape.pipelines.commands.batch_files import answer_lines, fingerprints, fingerprints_by_name
+from stillshape.pipelines.commands.batch_lines import read_lines
+from stillshape.pipelines.commands.batch_results import open_results
 from stillshape.pipelines.opening.loaded_model import LoadedModel
-from stillshape.pipelines.tools.batch_files import answer_lines, fingerprints, fingerprints_by_name
-from stillshape.pipelines.tools.batch_lines import read_lines
-from stillshape.pipelines.tools.batch_results import open_results
 
 _SECONDS_BETWEEN_NOTICES = 10  # in a log, where there is no progress bar
 

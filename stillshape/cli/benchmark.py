@@ -14,7 +14,7 @@ def benchmark(
     as_json: arguments.Json = False,
 ) -> None:
     """Measure a model's load time, speed and memory on this machine."""
-    from stillshape.pipelines.tools.benchmark import measure
+    from stillshape.pipelines.commands.benchmark import measure
 
     report = measure(model, engine, precision, threads)
     print(json.dumps(report, indent=2) if as_json else describe(report))

@@ -25,7 +25,7 @@ def inspect(
     """Show a model's inputs, outputs, size and memory needed; for an ONNX export, what to run next."""
     report = stillshape.inspect(model, precision=precision, sequence_length=sequence_length, slots=slots)
     if graph:
-        from stillshape.pipelines.tools.inspection import write_graph
+        from stillshape.pipelines.commands.inspection import write_graph
 
         write_graph(model, precision, graph.expanduser())
     print(json.dumps(report, indent=2) if as_json else "\n".join(_lines(report)))

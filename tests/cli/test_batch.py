@@ -12,7 +12,7 @@ import pytest
 
 from stillshape import StillshapeError, TextGenerationPipeline
 from stillshape.cli.generate import generate
-from stillshape.pipelines.tools.batch_results import open_results
+from stillshape.pipelines.commands.batch_results import open_results
 
 HELLO = [{"role": "user", "content": "Hi"}]
 CLEAN = '{"prompt": "café \u2028 🦉"}\n{"prompt": "two"}\n'

@@ -9,9 +9,9 @@ from typer.testing import CliRunner
 
 import stillshape
 from stillshape.cli.benchmark import benchmark, describe
+from stillshape.pipelines.commands.benchmark import Speed, plan_tokens, summarize
 from stillshape.pipelines.engines import native
 from stillshape.pipelines.results import Timings
-from stillshape.pipelines.tools.benchmark import Speed, plan_tokens, summarize
 
 REPORT = {
     "source": "some/model",

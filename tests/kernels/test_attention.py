@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from stillshape.graph_tools.fused.places import position_bytes
+from stillshape.pipelines.engines.cache_layout import position_bytes
 from tests.support.operators import ints, normalize, one_place
 
 CAPACITY = 304

@@ -14,7 +14,7 @@ from tests.support.tiny import random_ids
 STEPS = [  # a prompt, a prompt beside decoding, and decoding with a draft past the first span of the context
     [Segment(0, 0, random_ids(140), 1)],
     [Segment(0, 140, [5], 1), Segment(1, 0, random_ids(9, 1), 2)],
-    [Segment(0, 141, [6, 7, 8], 3, unsettled=2), Segment(1, 9, [9], 1)],
+    [Segment(0, 141, [6, 7, 8], 3, uncommitted=2), Segment(1, 9, [9], 1)],
 ]
 
 

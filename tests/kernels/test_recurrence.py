@@ -46,9 +46,9 @@ class Scan:
         self.attributes = dict(zip(("heads", "key_heads", "key_size", "value_size"), self.sizes, strict=True))
         self.attributes |= {"place": 1, "rule": rule, "norm_width": value_size, "epsilon": 0.01}
 
-    def step(self, start, end, settled, slot=0, **changed):
+    def step(self, start, end, committed, slot=0, **changed):
         inputs = {name: rows[start:end] for name, rows in self.rows.items()} | rows_of(start, end, slot)
-        inputs |= {"settled": ints(settled, settled), **self.weights, **self.place}
+        inputs |= {"committed": ints(committed, committed), **self.weights, **self.place}
         return self.run("Scan", inputs | changed, self.attributes, threads=3)
 
     def expected(self):
@@ -79,7 +79,7 @@ class Scan:
 
 @pytest.mark.parametrize("rule", ["delta", "mamba2"])
 @pytest.mark.parametrize("sizes", [(1, 1, 1, 1), (6, 2, 19, 37), (2, 2, 128, 64)])
-def test_a_scan_matches_numpy_however_it_is_cut_and_settled(run, rule, sizes):
+def test_a_scan_matches_numpy_however_it_is_cut_and_committed(run, rule, sizes):
     scan, before = Scan(run, rule, *sizes), 0
     whole = scan.step(0, TOKENS, [0, TOKENS])
     np.testing.assert_allclose(whole, scan.expected(), atol=2e-4)
@@ -89,7 +89,7 @@ def test_a_scan_matches_numpy_however_it_is_cut_and_settled(run, rule, sizes):
 
 
 @pytest.mark.parametrize(
-    ("settled", "changes", "message"),
+    ("committed", "changes", "message"),
     [
         *(([before, after], {}, "at most 16 positions") for before, after in [(21, 40), (3, 40), (20, 23), (20, 41)]),
         ([20, 40], {"places": ints([0, 1, 1, 1], [1, 16, 4, 2])}, "must hold prepared rows"),
@@ -97,6 +97,6 @@ def test_a_scan_matches_numpy_however_it_is_cut_and_settled(run, rule, sizes):
         ([20, 40], {"rates": np.zeros(3, np.float32)}, "rates has 3 elements"),
     ],
 )
-def test_bad_operands_of_a_scan_are_errors(run, settled, changes, message):
+def test_bad_operands_of_a_scan_are_errors(run, committed, changes, message):
     with pytest.raises(Exception, match=message):
-        Scan(run, "delta", 2, 1, 16, 32).step(20, 40, settled, **changes)
+        Scan(run, "delta", 2, 1, 16, 32).step(20, 40, committed, **changes)

@@ -11,7 +11,7 @@ import stillshape
 from stillshape import StillshapeError, TextGenerationPipeline
 from stillshape.folder import open_folder
 from stillshape.pipelines.engines.onnxruntime_fused import FusedEngine
-from stillshape.pipelines.engines.protocol import EngineSettings, Landmark, Segment
+from stillshape.pipelines.engines.protocol import EngineSettings, Segment, StateCheckpoint
 from tests.support.exports import edit_config
 from tests.support.tiny import MAX_POSITIONS, VOCABULARY, random_ids
 
@@ -55,7 +55,7 @@ def test_any_order_of_steps_cuts_copies_and_failures_gives_the_bits_of_a_fresh_r
         (logits,) = engine.step([Segment(slot, start, new, 1, chance.choice([0, 3, 16, 99]))])
         assert np.array_equal(logits, last_logits(fresh, held[slot]))
         if chance.random() < 0.3:
-            engine.keep(slot, chance.choice(list(Landmark)))
+            engine.save_checkpoint(slot, chance.choice(list(StateCheckpoint)))
     assert far_back > 10
 
 
@@ -106,5 +106,5 @@ def test_rejected_drafts_make_neither_model_read_a_token_again(converted, name, 
     options = {"num_tokens_to_generate": 150, "deterministic": False, "seed": 0, "logit_bias": {7: 100, 8: 100}}
     expected = TextGenerationPipeline(converted(name), speculate=False)(random_ids(40), **options)
     assert pipe(random_ids(40), **options).generations[0].token_ids == expected.generations[0].token_ids
-    assert any(segment.unsettled for segment in steps if segment.start > 40)
+    assert any(segment.uncommitted for segment in steps if segment.start > 40)
     assert sum(segment.start < 40 for segment in steps) <= 2

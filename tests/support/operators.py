@@ -7,8 +7,7 @@ import onnxruntime as ort
 from onnx import helper
 
 from stillshape.graph_tools.fused.chain import INPUT_PORTS
-from stillshape.graph_tools.fused.layout import OPERATOR_DOMAIN
-from stillshape.graph_tools.fused.places import CACHE_BLOCK_BYTES
+from stillshape.graph_tools.fused.layout import CACHE_BLOCK_BYTES, OPERATOR_DOMAIN
 from stillshape.graph_tools.weights.pack import pack_matrix
 
 # Set by the sanitizer test, which runs other tests again on its own build.

@@ -9,7 +9,7 @@ import stillshape
 from stillshape import StillshapeError
 from stillshape.cli import build_app
 from stillshape.graph_tools.checkpoint.reader import Checkpoint
-from stillshape.pipelines.tools.own_text import write_own_text
+from stillshape.pipelines.commands.own_text import write_own_text
 from tests.support.tiny import build_model, build_tokenizer, save_checkpoint
 
 

@@ -4,7 +4,7 @@ import pytest
 
 import stillshape
 from stillshape.graph_tools.compression import compressor
-from stillshape.pipelines.tools import own_text
+from stillshape.pipelines.commands import own_text
 from tests.support.tiny import build_model, save_checkpoint
 
 

@@ -15,7 +15,7 @@ from stillshape.graph_tools.checkpoint.reader import Checkpoint
 from stillshape.graph_tools.foreign.finding import open_export
 from stillshape.graph_tools.lifting import skeleton
 from stillshape.graph_tools.lifting.reader import OnnxReader
-from stillshape.pipelines.tools import exporting
+from stillshape.pipelines.commands import exporting
 from tests.support.exports import (
     FOREIGN,
     KEPT,

@@ -99,7 +99,7 @@ def _open_reference(model: ModelPath, engine_type: str, length: int | None, stac
     is_converted = isinstance(source, LocalSource) and is_model_folder(source.folder)
     if is_converted or engine_type != DEFAULT_ENGINE or source_kind(source) != ONNX_EXPORT:
         return _converted(find_folder(model, engine_type, None, length, checkpoint_precision="float32"), engine_type)
-    from stillshape.pipelines.tools.original_graph import opened_as_exported
+    from stillshape.pipelines.commands.original_graph import opened_as_exported
 
     engine = stack.enter_context(opened_as_exported(source))
     check_length(length or 1, engine.capacity.sequence_length)

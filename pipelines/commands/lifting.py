@@ -13,10 +13,10 @@ from stillshape.graph_tools.kinds import check_length
 from stillshape.graph_tools.lifting.check import Decoded, check_weights, decode_original
 from stillshape.graph_tools.lifting.reader import OnnxReader
 from stillshape.graph_tools.source import Source
+from stillshape.pipelines.commands.verification import ALLOWED_ERROR, relative_error
 from stillshape.pipelines.engines import DEFAULT_ENGINE
 from stillshape.pipelines.engines.protocol import Segment
 from stillshape.pipelines.quality.scoring import opened, read_logits
-from stillshape.pipelines.tools.verification import ALLOWED_ERROR, relative_error
 
 _PROMPT_TOKENS = 8
 

@@ -76,7 +76,7 @@ def export(
 def _write_lifted(
     source: Source, path: Path, form: str, precision: str | None, length: int | None, appraisal: Appraise | None
 ) -> None:
-    from stillshape.pipelines.tools.lifting import check_written, lift
+    from stillshape.pipelines.commands.lifting import check_written, lift
 
     lifted = lift(source, length)
     folder = ModelFolder(path, write_checkpoint(lifted.checkpoint, path, form, precision, length))
@@ -90,7 +90,7 @@ def _write_lifted(
 def _open_to_calibrate(source: Source, form: str, length: int | None) -> Checkpoint:
     if source_kind(source) != ONNX_EXPORT:
         return open_to_calibrate(source, form, length)
-    from stillshape.pipelines.tools.lifting import lift
+    from stillshape.pipelines.commands.lifting import lift
 
     return lift(source, length).checkpoint
 
@@ -120,7 +120,7 @@ def _calibrate(
 
 def _own_text(checkpoint: Checkpoint, tokens: int, progress: Progress) -> str:
     if _OWN_TEXT not in progress:
-        from stillshape.pipelines.tools.own_text import write_own_text
+        from stillshape.pipelines.commands.own_text import write_own_text
 
         text = write_own_text(checkpoint, tokens, progress.folder / "writer")
         progress.save(_OWN_TEXT, {"utf8": np.frombuffer(text.encode(), np.uint8)})

@@ -3,14 +3,14 @@
 import math
 from dataclasses import dataclass
 
+from stillshape.graph_tools.fused.layout import CACHE_BLOCK_BYTES
 from stillshape.patches import wiring
 from stillshape.patches.architecture import Architecture
-from stillshape.patches.steps import Attend, Scan, ShortConv
+from stillshape.patches.steps import Attend, ShortConv
 
-CACHE_BLOCK_BYTES = 4096
 PAGE = 16  # positions whose keys and values lie together
 REWIND = 16  # the most tokens that a ring or a scan can take back
-COPIES = 2  # of each slot's passing places, from which it can resume further back
+COPIES = 2  # of each slot's per-slot places, from which it can resume further back
 _SPAN = 128  # positions; a ring of keys holds whole spans
 _STATE_COLUMNS = 32
 
@@ -19,14 +19,14 @@ _STATE_COLUMNS = 32
 class Place:
     """One step's part of the cache. It is [lanes, pages, bytes], with a lane for each cached head.
 
-    A passing place holds only the latest tokens, or a sum of all, and each slot has its own. A convolution's or a
-    scan's is a single page. Any other place is a pool, which the slots share.
+    A per-slot place holds only the latest tokens, or a sum of all. A convolution's or a scan's
+    is a single page. Any other place is a pool, which the slots share.
     """
 
     positions: int
     position_bytes: int
     shape: tuple[int, int, int]
-    passing: bool
+    per_slot: bool
     window: int = 0
 
     @property
@@ -40,10 +40,10 @@ class Place:
 
     def with_pool_of(self, pages: int) -> "Place":
         lanes, _, size = self.shape
-        return self if self.passing else Place(pages * PAGE, self.position_bytes, (lanes, pages, size), False)
+        return self if self.per_slot else Place(pages * PAGE, self.position_bytes, (lanes, pages, size), False)
 
     def pages_for(self, first: int, last: int) -> range:
-        """What a passing place needs to resume anywhere from `first` to `last`. Numbers wrap around a ring."""
+        """What a per-slot place needs to resume anywhere from `first` to `last`. Numbers wrap around a ring."""
         return range(max(first - self.window + 1, 0) // PAGE, count_pages(last)) if self.window else range(1)
 
 
@@ -51,20 +51,10 @@ def count_pages(positions: int) -> int:
     return _divide_up(positions, PAGE)
 
 
-def keeping_steps(model: Architecture) -> list[Attend | ShortConv | Scan]:
-    """Those with a place of their own, in the order of their places."""
-    return [
-        step
-        for stage in wiring.stages(model)
-        for step in stage
-        if isinstance(step, ShortConv | Scan) or (isinstance(step, Attend) and step.attention.keys_of is None)
-    ]
-
-
 def plan_places(model: Architecture, length: int, rows: int, cache_precision: str) -> list[Place]:
     """For sequences of up to `length` tokens, in steps of up to `rows`. Each pool has room for one."""
     places = []
-    for step in keeping_steps(model):
+    for step in wiring.cached_steps(model):
         if isinstance(step, Attend):
             places.append(_attention_place(step, length, rows, cache_precision))
         elif isinstance(step, ShortConv):
@@ -93,7 +83,7 @@ def _attention_place(step: Attend, length: int, rows: int, cache_precision: str)
 
 
 def _single_page(positions: int, floats_each: int, state_floats: int = 0) -> Place:
-    return Place(positions, 4 * floats_each, (1, 1, 4 * (state_floats + positions * floats_each)), passing=True)
+    return Place(positions, 4 * floats_each, (1, 1, 4 * (state_floats + positions * floats_each)), per_slot=True)
 
 
 def _pages_in_copy(window: int) -> int:

@@ -9,13 +9,13 @@ from typing import Any
 
 from stillshape.errors import StillshapeError
 from stillshape.files import decode_text
+from stillshape.pipelines.commands.batch_lines import Line
+from stillshape.pipelines.commands.batch_results import Record
 from stillshape.pipelines.opening.chats import read_chat_settings
 from stillshape.pipelines.opening.loaded_model import LoadedModel
 from stillshape.pipelines.options import SAMPLING_OPTIONS, GenerationOptions
 from stillshape.pipelines.scheduling.requests import GenerationRequest
 from stillshape.pipelines.text.prompts import is_chat
-from stillshape.pipelines.tools.batch_lines import Line
-from stillshape.pipelines.tools.batch_results import Record
 
 _DATA = ("choices", "regex")  # data sets have columns of these names, which must not bind the answer
 _OPTIONS = [field.name for field in dataclasses.fields(GenerationOptions) if field.name not in _DATA]
