@@ -1,28 +1,35 @@
-"""Generation options, and their checks."""
+"""The one table of generation options, with their ranges and spellings. Python, files and routes all read it."""
 
-import dataclasses
+import json
 import math
 import numbers
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypedDict
 
-from stillshape.errors import StillshapeError, check_choice, check_integer
-from stillshape.pipelines.sampling.response_format import check_repeats, read_response_format
+from stillshape.errors import StillshapeError, blaming, check_choice, check_integer
 from stillshape.pipelines.text.tokenizer import check_text
-
-SAMPLING_OPTIONS = ("sampling_temperature", "top_k", "top_p", "min_p", "seed")
-_LENGTHS = ("num_tokens_to_generate", "max_new_tokens")
-_ANSWER_SHAPES = ("response_format", "choices", "regex")
 
 MOST_CHOICES = 1024
 MOST_CHOICES_CHARACTERS = 1 << 16
 MOST_REGEX_CHARACTERS = 1 << 12
 MOST_SALT_CHARACTERS = 1 << 10
+MOST_SCHEMA_DEPTH = 32  # levels of JSON nesting
+MOST_SCHEMA_BYTES = 1 << 16
+MOST_SCHEMA_REFERENCES = 256  # the compiler follows a chain of them by recursion
+MOST_PATTERN_LENGTH = 1 << 15  # with its repeats written out. The compiler takes half a kB for each forced character
+
+_FILTERS = ("sampling_temperature", "top_k", "top_p", "min_p", "seed")  # these act only on a call that samples
+_LENGTHS = ("num_tokens_to_generate", "max_new_tokens")
+_ANSWER_SHAPES = ("response_format", "choices", "regex")
+_MODEL_SETTINGS = ("top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+_SCHEMA_FIELDS = ("schema", "name", "description", "strict")
+_PATTERN_PART = re.compile(r"\\.|\[(?:\\.|[^\]])*+\]?|\{ *(\d{1,12})[^{}]*\}|.", re.DOTALL)
 
 
 class Options(TypedDict, total=False):
-    """The generation options, as keywords. None means the built-in default."""
+    """The generation options, as keywords. None means the default."""
 
     deterministic: bool | None
     sampling_temperature: float | None
@@ -55,9 +62,11 @@ class ChatOptions(Options, total=False):
     parallel_tool_calls: bool | None
     chat_template_kwargs: Mapping[str, Any] | None
     continue_final_message: bool | None
+    reasoning_effort: str | None
+    reasoning_budget: int | None
 
 
-CHAT_ONLY = tuple(name for name in ChatOptions.__annotations__ if name not in Options.__annotations__)
+CHAT_KEYWORDS = tuple(name for name in ChatOptions.__annotations__ if name not in Options.__annotations__)
 
 
 @dataclass(frozen=True)
@@ -78,8 +87,8 @@ class GenerationOptions:
     response_format: Mapping[str, Any] | None = None  # once read: the JSON schema itself
     logprobs: int | None = None  # how many of the likeliest tokens to report
     prompt_logprobs: int | None = None
-    speculate: bool | None = None  # None: on where the engine is exact
-    reuse_prefix: bool | None = None
+    speculate: bool = False
+    reuse_prefix: bool = False
     choices: tuple[str, ...] | None = None
     regex: str | None = None
     cache_salt: str | None = None
@@ -94,35 +103,77 @@ class GenerationOptions:
         """Positions that a prompt must leave free."""
         return self.num_tokens_to_generate or (0 if self.max_new_tokens == 0 else 1)
 
-    def updated(self, given: Mapping[str, Any]) -> "GenerationOptions":
-        """These options under `given`. A value of None means the built-in default."""
-        changes: dict[str, Any] = {}
-        for name, value in given.items():
-            if name in CHAT_ONLY:
-                raise StillshapeError(f"{name} goes with messages: give it to the call that has them.")
-            check = _CHECKS[check_choice("option", name, _CHECKS)]
-            changes[name] = getattr(GenerationOptions, name) if value is None else check(name, value)
-        lengths = [name for name in _LENGTHS if changes.get(name)]
-        if len(lengths) > 1:
-            raise StillshapeError("Give num_tokens_to_generate (exactly) or max_new_tokens (at most), not both.")
-        replaced: dict[str, Any] = dict.fromkeys(_LENGTHS) if lengths else {}
-        shapes = [name for name in _ANSWER_SHAPES if changes.get(name) is not None]
-        if len(shapes) > 1:
-            raise StillshapeError(f"Give {shapes[0]} or {shapes[1]}, not both.")
-        replaced |= dict.fromkeys(_ANSWER_SHAPES) if shapes else {}
-        return dataclasses.replace(self, **replaced | changes)
 
-    def for_call(self, given: Mapping[str, Any]) -> "GenerationOptions":
-        options = self.updated(given)
-        ignored = [name for name in SAMPLING_OPTIONS if given.get(name) is not None]
-        if options.deterministic and ignored:
+def read_options(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Checked values under the names of `GenerationOptions`, from any of their spellings. None stays None."""
+    read: dict[str, Any] = {}
+    spelled: dict[str, str] = {}
+
+    def put(option: str, value: object, name: str) -> None:
+        if read.get(option) is None:
+            read[option], spelled[option] = value, name
+        elif value is not None and value != read[option]:
+            raise StillshapeError(f"{spelled[option]} and {name} differ. Give one of them.", spelled[option])
+
+    for name, value in given.items():
+        with blaming(name):
+            if name in CHAT_KEYWORDS:
+                raise StillshapeError(f"{name} goes with messages: give it to the call that has them.")
+            if name in _UNSUPPORTED:
+                neutral, advice = _UNSUPPORTED[name]
+                if not (neutral is ... or value is None or value in neutral):
+                    raise StillshapeError(f"{name} is another library's, and works differently here. {advice}")
+                continue
+            option, check = _SPELLINGS[check_choice("option", name, _SPELLINGS)]
+            put(option, None if value is None else check(name, value), name)
+    if (temperature := read.pop("temperature", None)) is not None:
+        put("deterministic", temperature == 0, "temperature")
+        put("sampling_temperature", temperature or None, "temperature")
+        if temperature == 0:  # the likeliest token wins, whatever the filters and the seed
+            read |= dict.fromkeys(_FILTERS)
+    if read.pop("ignore_eos", None):
+        if read.get("max_new_tokens") is None:
+            raise StillshapeError("ignore_eos needs max_tokens.", "ignore_eos")
+        if read["max_new_tokens"]:
+            put("num_tokens_to_generate", read.pop("max_new_tokens"), "ignore_eos")
+    for rivals in _LENGTHS, _ANSWER_SHAPES:
+        chosen = [option for option in rivals if read.get(option) is not None]
+        if len(chosen) > 1:
+            raise StillshapeError(f"Give {chosen[0]} or {chosen[1]}, not both.", chosen[1])
+        if chosen:  # it replaces its rivals among the defaults
+            read = dict.fromkeys(rivals) | read
+    return read
+
+
+def combine_options(
+    model_settings: Mapping[str, Any], defaults: Mapping[str, Any], given: Mapping[str, Any]
+) -> GenerationOptions:
+    """A call's options over the defaults, both as read. If it samples, generation_config.json fills in the rest."""
+    chosen = {name: value for name, value in {**defaults, **given}.items() if value is not None}
+    if chosen.get("deterministic", True):
+        if ignored := [name for name in _FILTERS if given.get(name) is not None]:
             raise StillshapeError(
                 f"{', '.join(ignored)} would have no effect while deterministic is True. "
                 "Pass deterministic=False to sample."
             )
-        if (shape := options.answer_option) and options.num_tokens_to_generate:
-            raise StillshapeError(f"{shape} decides where the text ends, so its length cannot be exact as well.")
-        return options
+    else:
+        chosen |= _from_the_model(model_settings, chosen)
+    options = GenerationOptions(**chosen)
+    if (shape := options.answer_option) and options.num_tokens_to_generate:
+        raise StillshapeError(f"{shape} decides where the text ends, so its length cannot be exact as well.", shape)
+    return options
+
+
+def _from_the_model(settings: Mapping[str, Any], chosen: Mapping[str, Any]) -> dict[str, Any]:
+    wanted = {name: settings.get(name) for name in _MODEL_SETTINGS if name not in chosen}
+    if "sampling_temperature" not in chosen:
+        temperature = settings.get("temperature")
+        wanted |= {"deterministic": True} if temperature == 0 else {"sampling_temperature": temperature}
+    try:
+        return {name: value for name, value in read_options(wanted).items() if value is not None}
+    except StillshapeError as error:
+        remedy = "Give that option yourself, or correct the file."
+        raise StillshapeError(f"In the model's generation_config.json, {error} {remedy}", error.option) from None
 
 
 def _flag(name: str, value: object) -> bool:
@@ -141,8 +192,21 @@ def _number(holds: Callable[[float], bool], wanted: str) -> Callable[[str, Any],
     return check
 
 
-def _natural(name: str, value: object) -> int:
-    return check_integer(name, value, minimum=0)
+def _integer(minimum: int) -> Callable[[str, Any], int]:
+    def check(name: str, value: Any) -> int:
+        is_whole = isinstance(value, float) and value.is_integer()  # JSON and tables have one kind of number
+        return check_integer(name, int(value) if is_whole else value, minimum)
+
+    return check
+
+
+_natural = _integer(0)
+
+
+def _seed(name: str, value: object) -> int:
+    if (seed := _integer(-(2**63))(name, value)) >= 2**64:
+        raise StillshapeError(f"{name} must be below 2**64.")
+    return seed + 2**64 if seed < 0 else seed
 
 
 def _top_count(name: str, value: object) -> int | None:
@@ -189,21 +253,83 @@ def _biases(name: str, value: object) -> dict[int, float]:
     return biases
 
 
-_CHECKS: dict[str, Callable[[str, Any], Any]] = {
+def _response_format(name: str, value: object) -> dict[str, Any] | None:
+    """A private copy of the JSON schema that the text must match, or None for free text."""
+    if not isinstance(value, Mapping):
+        raise StillshapeError(f"{name} must be a dict such as {{'type': 'json_object'}}, not {type(value).__name__}.")
+    kind = check_choice(f"{name} type", value.get("type"), ("text", "json_object", "json_schema"))
+    for field in value:
+        check_choice(f"{name} field", field, ("type", "json_schema") if kind == "json_schema" else ("type",))
+    if kind != "json_schema":
+        return {"type": "object"} if kind == "json_object" else None
+    wrapper = value.get("json_schema")
+    if not isinstance(wrapper, Mapping) or not isinstance(schema := wrapper.get("schema"), dict | None):
+        raise StillshapeError(
+            f"{name} needs its schema as {{'type': 'json_schema', 'json_schema': {{'schema': ...}}}}."
+        )
+    for field in wrapper:
+        check_choice(f"{name} json_schema field", field, _SCHEMA_FIELDS)
+    return {"type": "object"} if schema is None else bounded_schema(name, schema)
+
+
+def bounded_schema(name: str, schema: dict[str, Any]) -> dict[str, Any]:
+    try:
+        text = json.dumps(schema, allow_nan=False, separators=(",", ":"))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise StillshapeError(f"{name} has a schema that is not JSON: {error}.") from None
+    if len(text) > MOST_SCHEMA_BYTES:
+        raise StillshapeError(f"{name} has a schema of {len(text)} bytes, past the limit of {MOST_SCHEMA_BYTES}.")
+    copy: dict[str, Any] = json.loads(text)
+    if text.count('"$ref":') > MOST_SCHEMA_REFERENCES:
+        raise StillshapeError(f"{name} has a schema past the limit of {MOST_SCHEMA_REFERENCES} uses of $ref.")
+    if nests_past(copy, MOST_SCHEMA_DEPTH):
+        raise StillshapeError(f"{name} has a schema nested past the depth limit of {MOST_SCHEMA_DEPTH}.")
+    copy.pop("x-guidance", None)  # the compiler's own switches, by which the text could stop being JSON
+    return copy
+
+
+def nests_past(value: Any, depth: int) -> bool:
+    level = [value]
+    for _ in range(depth):
+        children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
+        level = [child for child in children if isinstance(child, dict | list)]
+    return bool(level)
+
+
+def check_repeats(name: str, pattern: str) -> str:
+    """(a{1000}){1000} is short, and stands for a million characters."""
+    groups, last = [0], 0  # the length of each open group so far, and that of what a count would repeat
+    for part in _PATTERN_PART.finditer(pattern):
+        if part[0] == "(":
+            groups.append(last := 0)
+        elif part[1]:
+            groups[-1] += last * max(int(part[1]) - 1, 0)
+            last *= max(int(part[1]), 1)
+        else:
+            last = groups.pop() if part[0] == ")" and len(groups) > 1 else 1
+            groups[-1] += last
+        if groups[-1] > MOST_PATTERN_LENGTH:
+            raise StillshapeError(f"{name} has repeats that add up past the limit of {MOST_PATTERN_LENGTH} characters.")
+    return pattern
+
+
+Check = Callable[[str, Any], Any]  # from a value's name and the value, to the value that is used
+
+_CHECKS: dict[str, Check] = {
     "deterministic": _flag,
     "sampling_temperature": _number(lambda value: value > 0, "above 0 (for greedy text, use deterministic=True)"),
-    "top_k": _natural,
+    "top_k": lambda name, value: max(_integer(-1)(name, value), 0),
     "top_p": _number(lambda value: 0 <= value <= 1, "from 0 to 1"),
     "min_p": _number(lambda value: 0 <= value <= 1, "from 0 to 1"),
-    "seed": _natural,
-    "num_tokens_to_generate": check_integer,
-    "max_new_tokens": check_integer,
+    "seed": _seed,
+    "num_tokens_to_generate": _integer(1),
+    "max_new_tokens": _integer(1),
     "stop": _stop_strings,
     "repetition_penalty": _number(lambda value: 1e-6 <= value <= 1e6, "from 1e-6 to 1e6"),
     "presence_penalty": _number(lambda value: abs(value) <= 2, "from -2 to 2"),
     "frequency_penalty": _number(lambda value: abs(value) <= 2, "from -2 to 2"),
     "logit_bias": _biases,
-    "response_format": read_response_format,
+    "response_format": _response_format,
     "choices": _choices,
     "regex": lambda name, value: check_repeats(name, _text(MOST_REGEX_CHARACTERS)(name, value)),
     "logprobs": _top_count,
@@ -211,4 +337,47 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "speculate": _flag,
     "reuse_prefix": _flag,
     "cache_salt": _text(MOST_SALT_CHARACTERS),
+    # The APIs have these two, which `read_options` turns into those above.
+    "temperature": _number(lambda value: 0 <= value <= 2, "from 0 to 2"),
+    "ignore_eos": _flag,
 }
+_SPELLINGS: dict[str, tuple[str, Check]] = {  # name -> the option that it sets, and its own check
+    **{name: (name, check) for name, check in _CHECKS.items()},
+    **dict.fromkeys(("max_tokens", "max_completion_tokens"), ("max_new_tokens", _natural)),  # 0 only reads the prompt
+    "max_output_tokens": ("max_new_tokens", _integer(1)),
+    "stop_sequences": ("stop", _stop_strings),
+    "do_sample": ("deterministic", lambda name, value: not _flag(name, value)),
+}
+
+_NO_POOL = "Calls from any number of threads share one engine: see `slots` and `num_threads`."
+_OWN_FILES = "The config and the tokenizer are read from the model's folder."
+_NO_BEAMS = "There is no beam search."
+# DeepSparse's and transformers'. name -> the values that ask for nothing (... for all), and what to write otherwise.
+_UNSUPPORTED: dict[str, tuple[Any, str]] = {
+    "streaming": ((False,), "Write `for token in pipe.stream(prompt): print(token.text)`."),
+    "callback": ((), "Loop over `pipe.stream(prompt)`, and break to stop."),
+    "max_length": ((), "Write `max_new_tokens`, or `sequence_length` for the prompt and the new tokens together."),
+    "num_return_sequences": ((1,), "Give a list that holds the prompt several times, with `deterministic=False`."),
+    "output_scores": ((False,), "Write `logprobs=N`, or call `pipe.logits(ids)` for the whole vocabulary's."),
+    "include_prompt_logits": ((False,), "Write `prompt_logprobs=N`, or call `pipe.logits(prompt)`."),
+    "return_input_tokens": ((False,), "Call `pipe.tokenizer.encode(prompt)`."),
+    "fixed_sequences_length": ((False,), "Prompts are never padded or cut: give a list of any lengths."),
+    "force_max_tokens": ((False,), "Write `num_tokens_to_generate=N` for exactly N tokens."),
+    "session_ids": ((), "Give the whole conversation to `pipe.chat`. What it shares with the last is not read again."),
+    "batch_size": ((1,), "Give a list of any length. `slots` says how many prompts run at once."),
+    "continuous_batch_sizes": ((), "Batching is always continuous. `slots` says how many prompts run at once."),
+    "task": (
+        ("text_generation", "text-generation", "codegen", "code_generation", "opt", "llama"),
+        "It only writes text.",
+    ),
+    "engine_kwargs": (({},), "Write `engine_options`, or give `num_threads` and the like directly."),
+    "input_shapes": ((), "Write `sequence_length`."),
+    **dict.fromkeys(("scheduler", "num_streams", "context", "executor"), ((), _NO_POOL)),
+    **dict.fromkeys(("config", "tokenizer"), ((), _OWN_FILES)),
+    "trust_remote_code": ((False,), "A model's own code is never run: leave it out."),
+    **dict.fromkeys(("num_beams", "length_penalty"), ((1,), _NO_BEAMS)),
+    **dict.fromkeys(("min_length", "min_new_tokens"), ((0,), "Write `num_tokens_to_generate=N` for exactly N tokens.")),
+    "no_repeat_ngram_size": ((0,), "Write `repetition_penalty`."),
+    **dict.fromkeys(("prompt_sequence_length", "internal_kv_cache"), (..., "")),  # they tuned speed, and not the text
+}
+OPTION_NAMES = (*_SPELLINGS, *_UNSUPPORTED)

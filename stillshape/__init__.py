@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from stillshape.pipelines.options import ChatOptions, Options
     from stillshape.pipelines.text_generation import TextGenerationPipeline
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "ChatOptions",
     "Options",

@@ -1,14 +1,24 @@
 """Notices and progress bars. They go to standard error, so that standard output holds results only."""
 
+import re
 import sys
 from collections.abc import Iterator, Sequence
-from typing import TypeVar
+from typing import TextIO, TypeVar
 
 Item = TypeVar("Item")
 
+_CONTROL_CHARACTER = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but the tab and the line feed
+
+
+def show(text: str, stream: TextIO, end: str = "\n") -> None:
+    """A terminal gets control characters spelled out, since it would obey them. A file or a pipe gets the text."""
+    if stream.isatty():
+        text = _CONTROL_CHARACTER.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+    print(text, end=end, file=stream, flush=True)
+
 
 def notice(message: str) -> None:
-    print(f"stillshape: {message}", file=sys.stderr, flush=True)
+    show(f"stillshape: {message}", sys.stderr)
 
 
 def track(items: Sequence[Item], description: str) -> Iterator[Item]:

@@ -1,12 +1,27 @@
 """The one exception that users need to catch, and the argument checks that raise it."""
 
+import contextlib
 import difflib
 import numbers
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 
 class StillshapeError(Exception):
     """A refusal. The message names the cause and, where there is one, the remedy."""
+
+    def __init__(self, message: str, option: str | None = None) -> None:
+        super().__init__(message)
+        self.option = option  # the keyword of a request that is at fault, if one is
+
+
+@contextlib.contextmanager
+def blaming(option: str) -> Iterator[None]:
+    """A refusal in this block is of that keyword, unless it names another."""
+    try:
+        yield
+    except StillshapeError as error:
+        error.option = error.option or option
+        raise
 
 
 def install_hint(*extras: str) -> str:

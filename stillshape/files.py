@@ -1,6 +1,5 @@
 """Reading text and JSON files as people save them."""
 
-import codecs
 import hashlib
 import json
 from pathlib import Path
@@ -8,26 +7,18 @@ from typing import Any
 
 from stillshape.errors import StillshapeError
 
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _LFS_POINTER = b"version https://git-lfs"
 
 
-def decode_text(data: bytes, origin: object) -> str:
-    """UTF-8, or UTF-16 or UTF-32 with a byte order mark. Every line ending becomes a line feed."""
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS.items() if data.startswith(mark)), "utf-8-sig")
+def decode_text(data: bytes, origin: object, errors: str = "strict") -> str:
+    """UTF-8, UTF-16 or UTF-32. Windows' line endings become line feeds."""
     try:
-        text = data.decode(encoding)
+        text = data.decode(json.detect_encoding(data), errors)
     except UnicodeDecodeError as error:
         raise StillshapeError(f"{origin} is not UTF-8 text (see byte {error.start}). Save it as UTF-8.") from None
-    if "\0" in text:
+    if "\0" in text and errors == "strict":
         raise StillshapeError(f"{origin} holds NUL bytes: it is binary, or unmarked UTF-16. Save it as UTF-8.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return text.replace("\r\n", "\n")
 
 
 def read_bytes(path: Path, count: int = -1) -> bytes:

@@ -4,8 +4,9 @@ import contextlib
 import fcntl
 import json
 import os
+import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -13,7 +14,9 @@ from stillshape.errors import StillshapeError
 
 Record = dict[str, Any]
 
-_RECORD_START = b'{"line": '
+OWN_FIELDS = ("line", "fingerprint", "generation", "error")
+
+_NUMBERED = re.compile(rb'\{"line": \d+')
 
 
 class ResultFile:
@@ -24,44 +27,52 @@ class ResultFile:
         self._file = file
         self._fingerprints: Mapping[int, str] = {}
         self._offsets: dict[int, int] = {}  # by line number
-        self.matched_by_name = False
 
-    def resume(self, fingerprints: Mapping[int, str], by_name: Mapping[int, str]) -> set[int]:
+    def resume(
+        self, fingerprints: Mapping[int, str], earlier: Mapping[int, str], beginnings: Iterable[Record]
+    ) -> set[int]:
         """The lines that have their answers. A file that belongs to anything else is refused, and left as it is.
 
-        An answer is matched by its fingerprint, so lines may have been moved, added or removed around it.
+        An answer is matched by its fingerprint, or by an `earlier` one, so lines may have been moved, added or removed.
+        `beginnings` are how the lines' records begin.
         """
         self._fingerprints = fingerprints
-        answers, end = self._read_answers()
+        answers, end = self._read_answers(beginnings)
         unanswered: dict[str, list[int]] = {}  # by fingerprint: line numbers, the first last
         for number in reversed(list(fingerprints)):
             numbers = unanswered.setdefault(fingerprints[number], [])
             numbers.append(number)
-            if number in by_name:
-                unanswered[by_name[number]] = numbers
+            if number in earlier:
+                unanswered[earlier[number]] = numbers
         for recorded_number, fingerprint, offset in sorted(answers):
             if not unanswered.get(fingerprint):
                 raise StillshapeError(
-                    f"{self._path} answers line {recorded_number} for another prompt, model or options, or for a line "
-                    "that has been removed. Give a new file, or delete that answer."
+                    f"{self._path} answers line {recorded_number} for another prompt, model or options, for a line "
+                    "that has been removed, or for a model that it knows by name only. Give a new file, or delete "
+                    "that answer."
                 )
-            self._offsets[number := unanswered[fingerprint].pop()] = offset
-            self.matched_by_name |= fingerprint != fingerprints[number]
+            self._offsets[unanswered[fingerprint].pop()] = offset
         self._file.truncate(end)
+        self._file.seek(max(end - 1, 0))
+        if self._file.read(1) not in (b"", b"\n"):
+            self._file.write(b"\n")
         return set(self._offsets)
 
-    def _read_answers(self) -> tuple[list[tuple[int, str, int]], int]:
+    def _read_answers(self, beginnings: Iterable[Record]) -> tuple[list[tuple[int, str, int]], int]:
         """Each answer's line number, fingerprint and offset, and where the last whole record ends."""
         answers, end = [], self._file.seek(0)
-        for text in self._file:
-            if not text.endswith(b"\n") and _RECORD_START.startswith(text[: len(_RECORD_START)]):
-                break  # a write that was cut short
+        for number, text in enumerate(self._file, 1):
             try:
                 record = json.loads(text)
                 answer = int(record["line"]), str(record["fingerprint"]), end
-            except (ValueError, LookupError, TypeError, RecursionError):
-                raise StillshapeError(f"{self._path} exists and is not a batch's output. Give a new file.") from None
-            if "error" not in record:
+                has_failed = "error" in record or record["generation"].get("finish_reason") == "capacity"
+            except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+                if isinstance(error, ValueError) and _is_cut_short(text, beginnings, is_first=not end):
+                    break
+                raise StillshapeError(
+                    f"{self._path} exists and is not a batch's output: see its line {number}. Give a new file."
+                ) from None
+            if not has_failed:
                 answers.append(answer)
             end += len(text)
         return answers, end
@@ -78,13 +89,23 @@ class ResultFile:
                 for number, offset in sorted(self._offsets.items()):
                     self._file.seek(offset)
                     record = json.loads(text := self._file.readline())
-                    file.write(text if record["line"] == number else _encode(record | {"line": number}))
+                    own = {"line": number, "fingerprint": self._fingerprints[number]}
+                    file.write(text if own.items() <= record.items() else _encode(record | own))
                 file.flush()
                 os.fsync(file.fileno())
             shutil.copymode(self._path, ordered)
             ordered.replace(self._path)
         finally:
             ordered.unlink(missing_ok=True)
+
+
+def _is_cut_short(text: bytes, beginnings: Iterable[Record], *, is_first: bool) -> bool:
+    """Whether this is part of a record that we were writing, whatever number its line had then."""
+    if text.endswith(b"\n") or (is_first and not _NUMBERED.match(text)):
+        return False
+    text = _NUMBERED.sub(b'{"line": 0', text, count=1)
+    ours = (_encode(record | {"line": 0}).rstrip(b'"}\n') for record in beginnings)
+    return any(text.startswith(beginning) or beginning.startswith(text) for beginning in ours)
 
 
 def _encode(record: Record) -> bytes:

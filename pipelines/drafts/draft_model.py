@@ -83,9 +83,9 @@ class DraftModel:
         """The oldest slot, of an ended request if there is one, starts from the longest prefix that it may share."""
         own = min(self._cache.by_age, key=lambda each: (owner := self._owner(each)) is not None and not owner.finished)
         limit = len(request.token_ids) - 1 if request.reuse_prefix else 0
-        lengths = self._cache.reusable(self._cache.shared(request.token_ids, limit, request.cache_salt))
+        lengths = self._cache.reusable(self._cache.shared(request.token_ids, limit, request.owner))
         reusable = [length if shareable else 0 for length, shareable in zip(lengths, self._shareable, strict=True)]
-        self._committed[own] = self._cache.start(own, reusable, request.cache_salt)
+        self._committed[own] = self._cache.start(own, reusable, request.owner)
         self._shareable[own], self._owners[own] = request.reuse_prefix, weakref.ref(request)
         return own
 

@@ -45,18 +45,19 @@ class Draft:
     slot: int
     start: int  # the position of its first drafted token
     looked_up: list[int]
+    match_length: int  # behind those
     token_ids: list[int] = field(default_factory=list)  # to be checked
     guesses: list[Guess] = field(default_factory=list)  # the model's: those, and perhaps one not worth a row
     chance: float = 1.0  # that all of `token_ids` are right
 
     @property
     def model_kind(self) -> Kind:
-        return Kind(("model", self.request.chooser.samples), _MODEL_PRIOR)
+        return Kind(("model", self.request.sampler.samples), _MODEL_PRIOR)
 
     @property
     def lookup_kind(self) -> Kind:
-        match = self.request.lookup.match_length
-        return Kind(("lookup", self.request.chooser.samples, match.bit_length()), match / (match + 3))
+        match = self.match_length
+        return Kind(("lookup", self.request.sampler.samples, match.bit_length()), match / (match + 3))
 
 
 class Proposer:
@@ -131,7 +132,7 @@ class Proposer:
             self._idle_steps, self._wait = 0, _SHORTEST_WAIT if pays else min(2 * self._wait, _LONGEST_WAIT)
             logits = self.model.read({draft.slot: unread[draft.slot] for draft in going})
             for draft in list(going):
-                token_id, confidence = draft.request.chooser.guess(logits[draft.slot])
+                token_id, confidence = draft.request.sampler.guess(logits[draft.slot])
                 level = min(int(confidence * _CONFIDENCE_LEVELS), _CONFIDENCE_LEVELS - 1)
                 kind = Kind((draft.model_kind.name, level), (level + 1) / (_CONFIDENCE_LEVELS + 0.5))
                 draft.guesses.append(Guess(token_id, (kind, draft.model_kind)))

@@ -7,8 +7,8 @@ from stillshape.graph_tools.fused.layout import CACHE_BLOCK_BYTES
 from stillshape.patches import wiring
 from stillshape.patches.architecture import Architecture
 from stillshape.patches.steps import Attend, ShortConv
+from stillshape.pipelines.engines.page_pool import PAGE, count_pages
 
-PAGE = 16  # positions whose keys and values lie together
 REWIND = 16  # the most tokens that a ring or a scan can take back
 COPIES = 2  # of each slot's per-slot places, from which it can resume further back
 _SPAN = 128  # positions; a ring of keys holds whole spans
@@ -45,10 +45,6 @@ class Place:
     def pages_for(self, first: int, last: int) -> range:
         """What a per-slot place needs to resume anywhere from `first` to `last`. Numbers wrap around a ring."""
         return range(max(first - self.window + 1, 0) // PAGE, count_pages(last)) if self.window else range(1)
-
-
-def count_pages(positions: int) -> int:
-    return _divide_up(positions, PAGE)
 
 
 def plan_places(model: Architecture, length: int, rows: int, cache_precision: str) -> list[Place]:

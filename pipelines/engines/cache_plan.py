@@ -1,20 +1,49 @@
 """Dividing a fused model's cache between its pool of pages and the slots' own places."""
 
+import bisect
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from stillshape.console import format_bytes
-from stillshape.errors import StillshapeError
+from stillshape.errors import StillshapeError, check_choice, check_integer
+from stillshape.folder import ModelFolder
 from stillshape.graph_tools.fused.layout import CACHE_BLOCK_BYTES, FusedLayout
-from stillshape.pipelines.engines.cache_layout import COPIES, PAGE, Place, count_pages
+from stillshape.pipelines.engines.cache_layout import COPIES, Place, plan_places
 from stillshape.pipelines.engines.memory import MOST_DEFAULT_SLOTS, require_fit, spare_memory
+from stillshape.pipelines.engines.page_pool import PAGE, count_pages
 from stillshape.pipelines.engines.protocol import EngineSettings
 
+PROVIDERS = ["CPUExecutionProvider"]
+_OPTIONS = ("cache_memory", "cache_precision", "chunk_length", "providers")
+_DEFAULT_CHUNK = 264  # two of the kernels' bands of rows
+_LONGEST_CHUNK = 4096
 _USUAL_POSITIONS = 2048  # of a slot, by which the default pool is sized
+_FEWEST_POSITIONS = 128  # that a default length is cut down to
 _KEPT_FOR_EACH_SLOT = 32  # sequences, where memory allows
 _MOST_SPARE_SLOTS = 256
 _MOST_BLOCKS = 1 << 24  # as in kernels/operators/operator.h
+
+
+class FusedOptions(NamedTuple):
+    cache_precision: str
+    chunk: int  # rows in a step
+    cache_memory: int | None  # bytes
+
+    @classmethod
+    def read(cls, folder: ModelFolder, options: Mapping[str, Any]) -> "FusedOptions":
+        for name in options:
+            check_choice("engine option", name, _OPTIONS)
+        if options.get("providers", PROVIDERS) not in (PROVIDERS, tuple(PROVIDERS)):
+            raise StillshapeError("A fused model runs on CPUExecutionProvider only. Export the portable form instead.")
+        usual = "int16" if folder.manifest.precision.startswith("int") else "float32"
+        precision = check_choice("cache_precision", options.get("cache_precision", usual), ("int16", "float32"))
+        chunk = check_integer("chunk_length", options.get("chunk_length", _DEFAULT_CHUNK))
+        if chunk > _LONGEST_CHUNK:
+            raise StillshapeError(f"chunk_length {chunk} is past the limit of {_LONGEST_CHUNK}.")
+        memory = options.get("cache_memory")
+        return cls(precision, chunk, None if memory is None else check_integer("cache_memory", memory))
 
 
 @dataclass(frozen=True)
@@ -41,15 +70,43 @@ def copy_bytes(places: Sequence[Place]) -> int:
     return sum(math.prod(place.copy_shape) for place in places if place.per_slot)
 
 
-def plan_cache(places: Sequence[Place], settings: EngineSettings, layout: FusedLayout, asked: int | None) -> CachePlan:
-    """The pool always holds one whole sequence. By default the cache takes at most half of the memory that is left."""
+def longest_sequence(layout: FusedLayout, settings: EngineSettings, options: FusedOptions) -> int:
+    """`settings.sequence_length`, or as much of it as the cache's memory holds beside the slots' own places."""
+    allowed = _allowed_bytes(layout, settings, options)
+
+    def is_too_long(length: int) -> bool:
+        places = plan_places(layout.architecture, length, options.chunk, options.cache_precision)
+        page_bytes, slot_bytes, rounding = _unit_bytes(places)
+        slots = settings.slots or max(1, min(MOST_DEFAULT_SLOTS, allowed // 2 // max(slot_bytes, 1)))
+        return rounding + count_pages(length) * page_bytes + slots * slot_bytes > allowed
+
+    # Rather than fall below the usual length, the default takes more than its half of the memory.
+    shortest = min(_FEWEST_POSITIONS if options.cache_memory else _USUAL_POSITIONS, settings.sequence_length)
+    if not is_too_long(settings.sequence_length):
+        return settings.sequence_length
+    lengths = range(shortest, settings.sequence_length + 1, PAGE)
+    return lengths[max(bisect.bisect(lengths, False, key=is_too_long) - 1, 0)]
+
+
+def _allowed_bytes(layout: FusedLayout, settings: EngineSettings, options: FusedOptions) -> int:
+    """By default, half of the memory that the weights leave."""
+    wanted = options.cache_memory or spare_memory(settings, layout.weights_bytes) // 2
+    return min(wanted, _MOST_BLOCKS * CACHE_BLOCK_BYTES)
+
+
+def _unit_bytes(places: Sequence[Place]) -> tuple[int, int, int]:
+    """Of a page of the pool, of a slot's own places with their copies, and of starting each place on a block."""
     page_bytes = sum(PAGE * place.position_bytes for place in places if not place.per_slot)
-    slot_bytes = sum(place.blocks for place in places if place.per_slot) * CACHE_BLOCK_BYTES + COPIES * copy_bytes(
-        places
-    )
-    whole = count_pages(settings.sequence_length)
-    rounding = len(places) * CACHE_BLOCK_BYTES  # each place begins a block
-    allowed = min(asked or spare_memory(settings, layout.weights_bytes) // 2, _MOST_BLOCKS * CACHE_BLOCK_BYTES)
+    own_bytes = sum(place.blocks for place in places if place.per_slot) * CACHE_BLOCK_BYTES
+    return page_bytes, own_bytes + COPIES * copy_bytes(places), len(places) * CACHE_BLOCK_BYTES
+
+
+def plan_cache(layout: FusedLayout, settings: EngineSettings, options: FusedOptions) -> CachePlan:
+    """The pool always holds one whole sequence."""
+    places = plan_places(layout.architecture, settings.sequence_length, options.chunk, options.cache_precision)
+    page_bytes, slot_bytes, rounding = _unit_bytes(places)
+    whole, asked = count_pages(settings.sequence_length), options.cache_memory
+    allowed = _allowed_bytes(layout, settings, options)
     room = allowed - rounding - whole * page_bytes
     slots = settings.slots or max(1, min(MOST_DEFAULT_SLOTS, room // max(slot_bytes, 1)))
     room -= slots * slot_bytes

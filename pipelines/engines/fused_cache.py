@@ -99,11 +99,6 @@ class FusedCache:
                 if kept.reach and kept.reach.start <= length:
                     self._copy(kept, inherited, min(length, kept.reach[-1]))
 
-    def claim(self) -> None:
-        self.memory.fill(0)
-        self._copy_memory.fill(0)
-        self.page_table.fill(0)
-
     def _state_at(self, slot: int, length: int) -> _State:
         for state in self._live[slot], *self._copies[slot]:
             if length in state.reach:

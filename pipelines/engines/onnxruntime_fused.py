@@ -7,20 +7,15 @@ import onnxruntime as ort
 
 from stillshape import kernel_library
 from stillshape.arrays import Floats
-from stillshape.errors import StillshapeError, check_choice, check_integer
+from stillshape.errors import StillshapeError
 from stillshape.folder import ModelFolder
 from stillshape.graph_tools.fused.layout import WEIGHTS_FILE, FusedLayout
 from stillshape.graph_tools.fused.opening import map_weights, read_graph
 from stillshape.pipelines.engines import native
-from stillshape.pipelines.engines.cache_layout import plan_places
-from stillshape.pipelines.engines.cache_plan import plan_cache
+from stillshape.pipelines.engines.cache_plan import PROVIDERS, FusedOptions, plan_cache
 from stillshape.pipelines.engines.fused_cache import FusedCache
 from stillshape.pipelines.engines.protocol import Capacity, Engine, EngineSettings, Segment, StateCheckpoint
 
-_OPTIONS = ("cache_memory", "cache_precision", "chunk_length", "providers")
-_PROVIDERS = ["CPUExecutionProvider"]
-_DEFAULT_CHUNK = 264  # two of the kernels' bands of rows
-_LONGEST_CHUNK = 4096
 _LEAST_LOGIT_ROWS = 32
 
 
@@ -28,22 +23,9 @@ class FusedSizes:
     """The sizes that a folder and the settings come to. Working them out allocates nothing."""
 
     def __init__(self, folder: ModelFolder, settings: EngineSettings) -> None:
-        options = settings.options
-        for name in options:
-            check_choice("engine option", name, _OPTIONS)
-        if options.get("providers", _PROVIDERS) not in (_PROVIDERS, tuple(_PROVIDERS)):
-            raise StillshapeError("A fused model runs on CPUExecutionProvider only. Export the portable form instead.")
-        default_cache = "int16" if folder.manifest.precision.startswith("int") else "float32"
-        self.cache_precision = check_choice(
-            "cache_precision", options.get("cache_precision", default_cache), ("int16", "float32")
-        )
-        self.layout = FusedLayout.of(folder)
-        chunk = check_integer("chunk_length", options.get("chunk_length", _DEFAULT_CHUNK))
-        if chunk > _LONGEST_CHUNK:
-            raise StillshapeError(f"chunk_length {chunk} is past the limit of {_LONGEST_CHUNK}.")
-        places = plan_places(self.layout.architecture, settings.sequence_length, chunk, self.cache_precision)
-        asked = None if options.get("cache_memory") is None else check_integer("cache_memory", options["cache_memory"])
-        self.cache = plan = plan_cache(places, settings, self.layout, asked)
+        options = FusedOptions.read(folder, settings.options)
+        self.cache_precision, self.layout, chunk = options.cache_precision, FusedLayout.of(folder), options.chunk
+        self.cache = plan = plan_cache(self.layout, settings, options)
         self.capacity = Capacity(
             slots=plan.slots,
             sequence_length=settings.sequence_length,
@@ -55,7 +37,7 @@ class FusedSizes:
             pages=plan.pages,
         )
         self.dimensions = {"rows": chunk, "logit_rows": self.capacity.logit_rows, "slots": plan.all_slots}
-        self.dimensions |= {"places": len(places), "pages": plan.sequence_pages}
+        self.dimensions |= {"places": len(plan.places), "pages": plan.sequence_pages}
         self.dimensions["blocks"] = plan.blocks
         self.inputs, self.outputs = (
             {name: port.bound(self.dimensions) for name, port in ports.items()}
@@ -98,7 +80,7 @@ class FusedEngine(Engine):
         options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
         options.add_external_initializers_from_files_in_memory([WEIGHTS_FILE], [self._weights], [self._weights.nbytes])
         try:
-            return ort.InferenceSession(graph, options, providers=_PROVIDERS, enable_fallback=False)
+            return ort.InferenceSession(graph, options, providers=PROVIDERS, enable_fallback=False)
         except Exception as error:  # ONNX Runtime's exceptions share no base class
             raise StillshapeError(f"ONNX Runtime cannot load {folder.path}: {error}") from None
 
@@ -128,9 +110,6 @@ class FusedEngine(Engine):
 
     def copy_prefix(self, source: int, target: int, length: int) -> None:
         self._cache.copy_prefix(source, target, length)
-
-    def claim_cache(self) -> None:
-        self._cache.claim()
 
     def close(self) -> None:
         vars(self).pop("_binding", None)

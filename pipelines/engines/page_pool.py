@@ -4,7 +4,12 @@ import heapq
 from collections.abc import Callable, Iterable
 
 from stillshape.arrays import Array
-from stillshape.pipelines.engines.cache_layout import PAGE, count_pages
+
+PAGE = 16  # positions whose keys and values lie together
+
+
+def count_pages(positions: int) -> int:
+    return -(-positions // PAGE)
 
 
 class PagePool:

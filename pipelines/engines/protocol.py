@@ -85,9 +85,4 @@ class Engine(Protocol):
     def copy_prefix(self, source: int, target: int, length: int) -> None:
         """Give slot `target` the first `length` positions of slot `source`."""
 
-    def claim_cache(self) -> None:
-        """Write to the whole cache, before any step, so that its memory is taken now and never grows."""
-        for slot in range(self.capacity.slots):
-            self.copy_prefix((slot + 1) % self.capacity.slots, slot, self.capacity.sequence_length)
-
     def close(self) -> None: ...

@@ -1,14 +1,15 @@
-"""From the `draft_model` argument to a proposer."""
+"""From the `draft_model` argument to a drafter."""
 
 from stillshape.errors import StillshapeError
 from stillshape.folder import ModelFolder
 from stillshape.graph_tools.source import ModelPath
 from stillshape.pipelines.drafts.draft_model import DraftModel
+from stillshape.pipelines.drafts.drafter import Drafter
 from stillshape.pipelines.drafts.proposer import Proposer
 from stillshape.pipelines.engines import DEFAULT_ENGINE, open_engine
 from stillshape.pipelines.engines.protocol import Capacity, EngineSettings
 from stillshape.pipelines.opening.held_folder import HeldFolder
-from stillshape.pipelines.opening.loading import find_folder
+from stillshape.pipelines.opening.loading import find_folder, within_memory
 from stillshape.pipelines.text.tokenizer import Tokenizer
 
 _PRECISION = "int4"  # of a checkpoint. It guesses a little worse than int8, in little more than half the time
@@ -46,8 +47,8 @@ def check_draft(draft: ModelFolder, folder: ModelFolder, tokenizer: Tokenizer) -
     )
 
 
-def open_proposer(draft: HeldFolder, main: HeldFolder, threads: int, capacity: Capacity) -> Proposer:
-    """`capacity` is the main model's. A draft with a shorter limit stops guessing there."""
+def open_drafter(draft: HeldFolder, main: HeldFolder, threads: int, capacity: Capacity) -> Drafter:
+    """`capacity` is the main model's. A draft with a shorter limit, or less memory, stops guessing there."""
     manifest = draft.folder.manifest
     length = min(capacity.sequence_length, manifest.max_positions)
     taken = main.bytes + capacity.cache_bytes
@@ -56,7 +57,7 @@ def open_proposer(draft: HeldFolder, main: HeldFolder, threads: int, capacity: C
     )
     try:
         with draft.opened() as folder:
-            engine = open_engine(DEFAULT_ENGINE, folder, settings)
+            engine = open_engine(DEFAULT_ENGINE, folder, within_memory(folder, settings))
     except StillshapeError as error:
         raise StillshapeError(f"The draft model cannot be used. {error}") from None
-    return Proposer(DraftModel(engine, manifest.vocabulary, main.folder.manifest.vocabulary))
+    return Drafter(capacity, Proposer(DraftModel(engine, manifest.vocabulary, main.folder.manifest.vocabulary)))

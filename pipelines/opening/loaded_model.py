@@ -2,31 +2,53 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from stillshape.errors import StillshapeError
+from stillshape.errors import StillshapeError, blaming
+from stillshape.files import read_json
+from stillshape.folder import ModelFolder
 from stillshape.graph_tools.source import ModelPath
 from stillshape.identity import folder_identity
+from stillshape.pipelines.chat.parser import ReplyParser, ReplyPlan
+from stillshape.pipelines.chat.request import ChatRequest, Messages, read_chat
+from stillshape.pipelines.chat.transcript import Transcript
+from stillshape.pipelines.drafts.drafter import Drafter
 from stillshape.pipelines.engines import DEFAULT_ENGINE, open_engine
-from stillshape.pipelines.engines.protocol import Engine, EngineSettings
-from stillshape.pipelines.opening.chats import Chat, ChatReader
-from stillshape.pipelines.opening.draft import MAIN_SPIN_MICROSECONDS, check_draft, find_draft, open_proposer
+from stillshape.pipelines.engines.protocol import Capacity, Engine, EngineSettings
+from stillshape.pipelines.opening.draft import MAIN_SPIN_MICROSECONDS, check_draft, find_draft, open_drafter
 from stillshape.pipelines.opening.held_folder import HeldFolder
 from stillshape.pipelines.opening.loading import check_requests, choose_settings, find_folder
-from stillshape.pipelines.options import GenerationOptions
-from stillshape.pipelines.sampling.choosing import Constraint
+from stillshape.pipelines.options import CHAT_KEYWORDS, GenerationOptions, combine_options, read_options
+from stillshape.pipelines.sampling.sampler import Constraint, TokenRules
 from stillshape.pipelines.scheduling.loop import GenerationLoop
+from stillshape.pipelines.scheduling.prefix_cache import Owner
 from stillshape.pipelines.scheduling.requests import GenerationRequest
 from stillshape.pipelines.text.infilling import Infiller
-from stillshape.pipelines.text.prompts import Prompt, PromptReader
-from stillshape.pipelines.text.reply.marks import Marks
-from stillshape.pipelines.text.reply.parser import ReplyParser
-from stillshape.pipelines.text.reply.transcript import Transcript
+from stillshape.pipelines.text.output import Output
+from stillshape.pipelines.text.prompts import Infill, Prompt, PromptReader, is_chat
 from stillshape.pipelines.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from stillshape.pipelines.opening.constraints import Constraints
+    from stillshape.pipelines.chat.rendering import Renderer
+    from stillshape.pipelines.sampling.grammar import GrammarCompiler
+
+MOST_NEW_TOKENS = 8192  # of a call with no token limit, unless the user has chosen the sequence's length
+
+
+class ChatTokenizer(Tokenizer):
+    """Adds `encode_chat` to the public `encode` and `decode`."""
+
+    def encode_chat(self, messages: Messages) -> list[int]:
+        """The conversation, and the opening of the assistant's reply."""
+        return list(itertools.chain.from_iterable(self.renderer.render(read_chat(messages, {})).pieces))
+
+    @functools.cached_property
+    def renderer(self) -> "Renderer":
+        from stillshape.pipelines.chat.rendering import Renderer  # Jinja is imported only when the first chat comes
+
+        return Renderer(self, self._manifest.source)
 
 
 class LoadedModel:
@@ -43,26 +65,28 @@ class LoadedModel:
         draft_model: ModelPath | None = None,
         adapter: ModelPath | None = None,
     ) -> None:
-        self.defaults = GenerationOptions().updated(options or {})
+        self.defaults = read_options(options or {})
         check_requests(sequence_length, num_threads, slots, engine_options)
         self.draft_folder = None if draft_model is None else find_draft(draft_model)  # first, as the quicker to refuse
         self.folder = find_folder(model_path, engine_type, precision, sequence_length, adapter=adapter)
         self.manifest = self.folder.manifest
+        self.chosen_length = sequence_length or self.manifest.sequence_length
         self.settings = choose_settings(self.folder, sequence_length, num_threads, slots, engine_options)
         self.held = [HeldFolder(folder) for folder in (self.folder, self.draft_folder) if folder]
-        self.tokenizer = Tokenizer(self.folder)
-        self.end_token_ids = self.manifest.end_token_ids or self.tokenizer.named_token("eos_token")
-        main, proposer = self.held[0], None
+        self.tokenizer = ChatTokenizer(self.folder)
+        self.generation_config = read_json(self.folder.path / "generation_config.json", optional=True)
+        self.token_rules = _token_rules(self.folder, self.tokenizer, self.generation_config)
+        main = self.held[0]
+        drafter: Callable[[Capacity], Drafter] = Drafter
         if self.draft_folder:
             check_draft(self.draft_folder, self.folder, self.tokenizer)
             self.settings = dataclasses.replace(self.settings, spin_microseconds=MAIN_SPIN_MICROSECONDS)
-            proposer = functools.partial(open_proposer, self.held[1], main, self.settings.threads)
+            drafter = functools.partial(open_drafter, self.held[1], main, self.settings.threads)
         main.require_in_place()
         engine = functools.partial(_open_held, engine_type, main, self.settings)
-        self.loop = GenerationLoop(engine, proposer, check_weights=functools.partial(_require_unchanged, self.held))
+        self.loop = GenerationLoop(engine, drafter, check_weights=functools.partial(_require_unchanged, self.held))
         self.capacity = self.loop.capacity
         self.prompts = PromptReader(self.tokenizer, self.manifest, self.capacity.sequence_length)
-        self.chats = ChatReader(self.tokenizer, self.prompts, self.manifest.source)
 
     def identity(self) -> str:
         """Ask soon after loading: it is read from the folder, which must still be the one in use."""
@@ -75,55 +99,159 @@ class LoadedModel:
         for held in self.held:
             held.close()
 
-    def options_for(self, given: Mapping[str, Any]) -> GenerationOptions:
-        """The defaults under one call's options, checked against this model."""
-        options = self.defaults.for_call(given)
+    def options_for(self, keywords: Mapping[str, Any]) -> GenerationOptions:
+        """One call's options, in any spelling, over the defaults and checked against this model."""
+        defaults, given = self.defaults, read_options(keywords)
+        usual = [name for name in ("speculate", "reuse_prefix") if (defaults | given).get(name) is None]
+        options = combine_options(self.generation_config, defaults, given | dict.fromkeys(usual, self.capacity.exact))
         if (largest := max(options.logit_bias or (), default=0)) >= self.manifest.vocabulary:
             raise StillshapeError(
-                f"logit_bias has token id {largest}, outside the model's vocabulary of {self.manifest.vocabulary}."
+                f"logit_bias has token id {largest}, outside the model's vocabulary of {self.manifest.vocabulary}.",
+                "logit_bias",
             )
-        unset = [name for name in ("speculate", "reuse_prefix") if getattr(options, name) is None]
-        defaults: dict[str, Any] = dict.fromkeys(unset, self.capacity.exact)
-        return dataclasses.replace(options, **defaults)
+        return options
 
-    def request(
-        self, given: Prompt | Chat, options: GenerationOptions, backlog: int | None = None, *, compact: bool = False
+    def prepare(
+        self,
+        prompts: Sequence[Any],
+        keywords: Mapping[str, Any],
+        *,
+        as_chat: bool = False,
+        copies: int = 1,
+        backlog: int | None = None,
+        client: object = None,
+    ) -> list[GenerationRequest]:
+        """The requests of one call, not yet submitted: each prompt `copies` times. Every call comes through here.
+
+        `client` tells a server's users apart. With one, requests are compact, and wary of who may reuse their prefixes.
+        """
+        are_chats = as_chat or all(map(is_chat, prompts))  # beside a plain prompt, the options refuse a chat's keywords
+        options = self.options_for(
+            {name: keywords[name] for name in keywords if not (are_chats and name in CHAT_KEYWORDS)}
+        )
+        # The first copy has the caller's own seed. No caller's seed equals the others'.
+        seeds = [None if options.seed is None else options.seed + (index << 64) for index in range(copies)]
+        requests = []
+        for index, given in enumerate(prompts):
+            try:
+                chat = read_chat(given, keywords) if as_chat or is_chat(given) else None
+                prompt, plan = self.read(chat or given, options, finds_message_ends=client is not None)
+                for seed in seeds:
+                    requests.append(
+                        self._request(prompt, dataclasses.replace(options, seed=seed), chat, plan, backlog, client)
+                    )
+            except StillshapeError as error:
+                error.args = (f"Prompt {index}: {error}",) if len(prompts) > 1 else error.args
+                raise
+        return requests
+
+    def read(
+        self, given: Any, options: GenerationOptions, *, finds_message_ends: bool = False
+    ) -> tuple[Prompt, ReplyPlan | None]:
+        """Text, token ids, a text with a gap or a chat. Only a chat's reply has a plan."""
+        if isinstance(given, ChatRequest):
+            with blaming("messages"):
+                return self._read_chat(given, options, finds_message_ends)
+        with blaming("prompt"):
+            if not isinstance(given, Infill):
+                return self.prompts.read(given, options.room_needed), None
+            token_ids = self.prompts.gather(self._infiller.between(given.prefix, given.suffix), options.room_needed)
+            return Prompt(given.prefix, token_ids, "text", self._infiller.end_token_ids), None
+
+    def _read_chat(
+        self, chat: ChatRequest, options: GenerationOptions, finds_message_ends: bool
+    ) -> tuple[Prompt, ReplyPlan]:
+        bound = options.answer_option
+        if chat.offer and options.num_tokens_to_generate:
+            raise StillshapeError("A tool call decides where the text ends, so its length cannot be exact as well.")
+        if chat.continues and (bound or (chat.offer and chat.offer.required)):
+            raise StillshapeError(f"{bound or 'tool_choice'} binds a whole reply, so it cannot be a continued one.")
+        rendered = self.tokenizer.renderer.render(chat, finds_message_ends=finds_message_ends)
+        token_ids, ends = self.prompts.gather(rendered.pieces, options.room_needed), rendered.message_ends
+        # Text that must be exactly so keeps a leading space, as does text that goes on from other text.
+        is_fresh = not (chat.continues or bound in ("choices", "regex"))
+        system_tokens = ends[0] if ends and rendered.opens_with_system else 0
+        prompt = Prompt(rendered.text, token_ids, "chat" if is_fresh else "text", (), ends, system_tokens)
+        return prompt, dataclasses.replace(rendered.plan, text_before_calls=not bound)
+
+    def _request(
+        self,
+        prompt: Prompt,
+        options: GenerationOptions,
+        chat: ChatRequest | None,
+        plan: ReplyPlan | None,
+        backlog: int | None,
+        client: object,
     ) -> GenerationRequest:
-        """Not yet submitted. Grammars are compiled here, so that the thread that runs the steps never waits for one."""
-        constraint: Constraint | None
-        if isinstance(given, Chat):
-            prompt, (constraint, parser) = given.prompt, self._reply_readers(given, options)
-            transcript = Transcript(parser, given.plan.marks, split=given.split)
-        else:
-            prompt, transcript = given, None
-            constraint = self._constraints.whole_text(options) if options.answer_option else None
-        # A grammar decides for itself where the text ends.
-        ends = self.end_token_ids if constraint else [*self.end_token_ids, *prompt.end_token_ids]
-        length = self.capacity.sequence_length
+        """Grammars are compiled here, so that the thread that runs the steps never waits for one."""
+        grammar: Constraint | None
+        with blaming(options.answer_option or "tools"):
+            if chat and plan:
+                grammar, parser = self._reply_readers(chat, plan, options)
+                output: Output = Transcript(self.tokenizer, prompt.continued_ids, options.stop, parser)
+            else:
+                grammar = self._compiler.whole_text(options) if options.answer_option else None
+                output = Output(self.tokenizer, prompt.continued_ids, options.stop)
+        rules, length = self.token_rules, len(prompt.token_ids)
+        if not grammar:  # which decides for itself where the text ends
+            rules = rules._replace(ends=[*rules.ends, *prompt.end_token_ids])
+        most_tokens = self.capacity.sequence_length
+        if not (self.chosen_length or options.num_tokens_to_generate or options.max_new_tokens):
+            most_tokens = min(most_tokens, length + MOST_NEW_TOKENS)
+        is_wary = client is not None and options.cache_salt is None
+        owner = Owner(
+            options.cache_salt, client, prompt.system_tokens, [*prompt.message_ends, length] if is_wary else None
+        )
         return GenerationRequest(
-            prompt, options, self.tokenizer, ends, length, backlog, constraint, compact, transcript
+            prompt,
+            options,
+            output,
+            rules,
+            most_tokens,
+            grammar=grammar,
+            owner=owner,
+            backlog=backlog,
+            compact=client is not None,
         )
 
-    def _reply_readers(self, chat: Chat, options: GenerationOptions) -> tuple[Constraint | None, ReplyParser]:
-        settings = chat.settings
-        if chat.split and (settings.offer or options.answer_option or settings.reasoning_budget is not None):
-            guide = self._constraints.guide(chat, options)
-            return guide, guide.parser
-        return self._constraints.whole_text(options) if options.answer_option else None, ReplyParser(chat.plan)
+    def _reply_readers(
+        self, chat: ChatRequest, plan: ReplyPlan, options: GenerationOptions
+    ) -> tuple[Constraint | None, ReplyParser]:
+        if not (chat.offer or options.answer_option or (plan.reasoning and chat.reasoning_budget is not None)):
+            return None, ReplyParser(plan)
+        from stillshape.pipelines.chat.grammar import ReplyGuide, compile_grammars
+
+        grammars = compile_grammars(self._compiler, plan, chat, options)
+        guide = ReplyGuide(plan, grammars, self.tokenizer, self.token_rules.ends, chat.reasoning_budget)
+        return guide, guide.parser
 
     @functools.cached_property
-    def infiller(self) -> Infiller:
-        return Infiller(self.tokenizer, self.manifest.source)
+    def _infiller(self) -> Infiller:
+        with blaming("suffix"):
+            return Infiller(self.tokenizer, self.manifest.source)
 
     @functools.cached_property
-    def _constraints(self) -> "Constraints":
-        from stillshape.pipelines.opening.constraints import Constraints
+    def _compiler(self) -> "GrammarCompiler":
+        from stillshape.pipelines.sampling.grammar import GrammarCompiler
 
         try:
-            marks = self.chats.formats.marks
+            markers = list(self.tokenizer.renderer.formats.marks.by_token)
         except StillshapeError:  # it has no chat template that works, and plain prompts need none
-            marks = Marks({}, ())
-        return Constraints(self.tokenizer, marks, self.manifest.vocabulary, self.end_token_ids)
+            markers = []
+        return GrammarCompiler(self.tokenizer, self.manifest.vocabulary, list(self.token_rules.ends), markers)
+
+
+def _token_rules(folder: ModelFolder, tokenizer: Tokenizer, config: Mapping[str, Any]) -> TokenRules:
+    """The tokenizer's end token always counts: some chat models name the end of a turn nowhere else."""
+
+    def listed(name: str) -> list[int]:
+        token_ids = config.get(name) or []
+        if not (isinstance(token_ids, list) and all(type(each) is int for each in token_ids)):
+            raise StillshapeError(f"{name} in the generation_config.json of {folder.manifest.source} is not token ids.")
+        return [each for each in token_ids if 0 <= each < folder.manifest.vocabulary]
+
+    ends = dict.fromkeys([*folder.manifest.end_token_ids, *tokenizer.named_token("eos_token")])
+    return TokenRules(list(ends), listed("suppress_tokens"), listed("begin_suppress_tokens"))
 
 
 def _open_held(engine_type: str, held: HeldFolder, settings: EngineSettings) -> Engine:

@@ -1,5 +1,6 @@
 """From the user's arguments to a model folder and the settings to run it with."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -7,11 +8,13 @@ from stillshape.errors import StillshapeError, check_choice, check_integer
 from stillshape.folder import PRECISIONS, ModelFolder, is_model_folder, open_folder
 from stillshape.graph_tools.exporting import export_to_cache, quantize_to_cache
 from stillshape.graph_tools.foreign.finding import check_fits, find_home, read_config
+from stillshape.graph_tools.fused.layout import FusedLayout
 from stillshape.graph_tools.kinds import CHECKPOINT, ONNX_EXPORT, check_length, may_have_codes, source_kind
 from stillshape.graph_tools.onnx_files.static_graph import DEFAULT_SEQUENCE_LENGTH
 from stillshape.graph_tools.source import LocalSource, ModelPath, find_source
 from stillshape.graph_tools.weights.quantize import CODE_BITS
 from stillshape.pipelines.engines import EngineType, find_engine_type
+from stillshape.pipelines.engines.cache_plan import FusedOptions, longest_sequence
 from stillshape.pipelines.engines.protocol import EngineSettings
 from stillshape.resources import check_threads, usable_cores
 
@@ -94,6 +97,18 @@ def choose_settings(
     options: Mapping[str, Any] | None = None,
 ) -> EngineSettings:
     manifest = folder.manifest
-    length = int(sequence_length or manifest.sequence_length or min(manifest.max_positions, DEFAULT_SEQUENCE_LENGTH))
-    check_length(length, manifest.max_positions)
-    return EngineSettings(length, int(threads or usable_cores()), int(slots) if slots else None, dict(options or {}))
+    asked = sequence_length or manifest.sequence_length
+    usual = manifest.max_positions if manifest.form == "fused" else min(manifest.max_positions, DEFAULT_SEQUENCE_LENGTH)
+    check_length(length := int(asked or usual), manifest.max_positions)
+    settings = EngineSettings(
+        length, int(threads or usable_cores()), int(slots) if slots else None, dict(options or {})
+    )
+    return settings if asked else within_memory(folder, settings)
+
+
+def within_memory(folder: ModelFolder, settings: EngineSettings) -> EngineSettings:
+    """With a shorter sequence, if a fused model's cache has no memory for this one."""
+    if folder.manifest.form != "fused":
+        return settings
+    longest = longest_sequence(FusedLayout.of(folder), settings, FusedOptions.read(folder, settings.options))
+    return dataclasses.replace(settings, sequence_length=longest)

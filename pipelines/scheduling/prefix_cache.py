@@ -1,12 +1,36 @@
 """Which tokens each slot of an engine holds, so that a new sequence can start from a prefix that is there already."""
 
+import bisect
 from collections.abc import Container, Iterable, Sequence
+from dataclasses import dataclass, field
 
-from stillshape.pipelines.engines.cache_layout import PAGE
+from stillshape.pipelines.engines.page_pool import PAGE
 from stillshape.pipelines.engines.protocol import REWIND, Engine, Segment, StateCheckpoint
 
 WORTH_KEEPING = 32  # tokens of a prefix
 _COMPARED_AT_ONCE = 64
+_GUESSED_AT_ONCE = 64  # tokens that a stranger must have right before the cache shows that any of them is
+
+
+@dataclass
+class Owner:
+    """Whose a sequence is, and so how much of it another may reuse. Reuse shows, in counts and in time."""
+
+    salt: object = None  # nothing is shared under another
+    user: object = None  # another gets only the first `system_tokens`
+    system_tokens: int = 0
+    boundaries: list[int] | None = None  # rising: where its messages and its prompt end. None: any length may be reused
+    caller: object = field(default_factory=object)  # equal for the sequences of one call, which share freely
+
+    def lends(self, own_ids: Sequence[int], other: "Owner", other_ids: Sequence[int]) -> int:
+        """How much of their common prefix the other may reuse. Only the lender's boundaries count."""
+        if other.salt != self.salt:
+            return 0
+        length = shared_length(own_ids, other_ids, len(own_ids) if other.user == self.user else self.system_tokens)
+        if self.boundaries is None or other.caller is self.caller:
+            return length
+        whole = bisect.bisect(self.boundaries, length)
+        return max(self.boundaries[whole - 1] if whole else 0, length - length % _GUESSED_AT_ONCE)
 
 
 class PrefixCache:
@@ -16,7 +40,7 @@ class PrefixCache:
         self._engine, self._pool = engine, engine.pool
         self.held: list[list[int]] = [[] for _ in range(engine.capacity.all_slots)]  # exactly what each holds
         self._checkpoints: list[dict[StateCheckpoint, int]] = [{} for _ in self.held]  # those that are still ahead
-        self._salts: list[object] = [None for _ in self.held]  # of the request that wrote it
+        self._owners = [Owner() for _ in self.held]
         self.by_age = dict.fromkeys(range(len(self.held)))  # the slot that was used longest ago comes first
 
     def segment(self, slot: int, token_ids: Sequence[int], end: int, first_logits: int) -> Segment:
@@ -39,16 +63,16 @@ class PrefixCache:
         """To `length`, or to the nearest place before it that the engine can resume from."""
         del self.held[slot][self._engine.resume_point(slot, min(length, len(self.held[slot]))) :]
 
-    def shared(self, token_ids: Sequence[int], limit: int, salt: object = None) -> list[int]:
-        """For each slot, how many of these tokens it holds, up to `limit`. Under another salt it holds none."""
-        slots = zip(self.held, self._salts, strict=True)
-        return [shared_length(held, token_ids, limit) if held and own == salt else 0 for held, own in slots]
+    def shared(self, token_ids: Sequence[int], limit: int, owner: Owner) -> list[int]:
+        """For each slot, how many of these tokens it holds and may lend to this owner, up to `limit`."""
+        slots = zip(self.held, self._owners, strict=True)
+        return [min(lender.lends(held, owner, token_ids), limit) if held and limit else 0 for held, lender in slots]
 
     def reusable(self, shared: Sequence[int]) -> list[int]:
         """For each slot, how many of those it could resume after."""
         return [length and self._engine.resume_point(slot, length) for slot, length in enumerate(shared)]
 
-    def start(self, slot: int, reusable: Sequence[int], salt: object = None) -> int:
+    def start(self, slot: int, reusable: Sequence[int], owner: Owner) -> int:
         """Give the slot the longest of those prefixes, and return its length."""
         longest = max(reusable)
         if reusable[slot] < longest:
@@ -56,7 +80,7 @@ class PrefixCache:
             self._engine.copy_prefix(source, slot, longest)
             self.held[slot] = self.held[source][:longest]
         del self.held[slot][longest:]
-        self._checkpoints[slot], self._salts[slot] = {}, salt
+        self._checkpoints[slot], self._owners[slot] = {}, owner
         self.rest(slot)
         return longest
 

@@ -2,36 +2,32 @@
 
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from stillshape.arrays import Floats
-from stillshape.pipelines.drafts.lookup import PromptLookup
 from stillshape.pipelines.options import GenerationOptions
 from stillshape.pipelines.results import FinishReason, Generation, Timings, Token
-from stillshape.pipelines.sampling import filters
-from stillshape.pipelines.sampling.choosing import Constraint, TokenChooser, likeliest_token
-from stillshape.pipelines.sampling.score_table import ScoreTable
-from stillshape.pipelines.text.detokenizing import Detokenizer
+from stillshape.pipelines.sampling.logprobs import ScoreTable, logprob_of
+from stillshape.pipelines.sampling.sampler import Constraint, Sampler, TokenRules, likeliest_token
+from stillshape.pipelines.scheduling.prefix_cache import Owner
+from stillshape.pipelines.text.output import Output
 from stillshape.pipelines.text.prompts import Prompt
-from stillshape.pipelines.text.reply.transcript import Transcript
-from stillshape.pipelines.text.stopping import StopFilter
-from stillshape.pipelines.text.tokenizer import Tokenizer
 
 
 class Request:
     """What the scheduler sees. Other threads only read it, or end it with `cancel` or `fail`."""
 
     def __init__(
-        self, token_ids: Sequence[int], next_logits: int, reuse_prefix: bool, cache_salt: object = None
+        self, token_ids: Sequence[int], next_logits: int, reuse_prefix: bool, owner: Owner | None = None
     ) -> None:
         self.token_ids = list(token_ids)
         self.next_logits = next_logits  # the first position whose logits it has yet to receive
         self.reuse_prefix = reuse_prefix
-        self.cache_salt = cache_salt  # prefixes are shared only where this is equal
+        self.owner = owner or Owner()
         self.sets_checkpoints = reuse_prefix
-        self.caller: object = object()  # equal for the requests of one call, which take turns with other calls'
+        self.on_progress: Callable[[Request], None] | None = None  # hears of each of its steps, and of a failure
         self.finished = False
         self.error: Exception | None = None
 
@@ -53,6 +49,11 @@ class Request:
     def fail(self, error: Exception) -> None:
         if not self.finished:
             self.error, self.finished = error, True
+            self.report_progress()
+
+    def report_progress(self) -> None:
+        if listener := self.on_progress:
+            listener(self)
 
 
 class LogitsRequest(Request):
@@ -71,42 +72,37 @@ class GenerationRequest(Request):
     """Puts an item in `unread` for each new token. With a `backlog`, it pauses while so many lie there.
 
     A `compact` request leaves its log-probabilities in their tables, and out of its items and its generation.
-    Its message stays in its transcript.
+    A chat's message stays in its output.
     """
 
     def __init__(
         self,
         prompt: Prompt,
         options: GenerationOptions,
-        tokenizer: Tokenizer,
-        end_token_ids: list[int],
-        sequence_length: int,
-        backlog: int | None = None,
+        output: Output,
+        rules: TokenRules,
+        most_tokens: int,
+        *,
         grammar: Constraint | None = None,
+        owner: Owner | None = None,
+        backlog: int | None = None,
         compact: bool = False,
-        transcript: Transcript | None = None,
     ) -> None:
         prompt_ids, scores_prompt = prompt.token_ids, options.prompt_logprobs is not None
         next_logits = 0 if scores_prompt else len(prompt_ids) - 1
-        super().__init__(prompt_ids, next_logits, bool(options.reuse_prefix), options.cache_salt)
-        self.transcript = transcript  # of a chat
+        super().__init__(prompt_ids, next_logits, options.reuse_prefix, owner)
+        self.prompt, self.options, self.output = prompt, options, output
         self.prompt_scores = ScoreTable() if scores_prompt else None  # for each prompt token but the first
         self.new_scores = None if options.logprobs is None else ScoreTable()
         self.unread: deque[Token] = deque()
         self.generation: Generation | None = None
-        self.lookup = PromptLookup()
-        self._options = options
-        self._tokenizer = tokenizer
         self._backlog = backlog
         self._compact = compact
-        self._end_token_ids = end_token_ids
+        self._end_token_ids = rules.ends
         self._prompt_tokens = len(prompt_ids)
         self._asked = options.num_tokens_to_generate or options.max_new_tokens
-        most_new = sequence_length if self._asked is None else self._asked
-        self._most_tokens = min(self._prompt_tokens + most_new, sequence_length)
-        self.chooser = TokenChooser(prompt_ids, options, end_token_ids, grammar)
-        self._detokenizer = Detokenizer(tokenizer, prompt.continued_ids)
-        self.stop_filter = StopFilter(options.stop)
+        self._most_tokens = most_tokens if self._asked is None else min(self._prompt_tokens + self._asked, most_tokens)
+        self.sampler = Sampler(prompt_ids, options, rules, grammar)
         self._pieces: list[str] = []
         self.cached_tokens = 0
         self._admitted_at = self.first_token_at = 0.0
@@ -122,14 +118,14 @@ class GenerationRequest(Request):
     @property
     def draft_room(self) -> int:
         """How many tokens may be guessed ahead."""
-        return self._most_tokens - len(self.token_ids) - 1 if self._options.speculate else 0
+        return self._most_tokens - len(self.token_ids) - 1 if self.options.speculate else 0
 
     def receive(self, logits: Floats) -> None:
         if self.prompt_scores is not None and self.next_logits < self._prompt_tokens - 1:
             likeliest_token(logits)  # refuses NaN
             self.next_logits += 1
-            follower, top_count = self.token_ids[self.next_logits], self._options.prompt_logprobs or 0
-            self.prompt_scores.append(filters.logprob_of(logits, follower, top_count))
+            follower, top_count = self.token_ids[self.next_logits], self.options.prompt_logprobs or 0
+            self.prompt_scores.append(logprob_of(logits, follower, top_count))
         elif self._asked == 0:  # the server's way to score a prompt, or to cache it
             self.first_token_at = time.perf_counter()
             self.generation, self.finished = self._summarize("length"), True
@@ -137,23 +133,20 @@ class GenerationRequest(Request):
             self._add_token(logits)
 
     def _add_token(self, logits: Floats) -> None:
-        token_id = self.chooser.choose(logits, len(self._pieces))
+        token_id = self.sampler.choose(logits, len(self._pieces))
         self.first_token_at = self.first_token_at or time.perf_counter()
         self.token_ids.append(token_id)
         self.next_logits += 1
         logprob = None
         if self.new_scores is not None:
-            self.new_scores.append(logprob := filters.logprob_of(logits, token_id, self._options.logprobs or 0))
+            self.new_scores.append(logprob := logprob_of(logits, token_id, self.options.logprobs or 0))
         reason = self._reason_to_finish(token_id)
-        piece = self._detokenizer.push(None if reason == "stop" else token_id, last=bool(reason))
-        special = self._tokenizer.token_name(token_id) if self._tokenizer.is_special(token_id) else ""
-        if self.transcript:
-            text, parts = self.transcript.push(token_id, piece, special, self.stop_filter, last=bool(reason))
-        else:
-            text, parts = self.stop_filter.push(piece, special, last=bool(reason)), ()
+        text, parts = self.output.push(token_id, is_end_token=reason == "stop", last=bool(reason))
         self._pieces.append(text)
-        if reason := "stop" if self.stop_filter.stopped else reason:
+        if reason := "stop" if self.output.stops.stopped else reason:
             self.generation = self._summarize(reason)
+            if self.owner.boundaries is not None:  # the reply is a whole message too
+                self.owner.boundaries.append(self.next_logits)
         self.unread.append(Token(token_id, text, None if self._compact else logprob, self.generation, parts))
         if reason:
             self.finished = True
@@ -176,5 +169,5 @@ class GenerationRequest(Request):
             None if table is None or self._compact else list(table) for table in (self.new_scores, self.prompt_scores)
         )
         new_ids = self.token_ids[self._prompt_tokens :]
-        message = self.transcript.message() if self.transcript and not self._compact else None
+        message = None if self._compact else self.output.message()
         return Generation("".join(self._pieces), new_ids, reason, logprobs, timings, prompt_logprobs, message)

@@ -1,12 +1,14 @@
 """Deciding what each step runs. Requests join and leave between steps. No tensor is touched here."""
 
 import itertools
+import threading
+from collections import Counter, OrderedDict, deque
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from stillshape.pipelines.engines.protocol import REWIND, Engine, Segment
-from stillshape.pipelines.scheduling.prefix_cache import WORTH_KEEPING, PrefixCache, shared_length
+from stillshape.pipelines.scheduling.prefix_cache import WORTH_KEEPING, PrefixCache
 from stillshape.pipelines.scheduling.requests import Request
-from stillshape.pipelines.scheduling.waiting import WaitingLine
 
 _CHUNK_BESIDE_DECODING = 66  # prompt tokens in a step that others are waiting on
 
@@ -101,8 +103,9 @@ class Scheduler:
             attempt = [request, *(slot.request for slot in active)] if request else []
             if request is None or attempt == self._no_room:
                 return
-            limit = request.next_logits if request.reuse_prefix else 0
-            shared = self.cache.shared(request.token_ids, limit, request.cache_salt)
+            shared = self.cache.shared(
+                request.token_ids, request.next_logits if request.reuse_prefix else 0, request.owner
+            )
             reusable, busy = self.cache.reusable(shared), [slot.index for slot in active]
             if self.cache.could_hold(busy, reusable, self._room_wanted(request)):
                 self._place(request, shared, reusable)  # which may still find the pool a page short
@@ -111,11 +114,10 @@ class Scheduler:
     def _should_wait(self, request: Request) -> bool:
         """Another request is about to compute a long prefix that this one can then share."""
         return request.reuse_prefix and any(
-            shared_length(slot.request.token_ids, request.token_ids, request.next_logits)
+            min(slot.request.owner.lends(slot.request.token_ids, request.owner, request.token_ids), request.next_logits)
             >= len(self.cache.held[slot.index]) + WORTH_KEEPING
             for slot in self.slots
             if slot.request.reuse_prefix and not (slot.request.paused or slot.request.finished)
-            if slot.request.cache_salt == request.cache_salt
         )
 
     def _place(self, request: Request, shared: list[int], reusable: list[int]) -> None:
@@ -136,7 +138,7 @@ class Scheduler:
         if displaced:
             self.waiting.append(displaced.request)
             self.slots = [slot for slot in self.slots if slot is not displaced]
-        cached = self.cache.start(index, reusable, request.cache_salt)
+        cached = self.cache.start(index, reusable, request.owner)
         if displaced and displaced.index != index:
             self._vacate(displaced)
         if request.sets_checkpoints:
@@ -148,3 +150,57 @@ class Scheduler:
 
     def _missing(self, slot: Slot) -> int:
         return len(slot.request.token_ids) - len(self.cache.held[slot.index])
+
+
+class WaitingLine:
+    """Requests that have no slot yet. Each caller has a queue, so that a long list holds up nobody else's prompt.
+
+    Any thread may append. No step's cost grows with the length of a caller's queue.
+    """
+
+    def __init__(self) -> None:
+        self._queues: OrderedDict[object, deque[Request]] = OrderedDict()  # by caller
+        self._lock = threading.RLock()
+
+    def __len__(self) -> int:
+        with self._lock:
+            return sum(map(len, self._queues.values()))
+
+    def __iter__(self) -> Iterator[Request]:
+        with self._lock:
+            return iter([request for queue in self._queues.values() for request in queue])
+
+    def append(self, request: Request) -> None:
+        with self._lock:
+            self._queues.setdefault(request.owner.caller, deque()).append(request)
+
+    def put_back(self, request: Request) -> None:
+        """Before all others."""
+        with self._lock:
+            self._queues.setdefault(request.owner.caller, deque()).appendleft(request)
+            self._queues.move_to_end(request.owner.caller, last=False)
+
+    def candidates(self, running: Iterable[Request]) -> list[Request]:
+        """Each caller's first request that could run. Callers that hold fewer slots come first."""
+        slots_held = Counter(request.owner.caller for request in running)
+        with self._lock:
+            for caller, queue in list(self._queues.items()):
+                while queue and queue[0].finished:
+                    queue.popleft()
+                if not queue:
+                    del self._queues[caller]
+            firsts = [next(filter(_can_run, queue), None) for queue in self._queues.values()]
+        return sorted(filter(None, firsts), key=lambda request: slots_held[request.owner.caller])
+
+    def take(self, request: Request) -> None:
+        """Its caller goes to the back of the line."""
+        with self._lock:
+            self._queues[request.owner.caller].remove(request)
+            self._queues.move_to_end(request.owner.caller)
+
+    def after_fork(self) -> None:
+        self._lock = threading.RLock()  # the thread that held it may not exist here
+
+
+def _can_run(request: Request) -> bool:
+    return not (request.paused or request.finished)

@@ -1,92 +1,149 @@
-"""Letting a control token that someone has typed reach the model as plain text."""
+"""Letting a control token that someone has typed reach the model as plain text.
 
+Before a template sees the text, a tag goes after the first character of each such token. So whatever control tokens
+are whole in the template's text are the template's own.
+"""
+
+import bisect
 import functools
 import itertools
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator
+import secrets
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import tokenizers
 
 from stillshape.errors import StillshapeError
 from stillshape.pipelines.text.long_text import encode_in_pieces
+from stillshape.pipelines.text.tokenizer import Pieces, Tokenizer, check_text
 
-_OPEN, _CLOSE = "\U000f0000", "\U000f0001"  # private-use characters, which carry a typed token through the template
-_WITHOUT_MARKS = dict.fromkeys(map(ord, _OPEN + _CLOSE))
-_ESCAPED_MARKS = {r"\U000f0000": _OPEN, r"\U000f0001": _CLOSE, r"\udb80\udc00": _OPEN, r"\udb80\udc01": _CLOSE}
+
+def new_tag() -> str:
+    """Nobody can have typed it, and digits pass unchanged through a template's escaping and changes of case."""
+    return f"{secrets.randbits(66):020}"
+
+
+_TYPED, _REAL = new_tag(), new_tag()
+
+
+def untagged(text: str) -> str:
+    return text.replace(_TYPED, "")
+
+
+class Guard:
+    """Tags these tokens wherever a value spells them."""
+
+    def __init__(self, names: Collection[str]) -> None:
+        self._names, self._longest = sorted(names), max(map(len, names), default=0)
+        self._beginning = re.compile(f"(?={_any_of(names)}).", re.DOTALL)
+
+    def __call__(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self(key): self(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self(item) for item in value]
+        return self._tag_ending(self._beginning.sub(rf"\g<0>{_TYPED}", value)) if isinstance(value, str) else value
+
+    def _tag_ending(self, text: str) -> str:
+        """A token that one message begins, the next could finish."""
+        end = len(text.rstrip())
+        for start in range(max(end - self._longest, 0), end):
+            index = bisect.bisect(self._names, ending := text[start:end])
+            if index < len(self._names) and self._names[index].startswith(ending):
+                return text[: start + 1] + _TYPED + text[start + 1 :]
+        return text
 
 
 class ControlTokens:
-    def __init__(self, backend: tokenizers.Tokenizer, names: Collection[str], most_uncut_bytes: int | None) -> None:
-        self._backend = backend
-        self._pieces = functools.partial(
-            encode_in_pieces, backend, add_special_tokens=False, most_uncut_bytes=most_uncut_bytes
+    """Encodes a text whose untrusted parts have been through a `Guard` for some or all of these names."""
+
+    def __init__(self, tokenizer: Tokenizer, names: Collection[str]) -> None:
+        self._tokenizer, self._backend, self._names = tokenizer, tokenizer.require_backend(), names
+        self._whole = re.compile(f"{_any_of(names)}(?!{_TYPED})")
+        self._are_normalized = any(
+            each.normalized and each.content in names for each in tokenizer.added_tokens.values()
         )
-        any_name = _any_of(names) if names else "(?!)"
-        self._typed = re.compile(any_name)
-        self._marked = re.compile(f"{_OPEN}({any_name}){_CLOSE}|[{_OPEN}{_CLOSE}]")  # a template may part the marks
-        self._line_end = self._encode("\n")
-        self._spelled_out = functools.cache(self._spell_out)
 
-    def mark(self, value: Any) -> Any:
-        """Messages, with each control token in their text between marks."""
-        if isinstance(value, dict):
-            return {self.mark(key): self.mark(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [self.mark(item) for item in value]
-        return self._typed.sub(rf"{_OPEN}\g<0>{_CLOSE}", self.unmark(value)) if isinstance(value, str) else value
+    def encode(self, text: str, places: Sequence[int] = ()) -> tuple[Pieces, list[int]]:
+        """Its token ids. Once they are read, the list holds how many lie before each of these places in the text."""
+        counts: list[int] = []
+        return self._pieces(check_text(text), places, counts), counts
 
-    @staticmethod
-    def restore_marks(text: str) -> str:
-        """A template that prints a value as Python or as ASCII JSON writes the marks as escapes."""
-        for escaped, mark in _ESCAPED_MARKS.items():
-            text = text.replace(escaped, mark)
-        return text
+    def _pieces(self, text: str, places: Sequence[int], counts: list[int]) -> Pieces:
+        backend, renumber = self._backend, None
+        if _TYPED in text or self._normalizes_into_token(text):
+            stretches = (text[start:end] for start, end in itertools.pairwise([0, *places, len(text)]))
+            renamed = [untagged(self._whole.sub(rf"{_REAL}\g<0>", stretch)) for stretch in stretches]
+            text, places = "".join(renamed), list(itertools.accumulate(map(len, renamed[:-1])))
+            backend, renumber = self._renamed.backend, self._renamed.original_ids
+        ends: list[int] = []
+        written: list[int] = []  # how many ids each of those became
+        for piece in encode_in_pieces(backend, text, False, self._tokenizer.most_uncut_bytes, ends if places else None):
+            each_as = [renumber(token_id) for token_id in piece] if renumber else None
+            written += map(len, each_as) if each_as else [1] * len(piece)
+            yield list(itertools.chain.from_iterable(each_as)) if each_as else piece
+        before = [0, *itertools.accumulate(written)] if places else []
+        counts += [before[bisect.bisect(ends, place)] for place in places]
 
-    @staticmethod
-    def unmark(text: str) -> str:
-        return text.translate(_WITHOUT_MARKS)
+    def _normalizes_into_token(self, text: str) -> bool:
+        """Some tokens are looked for after normalizing, which turns a full-width bracket into a plain one."""
+        normalizer = self._backend.normalizer
+        if not (normalizer and self._are_normalized):
+            return False
+        return len(self._whole.findall(normalizer.normalize_str(text))) > len(self._whole.findall(text))
 
-    def encode(self, marked: str) -> Iterator[list[int]]:
-        opening, *rest = self._marked.split(marked)
-        yield from self._pieces(opening)
-        for name, text in zip(rest[::2], rest[1::2], strict=True):
-            if name:
-                yield self._spelled_out(name)
-            if text:
-                yield self._mid_text(self._encode("\n" + text)) or self._encode(text)
+    @functools.cached_property
+    def _renamed(self) -> "_RenamedTokenizer":
+        return _RenamedTokenizer(self._tokenizer, self._names)
 
-    def _spell_out(self, name: str) -> list[int]:
-        token_ids = self._mid_text(self._encode_plainly("\n" + name)) or self._encode_plainly(name)
-        if self._backend.token_to_id(name) in token_ids:
+
+class _RenamedTokenizer:
+    """The same tokenizer, but it knows the control tokens only under names that begin with a tag."""
+
+    def __init__(self, tokenizer: Tokenizer, names: Collection[str]) -> None:
+        original = tokenizer.require_backend()
+        self.backend = backend = tokenizers.Tokenizer(original.model)  # shared, not copied
+        backend.normalizer, backend.pre_tokenizer = original.normalizer, original.pre_tokenizer
+        added = {}
+        for token_id, token in tokenizer.added_tokens.items():
+            spaces = {"lstrip": token.lstrip, "rstrip": token.rstrip}
+            is_control = token.content in names
+            added[token_id] = (
+                tokenizers.AddedToken(_REAL + token.content, normalized=False, **spaces) if is_control else token
+            )
+        # New tokens are numbered from the count of the others, so a vocabulary with gaps is filled up first.
+        vocabulary = original.get_vocab(with_added_tokens=False)
+        gaps = [f"{_REAL}{index}" for index in range(len(vocabulary), max(vocabulary.values()) + 1)]
+        backend.add_tokens([*gaps, *added.values()])
+        self._added_ids = {backend.token_to_id(token.content): token_id for token_id, token in added.items()}
+        unknown = getattr(original.model, "unk_token", tokenizer.settings.get("unk_token"))  # has to stay itself
+        self._control = {
+            token_id: each.content
+            for token_id, each in tokenizer.added_tokens.items()
+            if each.content in names and each.content != unknown and each.content in vocabulary
+        }
+
+    def original_ids(self, token_id: int) -> list[int]:
+        if token_id not in self._control:
+            return [self._added_ids.get(token_id, token_id)]
+        name = self._control[token_id]  # the model's own pieces can join into it
+        token_ids = [token.id for character in name for token in self.backend.model.tokenize(character)]
+        if token_id in token_ids:
             raise StillshapeError(f"A message holds {name}, which this tokenizer cannot write as plain text.")
         return token_ids
 
-    def _mid_text(self, after_line_end: list[int]) -> list[int] | None:
-        """Some tokenizers put a space before a text, so a piece from the middle is encoded after a line end.
 
-        None if the line end has merged with the piece.
-        """
-        count = len(self._line_end)
-        return after_line_end[count:] if after_line_end[:count] == self._line_end else None
-
-    def _encode(self, text: str) -> list[int]:
-        return [token for piece in self._pieces(text) for token in piece]
-
-    def _encode_plainly(self, text: str) -> list[int]:
-        """The tokenizer's stages but the first, which picks out added tokens."""
-        normalizer, splitter = self._backend.normalizer, self._backend.pre_tokenizer
-        text = normalizer.normalize_str(text) if normalizer else text
-        words = [word for word, _ in splitter.pre_tokenize_str(text)] if splitter else [text]
-        return [token.id for word in words for token in self._backend.model.tokenize(word)]
+def _any_of(names: Collection[str]) -> str:
+    return _longest_of(names) if names else "(?!)"
 
 
-def _any_of(names: Iterable[str]) -> str:
+def _longest_of(names: Iterable[str]) -> str:
     """A pattern for the longest of them. Shared beginnings are matched once, since there may be thousands."""
     ordered = sorted(set(names))
     options = []
     for _, group in itertools.groupby(filter(None, ordered), lambda name: name[0]):
         shared = os.path.commonprefix(alike := list(group))  # noqa: RUF071  (characters are what is meant)
-        options.append(re.escape(shared) + _any_of(name[len(shared) :] for name in alike))
+        options.append(re.escape(shared) + _longest_of(name[len(shared) :] for name in alike))
     return f"(?:{'|'.join(options)}){'?' * ('' in ordered)}" if options else ""

@@ -1,11 +1,9 @@
 """Prompts for models that were trained to fill in the middle of a text."""
 
-from typing import NamedTuple
-
 from stillshape.errors import StillshapeError
-from stillshape.pipelines.text.control_tokens import ControlTokens
+from stillshape.pipelines.text.control_tokens import ControlTokens, Guard
 from stillshape.pipelines.text.long_text import added_around
-from stillshape.pipelines.text.tokenizer import Pieces, Tokenizer, check_text
+from stillshape.pipelines.text.tokenizer import Pieces, Tokenizer
 
 _SPELLINGS = (  # before the prefix, before the suffix, and before the middle
     ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),
@@ -18,11 +16,6 @@ _ENDINGS = (
 )
 
 
-class Infill(NamedTuple):
-    pieces: Pieces
-    end_token_ids: tuple[int, ...]  # beyond the model's own: after the middle, it may begin another file
-
-
 class Infiller:
     def __init__(self, tokenizer: Tokenizer, source: str) -> None:
         self._backend = tokenizer.require_backend()
@@ -30,18 +23,14 @@ class Infiller:
         names = next((names for names in _SPELLINGS if ids.keys() >= {*names}), None)
         if names is None:
             raise StillshapeError(f"suffix needs a model with fill-in-the-middle tokens, and {source} has none.")
-        self._markers = [ids[name] for name in names]
+        self._markers = names
         endings = [name for name in (*names, *_ENDINGS) if name in ids]
-        self._end_token_ids = tuple(ids[name] for name in endings)
+        self.end_token_ids = tuple(ids[name] for name in endings)  # after the middle, it may begin another file
         special = [name for name, token_id in ids.items() if tokenizer.is_special(token_id)]
-        self._control = ControlTokens(self._backend, {*endings, *special}, tokenizer.most_uncut_bytes)
+        self._guard, self._control = Guard({*endings, *special}), ControlTokens(tokenizer, {*endings, *special})
 
-    def between(self, prefix: str, suffix: str) -> Infill:
-        return Infill(self._pieces(prefix, suffix), self._end_token_ids)
-
-    def _pieces(self, prefix: str, suffix: str) -> Pieces:
+    def between(self, prefix: str, suffix: str) -> Pieces:
         """Source code may spell these very tokens, and stays text."""
         yield added_around(self._backend)[0]
-        for marker, text in zip(self._markers, (prefix, suffix, ""), strict=True):
-            yield [marker]
-            yield from self._control.encode(self._control.mark(check_text(text)))
+        texts = zip(self._markers, self._guard([prefix, suffix, ""]), strict=True)
+        yield from self._control.encode("".join(marker + text for marker, text in texts))[0]

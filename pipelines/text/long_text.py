@@ -43,9 +43,21 @@ class _Window:
 
 
 def encode_in_pieces(
-    backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool, most_uncut_bytes: int | None = None
+    backend: tokenizers.Tokenizer,
+    text: str,
+    add_special_tokens: bool,
+    most_uncut_bytes: int | None = None,
+    token_ends: list[int] | None = None,
 ) -> Iterator[list[int]]:
-    """Lists that join to the ids of the whole text. Other threads run meanwhile."""
+    """Lists that join to the ids of the whole text. Other threads run meanwhile.
+
+    `token_ends` is filled with the place in the text where each of its tokens ends.
+    """
+
+    def take(window: _Window, span: slice) -> list[int]:
+        if token_ends is not None:
+            token_ends.extend(window.token_ends[span])
+        return window.ids[span]
 
     def check_uncut(start: int, size: int) -> None:
         if most_uncut_bytes and len(text[start : start + size].encode()) > most_uncut_bytes:
@@ -54,22 +66,24 @@ def encode_in_pieces(
                 f"{most_uncut_bytes} bytes, which is the limit."
             )
 
-    if len(text) <= _WINDOW or not isinstance(backend.model, tokenizers.models.BPE):  # only BPE's choices are local
+    is_whole = len(text) <= _WINDOW or not isinstance(backend.model, tokenizers.models.BPE)  # BPE's choices are local
+    if is_whole:
         check_uncut(0, len(text))
+    if is_whole and token_ends is None:
         yield backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return
     before, after = added_around(backend) if add_special_tokens else ([], [])
     yield before
-    window, first = _Window(backend, text, 0, _WINDOW), 0
+    window, first = _Window(backend, text, 0, len(text) if is_whole else _WINDOW), 0
     while window.end < len(text):
         if following := _agreeing_window(backend, text, window):
             seam = window.end - 2 * _MARGIN
-            yield window.ids[first : window.index_at(seam)]
+            yield take(window, slice(first, window.index_at(seam)))
             window, first = following, following.index_at(seam)
         else:
             check_uncut(window.start, size := 2 * (window.end - window.start))
             window = _Window(backend, text, window.start, size)
-    yield window.ids[first:] + after
+    yield take(window, slice(first, None)) + after
 
 
 def _agreeing_window(backend: tokenizers.Tokenizer, text: str, window: _Window) -> _Window | None:

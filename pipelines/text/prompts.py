@@ -11,6 +11,7 @@ from stillshape.folder import Manifest
 from stillshape.pipelines.text.tokenizer import Pieces, Tokenizer, check_token_ids
 
 _CONTEXT_CHARACTERS = 512  # of a prompt's end, which decide how the text after it is cut into tokens
+DOCUMENT_START = object()  # as a prompt: the start token alone, where the model has one
 
 
 class PromptTooLong(StillshapeError):
@@ -22,11 +23,20 @@ class Prompt(NamedTuple):
     token_ids: list[int]
     kind: Literal["text", "token ids", "chat"]  # as it was given
     end_token_ids: Sequence[int] = ()  # beyond the model's own
+    message_ends: Sequence[int] = ()  # of a chat, in tokens, where they were asked for
+    system_tokens: int = 0  # those before the first message that is not the system's
 
     @property
     def continued_ids(self) -> Sequence[int]:
         """The tokens whose text the new text goes on from. A chat's reply is a text of its own."""
         return () if self.kind == "chat" else self.token_ids
+
+
+class Infill(NamedTuple):
+    """A text whose middle is to be written."""
+
+    prefix: str
+    suffix: str
 
 
 def is_chat(prompt: object) -> bool:
@@ -50,10 +60,9 @@ class PromptReader:
         self._sequence_length = sequence_length
 
     def read(self, prompt: Any, new_tokens: int) -> Prompt:
-        """Text, token ids or messages, which must leave room for `new_tokens`."""
-        if is_chat(prompt):
-            text, pieces = self._tokenizer.render_chat(prompt)
-            return Prompt(text, self.gather(pieces, new_tokens), "chat")
+        """Text or token ids, which must leave room for `new_tokens`."""
+        if prompt is DOCUMENT_START:
+            prompt = self._tokenizer.named_token("bos_token")
         if isinstance(prompt, str):
             pieces = self._tokenizer.encode_in_pieces(prompt, add_special_tokens=True) if prompt else iter([])
             return Prompt(prompt, self.gather(pieces, new_tokens), "text")

@@ -1,24 +1,18 @@
 """Text to token ids and back."""
 
-import functools
 import itertools
 import numbers
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import tokenizers
 
 from stillshape.errors import StillshapeError
 from stillshape.files import read_json, read_text
 from stillshape.folder import CHAT_TEMPLATE_FILE, TOKENIZER_CONFIG_FILE, TOKENIZER_FILE, ModelFolder
-from stillshape.pipelines.text.control_tokens import ControlTokens
 from stillshape.pipelines.text.long_text import encode_in_pieces
 
-if TYPE_CHECKING:
-    from stillshape.pipelines.text.chat import ChatTemplate
-
-Messages = Sequence[Mapping[str, Any]]
 Pieces = Iterator[list[int]]  # they join to a text's token ids
 
 BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
@@ -29,7 +23,7 @@ _BYTE_OF |= {chr(256 + rank): byte for rank, byte in enumerate(sorted({*range(25
 
 
 class Tokenizer:
-    """`encode`, `decode` and `encode_chat` are public. A model with no tokenizer takes token ids and gives no text.
+    """`encode` and `decode` are public. A model with no tokenizer takes token ids and gives no text.
 
     It reads all its files when it is made, so that it outlives its folder.
     """
@@ -49,16 +43,16 @@ class Tokenizer:
                 raise StillshapeError(f"{path} is truncated or damaged: {error}.") from None
             self.added_tokens = self._backend.get_added_tokens_decoder()
             self._special = {token_id for token_id, token in self.added_tokens.items() if token.special}
-        self._settings: dict[str, Any] = {}
-        self._template_source: str | None = None
+        self.settings: dict[str, Any] = {}  # from tokenizer_config.json
+        self._chat_template: str | None = None
         self._why_no_chat = (
             f"{folder.manifest.source} has no chat template, so it is probably not a chat model. "
             "Give it a plain prompt instead."
         )
         try:
-            self._settings = read_json(folder.path / TOKENIZER_CONFIG_FILE, optional=True)
+            self.settings = read_json(folder.path / TOKENIZER_CONFIG_FILE, optional=True)
             if CHAT_TEMPLATE_FILE in folder.manifest.files or (folder.path / CHAT_TEMPLATE_FILE).exists():
-                self._template_source = read_text(folder.require(CHAT_TEMPLATE_FILE))
+                self._chat_template = read_text(folder.require(CHAT_TEMPLATE_FILE))
         except StillshapeError as error:  # plain prompts need neither file
             self._why_no_chat = str(error)
 
@@ -71,26 +65,8 @@ class Tokenizer:
         # Unlike `decode`, this lets other threads run meanwhile.
         return str(backend.decode_batch([checked], skip_special_tokens=skip_special_tokens)[0])
 
-    def encode_chat(self, messages: Messages) -> list[int]:
-        """The conversation, and the opening of the assistant's reply."""
-        return list(itertools.chain.from_iterable(self.render_chat(messages)[1]))
-
     def encode_in_pieces(self, text: str, add_special_tokens: bool) -> Pieces:
         return encode_in_pieces(self.require_backend(), check_text(text), add_special_tokens, self.most_uncut_bytes)
-
-    def render_chat(self, messages: Messages) -> tuple[str, Pieces]:
-        from stillshape.pipelines.text.chat import read_messages
-
-        template, plain = self.chat_template, read_messages(messages)
-        text = template.render(self.control_tokens.mark(plain) if self.sanitizes else plain, {})
-        return self.encode_rendered(text, self.sanitizes)
-
-    def encode_rendered(self, text: str, is_marked: bool) -> tuple[str, Pieces]:
-        """A template's text, without any marks of `control_tokens`, and its token ids."""
-        if not is_marked:
-            return text, self.encode_in_pieces(text, add_special_tokens=False)
-        marked = check_text(self.control_tokens.restore_marks(text))
-        return self.control_tokens.unmark(marked), self.control_tokens.encode(marked)
 
     def decode_unchecked(self, token_ids: list[int]) -> str:
         return str(self._backend.decode(token_ids, skip_special_tokens=True)) if self._backend else ""
@@ -118,41 +94,18 @@ class Tokenizer:
 
     def named_token(self, role: str) -> list[int]:
         """The id of "bos_token" or "eos_token", if the model has one."""
-        name = self._settings.get(role)
+        name = self.settings.get(role)
         token_id = self._backend.token_to_id(name) if self._backend and isinstance(name, str) else None
         return [token_id] if token_id is not None and token_id < self._manifest.vocabulary else []
 
     @property
     def has_chat_template(self) -> bool:
-        return self._template_source is not None
+        return self._chat_template is not None
 
-    @property
-    def sanitizes(self) -> bool:
-        """The model asks that control tokens stay text in every message."""
-        return bool(self._settings.get("sanitize_control_tokens"))
-
-    @property
-    def response_template(self) -> object:
-        return self._settings.get("response_template")
-
-    @functools.cached_property
-    def chat_template(self) -> "ChatTemplate":
-        if self._template_source is None:
+    def require_chat_template(self) -> str:
+        if self._chat_template is None:
             raise StillshapeError(self._why_no_chat)
-        return self._compile(self._template_source)
-
-    @functools.cached_property
-    def tool_template(self) -> "ChatTemplate":
-        """Some models have a second template, for conversations with tools."""
-        source = self._settings.get("tool_use_template")
-        return self._compile(source) if isinstance(source, str) else self.chat_template
-
-    def _compile(self, source: str) -> "ChatTemplate":
-        from stillshape.pipelines.text.chat import ChatTemplate
-
-        extra = self._settings.get("extra_special_tokens")
-        named = {name: token for name, token in self._settings.items() if name.endswith("_token")}
-        return ChatTemplate(source, named | (extra if isinstance(extra, dict) else {}))
+        return self._chat_template
 
     def require_backend(self) -> tokenizers.Tokenizer:
         if self._backend is None:
@@ -161,21 +114,6 @@ class Tokenizer:
                 "so it takes token ids only."
             )
         return self._backend
-
-    @functools.cached_property
-    def control_tokens(self) -> ControlTokens:
-        """Special tokens, and the added ones that the model lists or else that its template writes."""
-        backend, listed = self.require_backend(), self._settings.get("chat_control_tokens")
-        literals = {*self.chat_template.literals, *self.tool_template.literals}
-
-        def is_control(name: str) -> bool:
-            if listed is not None:
-                return name in listed
-            return not name.isspace() and any(name in literal for literal in literals)
-
-        added = self.added_tokens.values()
-        names = [token.content for token in added if token.special or is_control(token.content)]
-        return ControlTokens(backend, names, self.most_uncut_bytes)
 
     def _find_bytes(self, token_id: int) -> bytes:
         name, alone = self.token_name(token_id), self.decode_unchecked([token_id])

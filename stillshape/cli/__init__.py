@@ -4,14 +4,30 @@ import importlib
 import io
 import os
 import sys
-from typing import Annotated
+from collections import Counter
+from typing import Annotated, Any
 
 import typer
+import typer.core
 
 import stillshape
+from stillshape.console import show
 from stillshape.errors import StillshapeError
 
 _COMMANDS = ("generate", "chat", "export", "rewrite", "inspect", "verify", "benchmark", "serve", "engines", "cache")
+
+
+class _Command(typer.core.TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Left alone, a flag that is given twice would keep its last value."""
+        *_, given = self.make_parser(ctx).parse_args(list(args))
+        for flag, count in Counter(given).items():
+            is_switch = getattr(flag, "is_flag", False) and not flag.secondary_opts
+            if count > 1 and not (flag.multiple or is_switch):
+                raise StillshapeError(
+                    f"{' or '.join([*flag.opts, *flag.secondary_opts])} is given {count} times, and takes one value."
+                )
+        return super().parse_args(ctx, args)
 
 
 def _show_version(wanted: bool) -> None:
@@ -37,9 +53,11 @@ def build_app() -> typer.Typer:
     for name in _COMMANDS:
         command = getattr(importlib.import_module(f"{__name__}.{name}"), name)
         if isinstance(command, typer.Typer):
+            for subcommand in command.registered_commands:
+                subcommand.cls = _Command
             app.add_typer(command, name=name)
         else:
-            app.command(name)(command)
+            app.command(name, cls=_Command)(command)
     return app
 
 
@@ -52,7 +70,8 @@ def main() -> None:
         finally:
             sys.stdout.flush()
     except StillshapeError as error:
-        sys.exit(f"error: {error}")
+        show(f"error: {error}", sys.stderr)
+        sys.exit(1)
     except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains again as it exits
         subject = error.filename or "Cannot write the output"

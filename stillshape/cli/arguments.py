@@ -9,7 +9,9 @@ from stillshape.errors import StillshapeError
 Model = Annotated[str, Argument(metavar="MODEL", help="A Hugging Face id, a model's folder or a GGUF file.")]
 Engine = Annotated[str, Option("--engine", help="What runs the model.")]
 Precision = Annotated[str | None, Option("--precision", help="int8, int4, float16 or float32.")]
-SequenceLength = Annotated[int | None, Option("--sequence-length", help="Prompt plus new tokens.")]
+SequenceLength = Annotated[
+    int | None, Option("--sequence-length", help="Prompt plus new tokens. Default: the most that fits.")
+]
 Threads = Annotated[int | None, Option("--threads", help="Default: the cores that this process may use.")]
 Slots = Annotated[int | None, Option("--slots", help="Sequences decoded at once. Default: up to 8.")]
 DraftModel = Annotated[
@@ -18,9 +20,7 @@ DraftModel = Annotated[
 Adapter = Annotated[str | None, Option("--adapter", help="A LoRA adapter's folder or id, merged into the model.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
-MaxNewTokens = Annotated[
-    int | None, Option("--max-new-tokens", help="Default: until the text ends or fills the length.")
-]
+MaxNewTokens = Annotated[int | None, Option("--max-new-tokens", help="Default: until the text ends, or at most 8,192.")]
 Temperature = Annotated[float, Option("--temperature", help="0 is greedy; above 0 samples.")]
 TopK = Annotated[int | None, Option("--top-k", help="Sample from this many likeliest tokens.")]
 TopP = Annotated[float | None, Option("--top-p", help="Sample from the likeliest tokens of this total probability.")]

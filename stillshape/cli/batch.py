@@ -8,31 +8,33 @@ from pathlib import Path
 
 from stillshape.console import notice, track
 from stillshape.errors import StillshapeError
-from stillshape.pipelines.commands.batch_files import answer_lines, fingerprints, fingerprints_by_name
-from stillshape.pipelines.commands.batch_lines import read_lines
+from stillshape.pipelines.commands.batch_files import answer_lines, beginnings, fingerprints, first_fingerprints
+from stillshape.pipelines.commands.batch_lines import BatchSettings, Line, check_fields, read_lines
 from stillshape.pipelines.commands.batch_results import open_results
 from stillshape.pipelines.opening.loaded_model import LoadedModel
 
 _SECONDS_BETWEEN_NOTICES = 10  # in a log, where there is no progress bar
 
 
-def run_batch(source: Path, target: Path, load: Callable[[], LoadedModel], as_chat: bool) -> None:
+def run_batch(source: Path, target: Path, load: Callable[[], LoadedModel], settings: BatchSettings) -> None:
     lines = read_lines(source)
     if target.exists() and target.samefile(source):
         raise StillshapeError("--input and --output are the same file.")
+    is_new = not (target.is_file() and target.stat().st_size)
+    if is_new:
+        _check(source, lines, settings)
     with open_results(target) as results, contextlib.closing(load()) as model:
-        done = results.resume(
-            fingerprints(model, lines, as_chat), {} if as_chat else fingerprints_by_name(model, lines)
-        )
+        own, earlier = fingerprints(model, lines, settings), first_fingerprints(model, lines, settings)
+        done = results.resume(own, earlier, beginnings(lines, settings))
+        left = [line for line in lines if line.number not in done]
+        if not is_new:
+            _check(source, left, settings)
         if done:
             notice(f"resuming: {len(done)} of {len(lines)} lines are done")
-        if results.matched_by_name:
-            notice(f"{target} records its model by name only. If that name meant other weights, give a new file")
-        left = [line for line in lines if line.number not in done]
         failed = tokens = 0
         began = noticed = time.perf_counter()
         counts = track(range(len(done) + 1, len(lines) + 1), "Generating")
-        for count, record in zip(counts, answer_lines(model, left, as_chat), strict=True):
+        for count, record in zip(counts, answer_lines(model, left, settings), strict=True):
             results.add(record)
             if "error" in record:
                 failed += 1
@@ -47,3 +49,8 @@ def run_batch(source: Path, target: Path, load: Callable[[], LoadedModel], as_ch
     notice(f"{len(lines) - failed} of {len(lines)} lines are answered in {target}{speed}")
     if failed:
         raise StillshapeError(f"{failed} of the lines failed. Correct them and run this again: only they will be run.")
+
+
+def _check(source: Path, lines: list[Line], settings: BatchSettings) -> None:
+    if ignored := check_fields(source, lines, settings):
+        notice(f'{", ".join(ignored)} in {source}: taken as data, and only copied. Options go under "options".')

@@ -8,7 +8,7 @@ from typer import Option
 
 import stillshape
 from stillshape.cli import arguments
-from stillshape.cli.printing import describe_speed, needs_splitting, print_stream
+from stillshape.cli.printing import describe_speed, print_stream
 from stillshape.console import notice
 from stillshape.errors import StillshapeError
 from stillshape.files import decode_text
@@ -59,7 +59,6 @@ def chat(
         **options,
     ) as pipe:
         pipe.tokenizer.encode_chat([*opening, {"role": "user", "content": "Hi"}])  # no template is refused at once
-        split = needs_splitting(pipe.tokenizer)
         turns: list[Message] = []
         for line in _typed_lines() if interactive else _piped_lines():
             if (command := line.strip()) in ("/exit", "/quit"):
@@ -72,7 +71,7 @@ def chat(
                 try:
                     asked = _with_room(pipe, opening, [*turns, {"role": "user", "content": line}], max_new_tokens)
                     generation = print_stream(
-                        pipe.stream([*opening, *asked]), "The next message will make room", split=split
+                        pipe.stream([*opening, *asked]), "The next message will make room", is_chat=True
                     )
                 except (StillshapeError, KeyboardInterrupt) as error:
                     if not interactive:
@@ -80,7 +79,7 @@ def chat(
                     print()
                     notice(f"{str(error) or 'Interrupted.'} That message is dropped.")
                     continue
-                turns = [*asked, (split and generation.message) or {"role": "assistant", "content": generation.text}]
+                turns = [*asked, generation.message or {}]
                 if stats:
                     notice(describe_speed(generation))
 

@@ -5,13 +5,13 @@ import os
 import sys
 import time
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
 import stillshape
 from stillshape.cli import arguments
-from stillshape.cli.printing import describe_speed, needs_splitting, print_stream
+from stillshape.cli.printing import describe_speed, print_stream
 from stillshape.console import notice
 from stillshape.errors import StillshapeError
 from stillshape.files import decode_text, read_text
@@ -25,6 +25,12 @@ def generate(
     as_chat: Annotated[bool, Option("--chat", help="Answer the prompt as a user's message to a chat model.")] = False,
     source: Annotated[Path | None, Option("--input", help="Run each prompt of this JSON Lines file.")] = None,
     target: Annotated[Path | None, Option("--output", help="Write --input's results here, or resume them.")] = None,
+    ambiguous: Annotated[
+        Literal["options", "data"] | None,
+        Option(
+            "--ambiguous-fields", help="What a line's temperature, stop, seed and system are, beside other columns."
+        ),
+    ] = None,
     max_new_tokens: arguments.MaxNewTokens = None,
     temperature: arguments.Temperature = 0.0,
     top_k: arguments.TopK = None,
@@ -50,12 +56,13 @@ def generate(
         if not (source and target) or prompt is not None or prompt_file:
             raise StillshapeError("--input and --output go together, and with no other prompt.")
         from stillshape.cli.batch import run_batch
+        from stillshape.pipelines.commands.batch_lines import BatchSettings
         from stillshape.pipelines.opening.loaded_model import LoadedModel
 
         load = functools.partial(
             LoadedModel, model, engine, sequence_length, precision, threads, slots, None, options, draft_model, adapter
         )
-        return run_batch(source.expanduser(), target.expanduser(), load, as_chat)
+        return run_batch(source.expanduser(), target.expanduser(), load, BatchSettings(as_chat, ambiguous))
     text = _read_prompt(prompt, prompt_file)
     given = [{"role": "user", "content": text}] if as_chat else text
     began = time.perf_counter()
@@ -75,7 +82,7 @@ def generate(
             generation = pipe(given).generations[0]
             print(json.dumps({"prompt": text, **dataclasses.asdict(generation), "load_seconds": load_seconds}))
         else:
-            generation = print_stream(pipe.stream(given), split=as_chat and needs_splitting(pipe.tokenizer))
+            generation = print_stream(pipe.stream(given), "--sequence-length sets that", is_chat=as_chat)
     if generation.finish_reason == "stop" and len(generation.token_ids) == 1 and not generation.text and not stop:
         is_chat_model = pipe.tokenizer.has_chat_template and not as_chat
         advice = "This is a chat model: --chat asks it to answer" if is_chat_model else "Try an unfinished prompt"

@@ -2,38 +2,25 @@
 
 import sys
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
-from stillshape.console import notice
+from stillshape.console import notice, show
 from stillshape.errors import StillshapeError
 from stillshape.pipelines.results import Generation, Part, Token
 
-if TYPE_CHECKING:
-    from stillshape.pipelines.text.tokenizer import Tokenizer
 
-
-def needs_splitting(tokenizer: "Tokenizer") -> bool:
-    """In this model's raw text, the names of channels run into the words."""
-    from stillshape.pipelines.text.reply.model_formats import ModelFormats
-
-    return ModelFormats(tokenizer).always_splits
-
-
-def print_stream(
-    tokens: Iterable[Token], when_full: str = "--sequence-length sets its size", *, split: bool = False
-) -> Generation:
-    """With `split`, a chat's reasoning goes to standard error, and only its answer to standard output."""
+def print_stream(tokens: Iterable[Token], when_full: str, *, is_chat: bool) -> Generation:
+    """A chat's reasoning goes to standard error, and only its answer to standard output."""
     was_reasoning = False
     for token in tokens:
-        for part in token.parts if split else [Part("content", token.text)]:
+        for part in token.parts if is_chat else [Part("content", token.text)]:
             if was_reasoning and part.kind != "reasoning":
                 print(file=sys.stderr)
             was_reasoning = part.kind == "reasoning"
-            print(part.text, end="", flush=True, file=sys.stderr if was_reasoning else sys.stdout)
+            show(part.text, sys.stderr if was_reasoning else sys.stdout, end="")
     print(flush=True)
     assert token.generation  # the last item of every stream has it
     if token.generation.finish_reason == "capacity":
-        notice(f"the text stops here because the sequence is full. {when_full}.")
+        notice(f"the text stops here because it has used all its room. {when_full}.")
     return token.generation
 
 

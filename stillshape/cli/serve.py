@@ -14,7 +14,7 @@ _EXTRAS = {"server": ("fastapi", "uvicorn", "prometheus_client"), "ray": ("ray",
 
 def serve(
     model: arguments.Model,
-    host: Annotated[str, Option("--host", help="0.0.0.0 lets other machines connect.")] = "127.0.0.1",
+    host: Annotated[str, Option("--host", help="0.0.0.0 lets other machines connect, with a key.")] = "127.0.0.1",
     port: Annotated[int, Option("--port", min=0, max=65535, help="0 picks a free one.")] = 8000,
     api_key: Annotated[str | None, Option("--api-key", help=f"Require this key. Default: ${_KEY_VARIABLE}.")] = None,
     names: Annotated[list[str] | None, Option("--model-name", help="What clients call it. May be repeated.")] = None,
@@ -30,8 +30,8 @@ def serve(
         list[str] | None,
         Option("--cors", metavar="ORIGIN", help="Let pages from this origin call it. May be repeated."),
     ] = None,
-    split_reasoning: Annotated[
-        bool, Option("--split-reasoning", help="Give a plain chat's reasoning as reasoning_content too.")
+    allow_anyone: Annotated[
+        bool, Option("--allow-anyone", help="With no key, still listen off loopback and answer under any host name.")
     ] = False,
     engine: arguments.Engine = DEFAULT_ENGINE,
     precision: arguments.Precision = None,
@@ -47,11 +47,11 @@ def serve(
     uses_ray = replicas is not None or ray_address is not None
     _require_extras(["server", "ray"] if uses_ray else ["server"])
     from stillshape.server import running
-    from stillshape.server.cors import read_origin
+    from stillshape.server.gate import Access, read_origin
     from stillshape.server.replicas import on_ray
     from stillshape.server.service import ServiceSettings
 
-    origins = [read_origin(origin) for origin in cors or ()]
+    access = Access(key, [read_origin(origin) for origin in cors or ()], allow_anyone)
     settings = ServiceSettings(
         model,
         engine,
@@ -64,12 +64,11 @@ def serve(
         [model],
         draft_model,
         adapter,
-        split_reasoning=split_reasoning,
         cache_memory=None if cache_memory is None else _read_size(cache_memory),
     )
-    with running.bind(host, port) as listener:
+    with running.bind(host, port, access) as listener:
         backend = on_ray(settings, replicas or 1, ray_address) if uses_ray else running.one_process(settings)
-        running.run(listener, backend, key, drain_seconds, origins)
+        running.run(listener, backend, access, drain_seconds)
 
 
 def _read_size(text: str) -> int:

@@ -10,8 +10,10 @@ from starlette.exceptions import HTTPException
 from starlette.responses import HTMLResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from stillshape.server import routes
+from stillshape.server.completions import ChatBody, CompletionBody
 from stillshape.server.errors import ApiError, json_response
+from stillshape.server.messages import MessagesBody
+from stillshape.server.responses import ResponsesBody
 from stillshape.server.service import Service
 
 _PAGE_POLICY = (
@@ -39,10 +41,10 @@ def build_app(service: Service) -> ASGIApp:
         async def post(request: Request) -> Response:
             return _Deferred(functools.partial(respond, await request.body()))
 
-    add_post("/v1/completions", functools.partial(service.generate, routes.completions))
-    add_post("/v1/chat/completions", functools.partial(service.generate, routes.chat_completions))
-    add_post("/v1/responses", functools.partial(service.generate, routes.responses))
-    add_post("/v1/messages", functools.partial(service.generate, routes.messages))
+    add_post("/v1/completions", functools.partial(service.generate, CompletionBody))
+    add_post("/v1/chat/completions", functools.partial(service.generate, ChatBody))
+    add_post("/v1/responses", functools.partial(service.generate, ResponsesBody))
+    add_post("/v1/messages", functools.partial(service.generate, MessagesBody))
     add_post("/v1/messages/count_tokens", service.count_tokens)
     add_post("/tokenize", service.tokenize)
     add_post("/detokenize", service.detokenize)
@@ -62,7 +64,7 @@ def build_app(service: Service) -> ASGIApp:
 
     @app.api_route("/ready", methods=["GET", "HEAD"])
     async def ready() -> Response:
-        if service.worker.full:
+        if service.is_full:
             raise ApiError(503, "The queue is full.", code="queue_full")
         return await health()
 

@@ -1,19 +1,22 @@
 """The JSON that clients send. A field is used, or is known not to affect the answer, or is refused by name."""
 
 import re
-from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 import pydantic_core
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, ValidationError, model_validator
 
+from stillshape.pipelines.opening.loaded_model import LoadedModel
+from stillshape.pipelines.scheduling.requests import GenerationRequest
 from stillshape.server import limits
 from stillshape.server.errors import ApiError
+from stillshape.server.replies import Json, Reply
 
-_NO_FUNCTIONS = "Use tools, tool_choice and tool_calls, which replaced it."
-_TOOLS_NEED_CHAT = "Tools go with messages, to /v1/chat/completions."
 _JSON_STRING = re.compile(rb'"(?:[^"\\]++|\\.?)*+"?', re.DOTALL)
 TEXT_ONLY = "This server reads and writes text only."
+# Some Anthropic clients open the system prompt with this, and change it on every request.
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
 
 
 def _count_openings(data: bytes) -> int:
@@ -63,7 +66,16 @@ class JsonObject(BaseModel):
 
 
 class Body(JsonObject):
+    # These go to the library as they are: its table of options has their ranges.
+    library_keywords: ClassVar[tuple[str, ...]] = ()
+    spellings: ClassVar[Mapping[str, str]] = {}  # the library's keywords, as this API names them
+
     model: str | None = None
+    _keywords: Json = PrivateAttr()
+
+    @property
+    def keywords(self) -> Json:
+        return self._keywords
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
@@ -78,175 +90,85 @@ class Body(JsonObject):
             raise ApiError(400, f"The body is not valid JSON: {error}.") from None
         if not isinstance(given, dict):
             raise ApiError(400, "The body must be a JSON object.")
+        keywords = {name: value for name in cls.library_keywords if (value := given.pop(name, None)) is not None}
         try:
-            return cls.model_validate(given)
+            body = cls.model_validate(given)
         except ValidationError as error:
             first = error.errors(include_url=False, include_input=False)[0]
             name = "".join(f"[{part}]" if isinstance(part, int) else f".{part[:80]}" for part in first["loc"])[1:]
             problem = "Unknown parameter" if first["type"] == "extra_forbidden" else first["msg"]
             raise ApiError(400, f"{name}: {problem}.", name) from None
+        body._keywords = keywords
+        return body
 
 
-class TextPart(JsonObject):
-    inert = ("cache_control", "prompt_cache_breakpoint")
-    unsupported = dict.fromkeys(("image_url", "input_audio", "file"), ([], TEXT_ONLY))
-
-    type: Literal["text"]
-    text: str
-
-
-_Part = Annotated[TextPart, BeforeValidator(refusal_as_text)]
-
-
-class _Function(JsonObject):
-    inert = ("parsed_arguments",)
-
-    name: str
-    arguments: str | dict[str, Any] = ""
-
-
-class _ToolCall(JsonObject):
-    inert = ("index",)
-
-    id: str | None = None
-    type: Literal["function"] = "function"
-    function: _Function
-
-
-class ChatMessage(JsonObject):
-    inert = ("annotations", "parsed")  # clients send back the message that they were given
-    unsupported = {
-        "function_call": ([[]], _NO_FUNCTIONS),
-        "audio": ([], TEXT_ONLY),
-    }
-
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[list[_Part], Field(fail_fast=True), BeforeValidator(as_parts)]
-    name: str | None = None
-    refusal: str | None = None
-    reasoning_content: str | None = None  # not OpenAI's, but other servers send it, and clients send it back
-    reasoning: str | None = None  # its other name
-    tool_calls: list[_ToolCall] = Field([], fail_fast=True)
-    tool_call_id: str | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _allow_silence(cls, given: object) -> object:
-        if isinstance(given, dict) and given.get("role") == "assistant" and given.get("content") is None:
-            return {**given, "content": []}
-        return given
-
-    def for_template(self) -> dict[str, Any]:
-        if self.tool_calls and self.role != "assistant":
-            raise ApiError(400, "Only an assistant's message can have tool_calls.", "messages")
-        role = "system" if self.role == "developer" else self.role
-        content = "\n".join([*(part.text for part in self.content), *filter(None, [self.refusal])])
-        return {
-            "role": role,
-            "content": content,
-            "name": self.name or None,
-            "reasoning_content": self.reasoning if self.reasoning_content is None else self.reasoning_content,
-            "tool_calls": [call.model_dump() for call in self.tool_calls] or None,
-            "tool_call_id": self.tool_call_id,
-        }
-
-
-Messages = Annotated[list[ChatMessage], Field(min_length=1, max_length=limits.MESSAGES, fail_fast=True)]
 _StopString = Annotated[str, Field(max_length=limits.STOP_CHARACTERS)]
 StopStrings = Annotated[list[_StopString], Field(max_length=limits.STOP_STRINGS), BeforeValidator(_stop_strings)]
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
-class StreamOptions(JsonObject):
-    inert = ("include_obfuscation",)
+class Call(NamedTuple):
+    """What every generating route decodes its body into."""
 
-    include_usage: bool = False
+    prompts: Sequence[Any]  # for a chat, its one list of messages
+    keywords: Json
+    is_chat: bool = True
+    copies: int = 1
 
 
-class SamplingBody(Body):
-    """What every generating route takes. Those that an API lacks are spelled as other local servers spell them."""
+class GeneratingBody(Body):
+    """One API's spelling of a call and of its reply. What the API lacks is spelled as other local servers spell it."""
+
+    library_keywords: ClassVar[tuple[str, ...]] = (
+        *("temperature", "top_p", "top_k", "min_p", "seed", "repetition_penalty", "cache_salt"),
+    )
 
     stream: bool = False
-    temperature: float = Field(1, ge=0, le=2)
-    top_p: float = Field(1, ge=0, le=1)
-    top_k: int = Field(0, ge=-1)
-    min_p: float = Field(0, ge=0, le=1)
-    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
-    repetition_penalty: float = Field(1, ge=1e-6, le=1e6)
-    cache_salt: str | None = None
+    user: str | None = None
+    safety_identifier: str | None = None
+    metadata: Json = Field({})
 
-    def sampling(self) -> dict[str, Any]:
-        return self.model_dump(include={*SamplingBody.model_fields})
+    @property
+    def client(self) -> frozenset[str]:
+        """All that it says of who is calling."""
+        given = self.user, self.safety_identifier, self.metadata.get("user_id")
+        return frozenset(str(each) for each in given if each is not None)
 
+    def decode(self) -> Call:
+        raise NotImplementedError
 
-class GenerationBody(SamplingBody):
-    inert: ClassVar[tuple[str, ...]] = (
-        *("user", "safety_identifier", "metadata", "store", "service_tier", "prediction"),
-        *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
-    )
-    unsupported = {
-        "functions": ([[]], _NO_FUNCTIONS),
-        "function_call": (["none", "auto"], _NO_FUNCTIONS),
-        "modalities": ([["text"]], TEXT_ONLY),
-        "audio": ([], TEXT_ONLY),
-        "verbosity": (["medium"], "The model has no such setting."),
-        "web_search_options": ([], "This server does not search."),
-        "moderation": ([], "This server does not moderate."),
-    }
-
-    n: int = Field(1, ge=1, le=limits.CHOICES)
-    stream_options: StreamOptions = StreamOptions()
-    max_tokens: int | None = Field(None, ge=0)
-    max_completion_tokens: int | None = Field(None, ge=0)
-    stop: StopStrings = []
-    presence_penalty: float = Field(0, ge=-2, le=2)
-    frequency_penalty: float = Field(0, ge=-2, le=2)
-    reasoning_effort: Effort | None = None
-    ignore_eos: bool = False
-    # The library checks these.
-    logit_bias: dict[str, Any] | None = None
-    response_format: dict[str, Any] | None = None
-    choices: Any = None
-    regex: str | None = None
+    def reply(self, model: LoadedModel, name: str, requests: list[GenerationRequest]) -> Reply:
+        """It does not keep the body, which as objects may be many times its size."""
+        raise NotImplementedError
 
 
-class CompletionBody(GenerationBody):
-    inert = (*GenerationBody.inert, "parallel_tool_calls")
-    unsupported = {
-        **GenerationBody.unsupported,
-        "tools": ([[]], _TOOLS_NEED_CHAT),
-        "tool_choice": (["none", "auto"], _TOOLS_NEED_CHAT),
-    }
-    keeps_null = ("prompt",)
-
-    prompt: Any  # text, token ids, or a list of either
-    suffix: str = ""
-    echo: bool = False
-    logprobs: int | None = Field(None, ge=0, le=limits.TOP_LOGPROBS)
-    best_of: int | None = None
+def without_billing_line(text: str) -> str:
+    return _BILLING_LINE.sub("", text)
 
 
-class ChatBody(GenerationBody):
-    unsupported = {**GenerationBody.unsupported, "suffix": ([""], "It goes with a prompt, to /v1/completions.")}
-
-    messages: Messages
-    logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=limits.TOP_LOGPROBS)
-    tools: Any = None  # the library checks these two
-    tool_choice: Any = None
-    parallel_tool_calls: bool = True
-    chat_template_kwargs: dict[str, Any] | None = None
-    continue_final_message: bool = False
+def function_tool(name: str, description: str | None, parameters: Json | None, strict: bool | None) -> Json:
+    function = {"name": name, "description": description, "parameters": parameters, "strict": strict}
+    return {"type": "function", "function": function}
 
 
-class TokenizeBody(Body):
-    prompt: str | None = None
-    messages: Messages | None = None
-    add_special_tokens: bool | None = None
-    tools: Any = None
-    chat_template_kwargs: dict[str, Any] | None = None
-    continue_final_message: bool = False
+def function_call(call_id: str, name: str, arguments: str | Json) -> Json:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-class DetokenizeBody(Body):
-    tokens: list[int] = Field(fail_fast=True)
+def join_turns(pieces: list[Json]) -> list[Json]:
+    """Neighbours of one role become one message, since many templates insist that roles alternate."""
+    groups: list[list[Json]] = []
+    for piece in pieces:
+        if groups and groups[-1][0]["role"] == piece["role"] != "tool":
+            groups[-1].append(piece)
+        else:
+            groups.append([piece])
+    return [_joined(group) for group in groups]
+
+
+def _joined(group: list[Json]) -> Json:
+    def text_of(name: str) -> str:
+        return "\n".join(piece[name] for piece in group if piece.get(name))
+
+    calls = [call for piece in group for call in piece.get("tool_calls", ())]
+    texts = {"content": text_of("content"), "reasoning_content": text_of("reasoning_content") or None}
+    return group[0] | texts | {"tool_calls": calls or None}

@@ -1,23 +1,20 @@
 """Refusals and failures, in the shape of the API whose route they answer."""
 
-import contextlib
 import json
 import logging
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from starlette.responses import Response
 
 from stillshape.errors import StillshapeError
-from stillshape.pipelines.sampling.response_format import GrammarError
-from stillshape.pipelines.sampling.tool_offer import ToolChoiceError
 from stillshape.pipelines.text.prompts import PromptTooLong
 
 log = logging.getLogger("stillshape.server")
 
 _LONGEST_MESSAGE = 1000  # a message may quote the client's own value
-_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = {**_TYPES, 404: "not_found_error", 413: "request_too_large", 503: "overloaded_error"}
 
 
@@ -72,23 +69,17 @@ def queue_full() -> ApiError:
     return ApiError(429, "The server's queue is full. Try again shortly.", code="queue_full")
 
 
-@contextlib.contextmanager
-def blaming(param: str, names: Mapping[str, str] | None = None) -> Iterator[None]:
-    """Turn the library's refusals into a 400 that names a parameter. `names` has a route's own spellings."""
-    try:
-        yield
-    except StillshapeError as error:
-        code = "context_length_exceeded" if isinstance(error, PromptTooLong) else None
-        param = error.option if isinstance(error, GrammarError) else param
-        param = "tool_choice" if isinstance(error, ToolChoiceError) else param
-        raise ApiError(400, str(error), (names or {}).get(param, param), code) from None
+def refusal(error: StillshapeError, spellings: Mapping[str, str]) -> ApiError:
+    """The library's refusal of a request, as a 400 that names the parameter as its API spells it."""
+    code = "context_length_exceeded" if isinstance(error, PromptTooLong) else None
+    return ApiError(400, str(error), error.option and spellings.get(error.option, error.option), code)
 
 
 def as_api_error(error: BaseException) -> ApiError:
     if isinstance(error, ApiError):
         return error
-    if isinstance(error, GrammarError):
-        return ApiError(400, str(error), error.option)
+    if isinstance(error, StillshapeError) and error.option:
+        return refusal(error, {})
     if isinstance(error, StillshapeError):  # the engine's own words
         log.error("%s", error)
         return ApiError(500, str(error))

@@ -4,28 +4,69 @@ import asyncio
 import base64
 import hashlib
 import hmac
+import ipaddress
+from collections.abc import Sequence
+from typing import NamedTuple
+from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from stillshape.errors import StillshapeError
 from stillshape.server import limits
 from stillshape.server.errors import ApiError, ClientGone, as_api_error
 
 _OPEN_PATHS = ("/health", "/ready")
+_USUAL_PORTS = {"http": ":80", "https": ":443"}
+
+
+class Access(NamedTuple):
+    """Who may use the server."""
+
+    api_key: str | None = None
+    origins: Sequence[str] = ()  # of pages other than our own
+    allows_anyone: bool = False
+
+    @property
+    def is_local_only(self) -> bool:
+        return self.api_key is None and not self.allows_anyone
+
+
+def read_origin(given: str) -> str:
+    """As a browser would send it, since the two are compared as text."""
+    if given == "*":
+        return given
+    try:
+        parts = urlsplit(given.lower())
+        is_origin = parts.scheme and parts.hostname and parts.port != 0 and parts.path in ("", "/")
+    except ValueError:
+        is_origin = False
+    if not is_origin or not given.isascii() or any(sign in given for sign in "*@?#, "):
+        raise StillshapeError(f"--cors takes an origin such as http://localhost:3000, or *, and not {given!r}.")
+    return f"{parts.scheme}://{parts.netloc.removesuffix(_USUAL_PORTS.get(parts.scheme, ''))}"
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return f".{host.lower()}".removesuffix(".").endswith(".localhost")
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
 class Gate:
-    """Checks the key and the bodies' sizes, and cancels the app's work as soon as the client leaves or stalls."""
+    """Checks the caller and the bodies' sizes, and cancels the app's work as soon as the client leaves or stalls."""
 
-    def __init__(self, app: ASGIApp, api_key: str | None) -> None:
-        self._app = app
-        self._key_digest = None if api_key is None else _digest(api_key.encode())
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        self._app, self._access = app, access
+        self._key_digest = None if access.api_key is None else _digest(access.api_key.encode())
         self._large_bytes = 0  # of the large bodies of all requests in progress
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         client, body = _Client(send), bytearray()
         try:
             headers = Headers(scope=scope)
+            self._check_page(headers)
             self._check_key(scope["path"], headers)
             await self._read_body(body, headers, receive)
             work = asyncio.ensure_future(self._app(scope, replay(bytes(body)), client.send))
@@ -63,6 +104,22 @@ class Gate:
         except TimeoutError:
             raise ApiError(408, "The request's body did not arrive in time.", headers={"Connection": "close"}) from None
         raise ApiError(413, f"The body is past the limit of {limits.BODY_BYTES} bytes.", code="body_too_large")
+
+    def _check_page(self, headers: Headers) -> None:
+        """A browser lets any page send to this machine, and a page's own name can be made to lead here."""
+        host, origin = headers.get("host", "localhost").lower(), headers.get("origin")
+        name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+        if self._access.is_local_only and not is_loopback(name):
+            remedy = "To serve under other names, start it with --api-key, or with --allow-anyone."
+            raise ApiError(
+                403,
+                f"With no key, this server answers only as localhost, not as {host!r}. {remedy}",
+                code="host_not_allowed",
+            )
+        ours = [f"{scheme}://{host.removesuffix(port)}" for scheme, port in _USUAL_PORTS.items()]
+        if not (origin is None or "*" in self._access.origins or origin.lower() in (*ours, *self._access.origins)):
+            remedy = "To allow it, start the server with that origin as --cors."
+            raise ApiError(403, f"A page from {origin!r} may not use this server. {remedy}", code="origin_not_allowed")
 
     def _check_key(self, path: str, headers: Headers) -> None:
         if self._key_digest is None or path in _OPEN_PATHS:

@@ -1,21 +1,23 @@
 """What /metrics reports."""
 
 import time
+from collections.abc import Callable
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
+from stillshape.pipelines.scheduling.loop import GenerationLoop
 from stillshape.pipelines.scheduling.requests import GenerationRequest
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 
 
 class Metrics:
-    def __init__(self) -> None:
+    def __init__(self, loop: GenerationLoop) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
 
-        def gauge(name: str, meaning: str) -> Gauge:
-            return Gauge(f"stillshape_{name}", meaning, registry=registry)
+        def gauge(name: str, meaning: str, read: Callable[[], int]) -> None:
+            Gauge(f"stillshape_{name}", meaning, registry=registry).set_function(read)
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(f"stillshape_{name}", meaning, labels, registry=registry)
@@ -23,11 +25,14 @@ class Metrics:
         def seconds(name: str, meaning: str) -> Histogram:
             return Histogram(f"stillshape_{name}_seconds", meaning, buckets=_SECONDS, registry=registry)
 
-        self.slots = gauge("slots", "Sequences that can run at once.")
-        self.slots_busy = gauge("slots_busy", "Slots that hold an unfinished sequence.")
-        self.cache_pages = gauge("cache_pages", "Pages in the pool, each for 16 tokens.")
-        self.cache_pages_used = gauge("cache_pages_used", "Pages that hold a running or a kept sequence.")
-        self.queued = gauge("queued_sequences", "Sequences waiting for a slot.")
+        def pages_used() -> int:
+            return sum(engine.pool.used for engine in loop.engines[:1] if engine.pool)
+
+        gauge("slots", "Sequences that can run at once.", lambda: loop.capacity.slots)
+        gauge("slots_busy", "Slots that hold an unfinished sequence.", lambda: len(loop.scheduler.slots))
+        gauge("cache_pages", "Pages in the pool, each for 16 tokens.", lambda: loop.capacity.pages)
+        gauge("cache_pages_used", "Pages that hold a running or a kept sequence.", pages_used)
+        gauge("queued_sequences", "Sequences waiting for a slot.", lambda: len(loop.scheduler.waiting))
         self.requests = counter("requests", "Generation requests. 499 means that the client left.", "route", "status")
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of finished sequences.")
         self.cached_tokens = counter("cached_tokens", "Prompt tokens that were not computed again.")

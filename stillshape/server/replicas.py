@@ -25,9 +25,9 @@ from stillshape.pipelines.opening.draft import find_draft
 from stillshape.pipelines.opening.loading import check_requests, choose_settings, find_folder
 from stillshape.resources import usable_cores
 from stillshape.server.app import build_app
+from stillshape.server.bodies import without_billing_line
 from stillshape.server.errors import ApiError, json_response, queue_full
-from stillshape.server.gate import Gate, replay
-from stillshape.server.inner import without_billing_line
+from stillshape.server.gate import Access, Gate, replay
 from stillshape.server.running import Backend
 from stillshape.server.service import Service, ServiceSettings
 
@@ -60,7 +60,7 @@ def routing_key(body: bytes) -> str | None:
 class Replica:
     def __init__(self, settings: ServiceSettings) -> None:
         self._service = Service(settings)
-        self._app = Gate(build_app(self._service), api_key=None)
+        self._app = Gate(build_app(self._service), Access())
 
     async def respond(self, scope: Scope, body: bytes) -> AsyncIterator[list[Message]]:
         """The app's messages, as many at a time as are waiting. Cancelling this cancels the request."""

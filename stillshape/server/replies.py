@@ -1,221 +1,197 @@
-"""Requests' tokens as OpenAI's responses and chunks."""
+"""What every API's reply has in common. A large one is made and sent a piece at a time, so it holds nobody up."""
 
-import secrets
-import time
-from collections.abc import Iterator, Sequence
+import json
+from array import array
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
 
-import stillshape
-from stillshape.pipelines.opening.loaded_model import LoadedModel
-from stillshape.pipelines.results import Generation, Token
-from stillshape.pipelines.text.reply.transcript import Transcript
-from stillshape.pipelines.text.tokenizer import Tokenizer
-from stillshape.server.aligning import Aligner, place_prompt
-from stillshape.server.bodies import ChatBody, CompletionBody
-from stillshape.server.inner import Json, function_call
-from stillshape.server.logprobs import Scored, chat_logprobs, completion_logprobs
-from stillshape.server.preparing import Choice
-from stillshape.server.sending import event_pieces
+from starlette.types import Send
 
+from stillshape.pipelines.chat.transcript import Transcript
+from stillshape.pipelines.results import Generation, Part, Token
+from stillshape.pipelines.scheduling.requests import GenerationRequest
 
-class _ScoredTokens:
-    """One choice's new tokens with their scores, as their text is returned."""
+Json = dict[str, Any]
+Arrivals = Iterator[tuple[int, Token | None]]  # as `Job.drain` gives them
+Aside = Callable[[Callable[[], bytes]], Awaitable[bytes]]  # runs work off the event loop
 
-    def __init__(self, tokenizer: Tokenizer, choice: Choice, keeps_empty: bool) -> None:
-        assert choice.request.new_scores is not None
-        self._scores, self._taken = choice.request.new_scores, 0
-        self._aligner = Aligner(tokenizer, choice.prompt.continued_ids, len(choice.prompt.text))
-        self._keeps_empty = keeps_empty
-
-    def take(self, tokens: Sequence[Token], *, last: bool) -> list[Scored]:
-        placed = [each for token in tokens for each in self._aligner.push(token.token_id, token.text)]
-        placed += self._aligner.finish() if last else []
-        first, self._taken = self._taken, self._taken + len(placed)
-        numbered = enumerate(placed, first)
-        return [(token, self._scores[index]) for index, token in numbered if token.data or self._keeps_empty]
+_PIECE_BYTES = 1 << 16
+_ITEMS_AT_ONCE = 128
+_CHARACTERS_AT_ONCE = 1 << 16
 
 
 class Reply:
-    """Use `whole` once the requests have finished, or `events` again and again until `complete`."""
+    """Use `whole` once the requests have finished, or give `events` all that arrives."""
 
-    last_bytes = b"data: [DONE]\n\n"
-    _id_prefix: str
-    _whole_object: str
-    _chunk_object: str
-
-    def __init__(self, model: LoadedModel, name: str, body: ChatBody | CompletionBody, choices: list[Choice]) -> None:
-        self._tokenizer = model.tokenizer
-        self._choices = choices
-        self._n = body.n
-        self._echo = isinstance(body, CompletionBody) and body.echo
-        self._streams_usage = body.stream_options.include_usage
-        self._unfinished = list(range(len(choices)))
-        self._unopened = set(self._unfinished)
-        self.has_logprobs = choices[0].request.new_scores is not None
-        # Programs that score a text by echoing it count entries, so there each token has one.
-        self._scored = [_ScoredTokens(model.tokenizer, each, self._echo) for each in choices if self.has_logprobs]
-        self._head = {
-            "id": f"{self._id_prefix}-{secrets.token_hex(12)}",
-            "created": int(time.time()),
-            "model": name,
-            "system_fingerprint": f"stillshape-{stillshape.__version__}-{model.manifest.precision}",
-        }
-
-    @property
-    def complete(self) -> bool:
-        return not self._unfinished
+    has_logprobs = False  # which are too slow for the event loop
+    last_bytes = b""
+    events_sent = 0  # where they are numbered
 
     def whole(self) -> Json:
-        """Each choice is worked out when it is written."""
-        choices = (
-            {"index": index, **self._content(index, list(request.unread)), "finish_reason": self._reason(index)}
-            for index, (_, request) in enumerate(self._choices)
-        )
-        return {**self._head, "object": self._whole_object, "choices": choices, "usage": self._usage()}
-
-    def events(self) -> Iterator[str]:
-        return event_pieces(self._chunks())
-
-    def _chunks(self) -> Iterator[Json]:
-        """A chunk for each token that has arrived since the last call, and has text to show."""
-        for index in self._unfinished.copy():
-            request = self._choices[index].request
-            finished = request.finished  # read first: another thread adds the last token, and then sets this
-            if request.error:
-                raise request.error
-            if index in self._unopened and (request.unread or finished):
-                self._unopened.remove(index)
-                if opening := self._opening(index):
-                    yield self._chunk(index, opening)
-            for _ in range(len(request.unread)):
-                token = request.unread.popleft()
-                scored = self._take_scored(index, [token], last=token.generation is not None)
-                if delta := self._token_delta(index, token, scored):
-                    yield self._chunk(index, delta)
-            if finished:
-                yield self._chunk(index, self._ending(), self._reason(index))
-                self._unfinished.remove(index)
-        if self.complete and self._streams_usage:
-            yield {**self._head, "object": self._chunk_object, "choices": [], "usage": self._usage()}
-
-    def _content(self, index: int, tokens: Sequence[Token]) -> Json:
         raise NotImplementedError
 
-    def _opening(self, index: int) -> Json | None:
+    def events(self, arrivals: Arrivals) -> Iterator[str]:
         raise NotImplementedError
 
-    def _delta(self, text: str, scored: list[Scored] | None) -> Json:
+
+def transcript_of(request: GenerationRequest) -> Transcript:
+    assert isinstance(request.output, Transcript)
+    return request.output
+
+
+@dataclass
+class Block:
+    index: int
+    kind: str  # "reasoning", "content" or "call"
+    name: str = ""
+    call_id: str | None = None
+    pieces: list[str] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        """For a call, its arguments."""
+        return "".join(self.pieces)
+
+
+class BlockReply(Reply):
+    """A row of blocks, each of reasoning, text or one call. Responses and Anthropic's messages are such."""
+
+    def __init__(self, request: GenerationRequest) -> None:
+        self._request, self._transcript = request, transcript_of(request)
+        self._prompt_tokens = len(request.prompt.token_ids)
+        self._blocks: list[Block] = []
+
+    def whole(self) -> Json:
+        for token in self._request.unread:
+            for part in token.parts:
+                self._add(part)
+        return self._whole()
+
+    def events(self, arrivals: Arrivals) -> Iterator[str]:
+        for _, token in arrivals:
+            for event in self._events_of(token):
+                yield f"event: {event['type']}\n"
+                yield from event_pieces(iter([self._numbered(event)]))
+                self.events_sent += 1
+
+    def _events_of(self, token: Token | None) -> Iterator[Json]:
+        if not self.events_sent:
+            yield from self._beginning()
+        for part in token.parts if token else ():
+            if self._add(part):
+                if len(self._blocks) > 1:
+                    yield from self._closing(self._blocks[-2])
+                yield from self._opening(self._blocks[-1])
+            if part.kind != "call":
+                yield self._delta(self._blocks[-1], part.text)
+        if token is None:
+            if self._blocks:
+                yield from self._closing(self._blocks[-1])
+            yield from self._ending()
+
+    def _add(self, part: Part) -> bool:
+        """Whether it began a block."""
+        if part.kind == "call":
+            self._blocks.append(Block(len(self._blocks), "call", part.text, part.call_id))
+            return True
+        is_new = part.kind != "arguments" and not (self._blocks and self._blocks[-1].kind == part.kind)
+        if is_new:
+            self._blocks.append(Block(len(self._blocks), part.kind))
+        self._blocks[-1].pieces.append(part.text)
+        return is_new
+
+    @property
+    def _generation(self) -> Generation:
+        assert self._request.generation
+        return self._request.generation
+
+    def _is_cut_short(self, block: Block) -> bool:
+        if block.kind == "call":
+            return not next(call.whole for call in reversed(self._transcript.calls) if call.id == block.call_id)
+        return block is self._blocks[-1] and self._generation.finish_reason != "stop"
+
+    def _numbered(self, event: Json) -> Json:
+        return event
+
+    def _whole(self) -> Json:
         raise NotImplementedError
 
-    def _ending(self) -> Json:
+    def _beginning(self) -> Iterator[Json]:
         raise NotImplementedError
 
-    def _token_delta(self, index: int, token: Token, scored: list[Scored] | None) -> Json | None:
-        return self._delta(token.text, scored) if token.text or scored else None
+    def _opening(self, block: Block) -> Iterator[Json]:
+        raise NotImplementedError
 
-    def _take_scored(self, index: int, tokens: Sequence[Token], *, last: bool) -> list[Scored] | None:
-        return self._scored[index].take(tokens, last=last) if self.has_logprobs else None
+    def _delta(self, block: Block, text: str) -> Json:
+        raise NotImplementedError
 
-    def _chunk(self, index: int, content: Json, reason: str | None = None) -> Json:
-        choice = {"index": index, **content, "finish_reason": reason}
-        usage = {"usage": None} if self._streams_usage else {}
-        return {**self._head, "object": self._chunk_object, "choices": iter([choice]), **usage}
+    def _closing(self, block: Block) -> Iterator[Json]:
+        raise NotImplementedError
 
-    def _generation(self, index: int) -> Generation:
-        request = self._choices[index].request
-        if request.error:
-            raise request.error
-        assert request.generation
-        return request.generation
-
-    def _reason(self, index: int) -> str:
-        return "stop" if self._generation(index).finish_reason == "stop" else "length"
-
-    def _usage(self) -> Json:
-        generations = [self._generation(index) for index in range(len(self._choices))]
-        timings = [generation.timings for generation in generations[:: self._n]]  # a prompt counts once
-        prompt, new = sum(each.prompt_tokens for each in timings), sum(len(each.token_ids) for each in generations)
-        details = {"cached_tokens": sum(each.cached_tokens for each in timings)}
-        counts = {"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new}
-        return {**counts, "prompt_tokens_details": details}
+    def _ending(self) -> Iterator[Json]:
+        raise NotImplementedError
 
 
-class ChatReply(Reply):
-    _id_prefix, _whole_object, _chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
-
-    def _content(self, index: int, tokens: Sequence[Token]) -> Json:
-        message: Json = {"role": "assistant", "content": self._generation(index).text, "refusal": None}
-        if transcript := self._split(index):
-            calls = [function_call(call.id, call.name, "".join(call.pieces)) for call in transcript.calls]
-            message["content"] = transcript.text_of("content") or (None if calls else "")
-            found = {"reasoning_content": transcript.text_of("reasoning"), "tool_calls": calls}
-            message |= {name: value for name, value in found.items() if value}
-        return {"message": message, "logprobs": self._logprobs(self._take_scored(index, tokens, last=True))}
-
-    def _opening(self, index: int) -> Json:
-        return {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
-
-    def _delta(self, text: str, scored: list[Scored] | None) -> Json:
-        return {"delta": {"content": text}, "logprobs": self._logprobs(scored)}
-
-    def _ending(self) -> Json:
-        return {"delta": {}, "logprobs": None}
-
-    def _token_delta(self, index: int, token: Token, scored: list[Scored] | None) -> Json | None:
-        if not (transcript := self._split(index)):
-            return super()._token_delta(index, token, scored)
-        delta: Json = {}
-        calls: dict[int, Json] = {}
-        for part in token.parts:
-            if part.call_id is None:
-                name = "content" if part.kind == "content" else "reasoning_content"
-                delta[name] = delta.get(name, "") + part.text
-            elif part.kind == "call":
-                calls[transcript.place_of(part.call_id)] = function_call(part.call_id, part.text, "")
-            else:
-                call = calls.setdefault(transcript.place_of(part.call_id), {"function": {"arguments": ""}})
-                call["function"]["arguments"] += part.text
-        if calls:
-            delta["tool_calls"] = [{"index": place, **call} for place, call in calls.items()]
-        return {"delta": delta, "logprobs": self._logprobs(scored)} if delta or scored else None
-
-    def _reason(self, index: int) -> str:
-        reason, transcript = super()._reason(index), self._split(index)
-        return "tool_calls" if reason == "stop" and transcript and transcript.calls else reason
-
-    def _usage(self) -> Json:
-        split = [transcript for index in range(len(self._choices)) if (transcript := self._split(index))]
-        details = {"reasoning_tokens": sum(transcript.reasoning_tokens for transcript in split)}
-        return super()._usage() | ({"completion_tokens_details": details} if split else {})
-
-    def _split(self, index: int) -> Transcript | None:
-        transcript = self._choices[index].request.transcript
-        return transcript if transcript and transcript.split else None
-
-    def _logprobs(self, scored: list[Scored] | None) -> Json | None:
-        return None if scored is None else chat_logprobs(self._tokenizer, scored)
+async def send_json(content: object, send: Send, aside: Aside) -> None:
+    pieces = json_pieces(content)
+    piece = await aside(lambda: gather(pieces))
+    headers = [(b"content-type", b"application/json")]
+    if len(piece) < _PIECE_BYTES:
+        headers.append((b"content-length", b"%d" % len(piece)))
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    while len(piece) >= _PIECE_BYTES:
+        await send({"type": "http.response.body", "body": piece, "more_body": True})
+        piece = await aside(lambda: gather(pieces))
+    await send({"type": "http.response.body", "body": piece})
 
 
-class CompletionReply(Reply):
-    _id_prefix, _whole_object, _chunk_object = "cmpl", "text_completion", "text_completion"
+def gather(pieces: Iterator[str]) -> bytes:
+    """The next of them, until they are worth sending. Fewer only when there are no more."""
+    data = bytearray()
+    for piece in pieces:
+        data += piece.encode()
+        if len(data) >= _PIECE_BYTES:
+            break
+    return bytes(data)
 
-    def _content(self, index: int, tokens: Sequence[Token]) -> Json:
-        text, scored = self._generation(index).text, self._take_scored(index, tokens, last=True)
-        if not self._echo:
-            return self._delta(text, scored)
-        scored = None if scored is None else self._scored_prompt(index) + scored
-        return self._delta(self._choices[index].prompt.text + text, scored)
 
-    def _opening(self, index: int) -> Json | None:
-        if not self._echo:
-            return None
-        return self._delta(self._choices[index].prompt.text, self._scored_prompt(index) if self.has_logprobs else None)
+def json_pieces(content: object) -> Iterator[str]:
+    """ASCII, because some clients also end an event's line at Unicode's separators.
 
-    def _delta(self, text: str, scored: list[Scored] | None) -> Json:
-        return {"text": text, "logprobs": None if scored is None else completion_logprobs(self._tokenizer, scored)}
+    An iterator is written as a list, and each of its items is asked for only when the one before is written.
+    """
+    if isinstance(content, dict) and content:
+        for index, (name, value) in enumerate(content.items()):
+            yield f"{',' if index else '{'}{_dump(name)}:"
+            yield from json_pieces(value)
+        yield "}"
+    elif isinstance(content, Iterator):
+        yield "["
+        for index, item in enumerate(content):
+            yield "," if index else ""
+            yield from json_pieces(item)
+        yield "]"
+    elif isinstance(content, list | array):
+        yield "["
+        for start in range(0, len(content), _ITEMS_AT_ONCE):
+            yield ("," if start else "") + _dump(list(content[start : start + _ITEMS_AT_ONCE]))[1:-1]
+        yield "]"
+    elif isinstance(content, str) and len(content) > _CHARACTERS_AT_ONCE:
+        yield '"'
+        for start in range(0, len(content), _CHARACTERS_AT_ONCE):
+            yield _dump(content[start : start + _CHARACTERS_AT_ONCE])[1:-1]
+        yield '"'
+    else:
+        yield _dump(content)
 
-    def _ending(self) -> Json:
-        return self._delta("", None)
 
-    def _scored_prompt(self, index: int) -> list[Scored]:
-        prompt, request = self._choices[index]
-        return list(zip(place_prompt(self._tokenizer, prompt), [None, *(request.prompt_scores or ())], strict=True))
+def event_pieces(contents: Iterator[object]) -> Iterator[str]:
+    """Server-sent events."""
+    for content in contents:
+        yield "data: "
+        yield from json_pieces(content)
+        yield "\n\n"
+
+
+_dump = json.JSONEncoder(separators=(",", ":")).encode

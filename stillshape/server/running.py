@@ -2,14 +2,14 @@
 
 import asyncio
 import contextlib
-import ipaddress
 import logging
 import signal
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import uvicorn
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from stillshape.console import notice
@@ -17,9 +17,8 @@ from stillshape.errors import StillshapeError
 from stillshape.server import limits
 from stillshape.server.app import build_app
 from stillshape.server.connections import ACCEPTED_AT_ONCE, AcceptFailures, Connection
-from stillshape.server.cors import allowing
 from stillshape.server.errors import log
-from stillshape.server.gate import Gate
+from stillshape.server.gate import Access, Gate, is_loopback
 from stillshape.server.service import Service, ServiceSettings
 
 _LAST_WORDS_SECONDS = 2  # after the drain, for the errors to reach their clients
@@ -34,13 +33,18 @@ class Backend(NamedTuple):
 
 def one_process(settings: ServiceSettings) -> Backend:
     service = Service(settings)
-    return Backend(build_app(service), service.describe(), service.worker.give_up, service.close)
+    return Backend(build_app(service), service.describe(), service.give_up, service.close)
 
 
-def bind(host: str, port: int) -> socket.socket:
+def bind(host: str, port: int, access: Access) -> socket.socket:
     """Bound but not listening: a port in use is reported before a slow load, and nobody connects until it is over."""
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        if access.is_local_only and not is_loopback(str(address[0])):
+            raise StillshapeError(
+                f"With no key, anyone who can reach {host!r} could use the model. Require one with --api-key or "
+                "STILLSHAPE_API_KEY, or add --allow-anyone."
+            )
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
@@ -52,9 +56,14 @@ def bind(host: str, port: int) -> socket.socket:
 
 
 class Server(uvicorn.Server):
-    def __init__(self, backend: Backend, api_key: str | None, drain_seconds: int, origins: Sequence[str] = ()) -> None:
+    def __init__(self, backend: Backend, access: Access, drain_seconds: int) -> None:
+        app: ASGIApp = Gate(backend.app, access)
+        if access.origins:  # outside the gate: a preflight carries no key, and a page must be able to read a refusal
+            app = CORSMiddleware(
+                app, access.origins, ["GET", "POST"], allow_headers=["*"], expose_headers=["Retry-After"]
+            )
         config = uvicorn.Config(
-            allowing(origins, Gate(backend.app, api_key)),
+            app,
             http=Connection,
             backlog=ACCEPTED_AT_ONCE,
             lifespan="off",
@@ -83,19 +92,15 @@ class Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-def run(
-    listener: socket.socket, backend: Backend, api_key: str | None, drain_seconds: int, origins: Sequence[str] = ()
-) -> None:
+def run(listener: socket.socket, backend: Backend, access: Access, drain_seconds: int) -> None:
     """Serve until SIGTERM or Ctrl-C."""
     start_logging()
-    if api_key is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
-        notice("anyone who can reach this address can use the model. Set STILLSHAPE_API_KEY to require a key.")
-    if api_key is None and "*" in origins:
+    if access.api_key is None and "*" in access.origins:
         notice("any web page that is opened near this server can use the model. Name an origin, or require a key.")
     for number in signal.SIGTERM, signal.SIGINT:
         signal.signal(number, lambda *_: None)  # uvicorn raises them again after draining, and that is a clean exit
     with contextlib.closing(backend):
-        Server(backend, api_key, drain_seconds, origins).run([listener])
+        Server(backend, access, drain_seconds).run([listener])
 
 
 def start_logging() -> None:

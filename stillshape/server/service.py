@@ -1,37 +1,41 @@
 """One loaded model, and what it does for each route."""
 
 import asyncio
+import contextlib
 import functools
+import itertools
 import time
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from pydantic import Field
 from starlette.types import Receive, Scope, Send
 
 from stillshape.console import format_bytes
-from stillshape.errors import StillshapeError
+from stillshape.errors import StillshapeError, blaming
+from stillshape.pipelines.chat.request import read_chat
 from stillshape.pipelines.opening.loaded_model import LoadedModel
+from stillshape.pipelines.scheduling.loop import Job
+from stillshape.pipelines.scheduling.requests import GenerationRequest, Request
+from stillshape.pipelines.text.long_text import added_around
 from stillshape.pipelines.text.tokenizer import Pieces
 from stillshape.server import limits
-from stillshape.server.block_reply import BlockReply
-from stillshape.server.bodies import DetokenizeBody, TokenizeBody
-from stillshape.server.errors import ApiError, ClientGone, as_api_error, blaming, log
-from stillshape.server.inner import ChatRequest
-from stillshape.server.messages_body import CountBody
-from stillshape.server.metrics import Metrics
-from stillshape.server.preparing import chat_settings
-from stillshape.server.replies import Reply
-from stillshape.server.routes import Route, Served, chat_request
-from stillshape.server.sending import gather, send_json
-from stillshape.server.worker import Job, Worker
+from stillshape.server.bodies import Body, GeneratingBody
+from stillshape.server.completions import TEMPLATE_KEYWORDS, Messages, chat_messages
+from stillshape.server.errors import ApiError, ClientGone, as_api_error, log, queue_full, refusal
+from stillshape.server.messages import CountBody
+from stillshape.server.metrics import Metrics, Progress
+from stillshape.server.replies import Json, Reply, gather, send_json
 
 Result = TypeVar("Result")
+AnyBody = TypeVar("AnyBody", bound=Body)
 
 _HELPER_THREADS = 3
 _CLIENT_LEFT = 499
+_STREAM_BACKLOG = 64  # unsent tokens at which a stream pauses, and its slot may go to another request
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -53,11 +57,24 @@ class ServiceSettings:
     draft_model: str | None = None
     adapter: str | None = None
     identity: str | None = None  # of the model that other replicas run
-    split_reasoning: bool = False
     cache_memory: int | None = None  # bytes
 
 
+class TokenizeBody(Body):
+    library_keywords = TEMPLATE_KEYWORDS
+
+    prompt: str | None = None
+    messages: Messages | None = None
+    add_special_tokens: bool | None = None
+
+
+class DetokenizeBody(Body):
+    tokens: list[int] = Field(fail_fast=True)
+
+
 class Service:
+    """Its coroutines all run on one event loop."""
+
     def __init__(self, settings: ServiceSettings) -> None:
         self.model = model = LoadedModel(
             settings.model,
@@ -67,6 +84,7 @@ class Service:
             settings.threads,
             settings.slots,
             None if settings.cache_memory is None else {"cache_memory": settings.cache_memory},
+            {"deterministic": False},  # as in the APIs
             draft_model=settings.draft_model,
             adapter=settings.adapter,
         )
@@ -76,23 +94,19 @@ class Service:
         self.names = list(settings.names or [model.manifest.source])
         self._accepted_names = {*self.names, *settings.aliases, model.manifest.source}
         self._created = int(time.time())
-        self._served = Served(model, lambda name: self.model_card(name)["id"], settings.split_reasoning)
         self._warm_up()
-        self.metrics = Metrics()
-        self.worker = Worker(model.loop, settings.queue, self.metrics)
+        self.metrics = Metrics(model.loop)
+        self._places, self._taken = model.capacity.slots + settings.queue, 0  # for sequences that run or wait
+        self._jobs: set[Job] = set()
+        self._has_given_up = False
         self._helpers = ThreadPoolExecutor(_HELPER_THREADS, "stillshape-text")
         self._large_helper = ThreadPoolExecutor(1, "stillshape-large")  # so that large bodies wait only for each other
 
     def _warm_up(self) -> None:
-        """Take the memory, and show a model that cannot run, before any client depends on it."""
-        model = self.model
-        model.loop.claim_cache()
-        options = model.options_for({"max_new_tokens": 1, "reuse_prefix": False})
-        request = model.request(model.prompts.read([0], 1), options)
-        model.loop.submit(request)
-        model.loop.run_until(lambda: request.finished)
-        if request.error:
-            raise request.error
+        """Show a model that cannot run, before any client depends on it."""
+        options = {"max_new_tokens": 1, "reuse_prefix": False, "deterministic": True}
+        with Job(self.model.loop, self.model.prepare([[0]], options)) as job:
+            job.wait()
 
     def describe(self) -> str:
         model, capacity = self.model, self.model.capacity
@@ -102,19 +116,26 @@ class Service:
         return (
             f"{self.names[0]} ({model.manifest.precision}, {model.settings.threads} threads), {draft}"
             f"{capacity.slots} slots of {capacity.sequence_length} tokens, "
-            f"memory fixed at {format_bytes(files + cache)} "
+            f"memory at most {format_bytes(files + cache)} "
             f"({format_bytes(files)} of model and {format_bytes(cache)} of cache)"
         )
 
     def close(self) -> None:
         for helpers in self._helpers, self._large_helper:
             helpers.shutdown(cancel_futures=True)
-        self.worker.close()
         self.model.close()
 
+    def give_up(self) -> None:
+        """The time for draining is over."""
+        self._has_given_up = True
+        for job in self._jobs:
+            job.fail(_shutting_down())
+
+    @property
+    def is_full(self) -> bool:
+        return self._taken >= self._places
+
     def check_health(self) -> None:
-        if not self.worker.alive:
-            raise ApiError(503, "The generation thread has stopped.")
         if any(held.overwritten for held in self.model.held):
             raise ApiError(503, "The model's weights were overwritten while in use. Start the server again.")
 
@@ -130,85 +151,130 @@ class Service:
         return {**card, "owned_by": "stillshape", "max_model_len": self.model.capacity.sequence_length}
 
     async def tokenize(self, data: bytes, scope: Scope, receive: Receive, send: Send) -> None:
-        tokenizer, tokens = self.model.tokenizer, array("i")
-
-        def encode() -> None:
-            self.model_card((body := TokenizeBody.parse(data)).model)
+        def encode(body: TokenizeBody) -> Json:
+            tokenizer = self.model.tokenizer
             if (body.prompt is None) == (body.messages is None):
                 raise ApiError(400, "Give either prompt or messages.", "prompt")
-            if body.prompt is not None and (body.tools or body.chat_template_kwargs or body.continue_final_message):
+            if body.prompt is not None and any(body.keywords.values()):
                 raise ApiError(400, "Tools and template settings go with messages.", "prompt")
             with blaming("messages" if body.messages else "prompt"):
                 if body.messages:
-                    text, pieces = self._render(chat_request(body))
-                    pieces = tokenizer.encode_in_pieces(text, True) if body.add_special_tokens else pieces
+                    before, after = added_around(tokenizer.require_backend()) if body.add_special_tokens else ([], [])
+                    pieces: Pieces = itertools.chain(
+                        [before], self._render(chat_messages(body.messages), body.keywords), [after]
+                    )
                 else:
                     pieces = tokenizer.encode_in_pieces(body.prompt or "", body.add_special_tokens is not False)
-                for piece in pieces:
-                    tokens.extend(piece)
+                tokens = array("i", itertools.chain.from_iterable(pieces))
+            return {"tokens": tokens, "count": len(tokens), "max_model_len": self.model.capacity.sequence_length}
 
-        with self.worker.job():
-            await self._aside(encode, data)
-            content = {"tokens": tokens, "count": len(tokens), "max_model_len": self.model.capacity.sequence_length}
-            await send_json(content, send, self._aside)
+        await self._answer(TokenizeBody, data, encode, send)
 
     async def count_tokens(self, data: bytes, scope: Scope, receive: Receive, send: Send) -> None:
-        def count() -> int:
-            self.model_card((body := CountBody.parse(data)).model)
+        def count(body: CountBody) -> Json:
+            call = body.decode()
             with blaming("messages"):
-                return sum(map(len, self._render(body.translate())[1]))
+                return {"input_tokens": sum(map(len, self._render(call.prompts[0], call.keywords)))}
 
-        with self.worker.job():
-            await send_json({"input_tokens": await self._aside(count, data)}, send, self._aside)
-
-    def _render(self, asked: ChatRequest) -> tuple[str, Pieces]:
-        return self.model.chats.render(asked.messages, chat_settings(self.model, asked))[:2]
+        await self._answer(CountBody, data, count, send)
 
     async def detokenize(self, data: bytes, scope: Scope, receive: Receive, send: Send) -> None:
-        def decode() -> str:
-            self.model_card((body := DetokenizeBody.parse(data)).model)
+        def decode(body: DetokenizeBody) -> Json:
             with blaming("tokens"):
-                return self.model.tokenizer.decode(body.tokens)
+                return {"prompt": self.model.tokenizer.decode(body.tokens)}
 
-        with self.worker.job():
-            await send_json({"prompt": await self._aside(decode, data)}, send, self._aside)
+        await self._answer(DetokenizeBody, data, decode, send)
 
-    async def generate(self, route: Route, data: bytes, scope: Scope, receive: Receive, send: Send) -> None:
+    async def generate(
+        self, api: type[GeneratingBody], data: bytes, scope: Scope, receive: Receive, send: Send
+    ) -> None:
         """Sends the reply itself, so that one block spans the request's whole time in the queue."""
-        status, job, reply = _CLIENT_LEFT, Job(), None
+        status, arrived, reply = _CLIENT_LEFT, time.perf_counter(), Reply()
+        progress: dict[Request, Progress] = {}
         try:
-            with self.worker.job() as job:
-                choices, reply, streams = await self._aside(lambda: route(self._served, data), data)
-                self.worker.start(job, [choice.request for choice in choices], streams=streams)
-                if streams:
-                    await self._stream(job, reply, send)
-                else:
-                    await job.wait()
-                    await send_json(reply.whole(), send, self._aside)
+            with self._holding_places(1, self._places):
+                requests, reply, streams = await self._read(api, data, self._prepare)
+                progress = {request: Progress(self.metrics, request, arrived) for request in requests}
+                job = Job(self.model.loop, requests, streams=streams, on_progress=lambda each: progress[each].record())
+                # A request that finds any room enters whole, so that large ones are not starved.
+                with self._holding_places(len(requests) - 1, self._places + limits.SEQUENCES - 1), self._running(job):
+                    if streams:
+                        await self._stream(job, reply, send)
+                    else:
+                        await job.wait_async()
+                        await send_json(reply.whole(), send, self._aside)
             status = 200
         except ClientGone:
             raise
         except Exception as error:
             failure = as_api_error(error)
-            status = failure.status
-            failure.events_before = reply.events_sent if isinstance(reply, BlockReply) else 0
+            status, failure.events_before = failure.status, reply.events_sent
             raise failure from None
         finally:
             self.metrics.requests.labels(scope["path"], status).inc()
-            tokens, seconds = sum(each.new_tokens for each in job.progress), time.perf_counter() - job.arrived
+            tokens, seconds = sum(each.new_tokens for each in progress.values()), time.perf_counter() - arrived
             log.info("%s %d, %d tokens in %.2f s", scope["path"], status, tokens, seconds)
 
-    async def _stream(self, job: Job, reply: Reply | BlockReply, send: Send) -> None:
+    def _prepare(self, body: GeneratingBody) -> tuple[list[GenerationRequest], Reply, bool]:
+        call, backlog = body.decode(), _STREAM_BACKLOG if body.stream else None
+        requests = self.model.prepare(
+            call.prompts, call.keywords, as_chat=call.is_chat, copies=call.copies, backlog=backlog, client=body.client
+        )
+        return requests, body.reply(self.model, self.model_card(body.model)["id"], requests), body.stream
+
+    def _render(self, messages: list[Json], keywords: Mapping[str, Any]) -> Pieces:
+        return self.model.tokenizer.renderer.render(read_chat(messages, keywords)).pieces
+
+    @contextlib.contextmanager
+    def _holding_places(self, count: int, most: int) -> Iterator[None]:
+        if self._taken + count > most:
+            raise queue_full()
+        self._taken += count
+        try:
+            yield
+        finally:
+            self._taken -= count
+
+    @contextlib.contextmanager
+    def _running(self, job: Job) -> Iterator[None]:
+        if self._has_given_up:
+            raise _shutting_down()
+        self._jobs.add(job)
+        try:
+            with job:
+                yield
+        finally:
+            self._jobs.remove(job)
+
+    async def _stream(self, job: Job, reply: Reply, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        while not reply.complete:
-            await job.wait()
-            take = functools.partial(gather, reply.events())
+        while not job.drained:
+            await job.wait_async()
+            take = functools.partial(gather, reply.events(job.drain()))
             while events := await self._aside(take) if reply.has_logprobs else take():
-                self.worker.wake()  # it may have paused while those tokens lay unread
                 await send({"type": "http.response.body", "body": events, "more_body": True})
-            self.worker.wake()
         await send({"type": "http.response.body", "body": reply.last_bytes})
+
+    async def _answer(self, api: type[AnyBody], data: bytes, work: Callable[[AnyBody], Json], send: Send) -> None:
+        with self._holding_places(1, self._places):
+            await send_json(await self._read(api, data, work), send, self._aside)
+
+    async def _read(self, api: type[AnyBody], data: bytes, work: Callable[[AnyBody], Result]) -> Result:
+        """Parsing, tokenizing and compiling are too slow for the event loop."""
+
+        def parse_and_work() -> Result:
+            self.model_card((body := api.parse(data)).model)
+            try:
+                return work(body)
+            except StillshapeError as error:
+                raise refusal(error, api.spellings) from None
+
+        return await self._aside(parse_and_work, data)
 
     async def _aside(self, work: Callable[[], Result], body: bytes = b"") -> Result:
         helpers = self._large_helper if len(body) > limits.LARGE_BODY_BYTES else self._helpers
         return await asyncio.get_running_loop().run_in_executor(helpers, work)
+
+
+def _shutting_down() -> ApiError:
+    return ApiError(503, "The server is shutting down.")

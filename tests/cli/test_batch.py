@@ -13,6 +13,7 @@ import pytest
 from stillshape import StillshapeError, TextGenerationPipeline
 from stillshape.cli.generate import generate
 from stillshape.pipelines.commands.batch_results import open_results
+from tests.support.exports import CHECKOUT
 
 HELLO = [{"role": "user", "content": "Hi"}]
 CLEAN = '{"prompt": "café \u2028 🦉"}\n{"prompt": "two"}\n'
@@ -47,7 +48,9 @@ def as_lines(items):
 
 def test_each_kind_of_line_gets_the_librarys_answer_in_order(batch, tiny):
     options = {"max_new_tokens": 40, "deterministic": False, "seed": 3}
-    records = batch(as_lines([{"prompt": "a", "id": 7, **options}, "b", {"prompt": [1, 2]}, {"messages": HELLO}]))
+    records = batch(
+        as_lines([{"prompt": "a", "id": 7, "options": options}, "b", {"prompt": [1, 2]}, {"messages": HELLO}])
+    )
     with TextGenerationPipeline(tiny("llama").folder, num_threads=1, max_new_tokens=6) as pipe:
         expected = [pipe("a", **options), pipe("b"), pipe([1, 2]), pipe.chat(HELLO)]
     assert texts(records) == [output.generations[0].text for output in expected]
@@ -60,12 +63,14 @@ def test_each_kind_of_line_gets_the_librarys_answer_in_order(batch, tiny):
     [
         codecs.BOM_UTF8 + CLEAN.encode(),
         CLEAN.encode("utf-16"),
+        CLEAN.encode("utf-16-le"),
+        2 * codecs.BOM_UTF8 + CLEAN.encode().replace(b"\n", b"\n" + codecs.BOM_UTF8),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
         "\n" + CLEAN.replace("\n", "\n \n"),
         CLEAN.rstrip(),
     ],
-    ids=["bom", "utf-16", "crlf", "cr", "blank-lines", "no-last-newline"],
+    ids=["bom", "utf-16", "unmarked-utf-16", "joined", "crlf", "cr", "blank-lines", "no-last-newline"],
 )
 def test_files_as_people_save_them(batch, tmp_path, content):
     expected = texts(batch(CLEAN))
@@ -146,7 +151,7 @@ def test_nothing_of_the_users_is_overwritten(batch):
 def test_misuse(batch, tmp_path):
     for flags, reason in [
         ({"content": "\n"}, "no prompts"),
-        ({"content": CLEAN.encode("utf-16-le")}, "UTF-8"),
+        ({"content": CLEAN.encode("utf-16")[:-1]}, "UTF-8"),
         ({"content": CLEAN, "target": None}, "go together"),
         ({"prompt": "a"}, "go together"),
         ({"target": tmp_path}, "ordinary file"),
@@ -171,12 +176,14 @@ def test_another_model_of_the_same_name_does_not_inherit_answers(batch, tiny, tm
         batch(model=other)
 
 
-def test_an_output_that_names_its_model_still_resumes(batch, tiny, tmp_path, capsys):
+def test_an_output_that_knows_its_model_by_name_only_is_refused(batch, tiny, tmp_path):
     """The record is as the release of format version 1 wrote it, but for its generation."""
-    record = {"line": 2, "generation": {"text": "kept"}, "fingerprint": "e39fc9334b5e6bff"}
-    batch.target.write_text(as_lines([record]))
-    assert batch('"one"\n"two"\n', model=shutil.copytree(tiny("llama").folder, tmp_path / "final"))[1] == record
-    assert "by name only" in capsys.readouterr().err
+    batch.target.write_text(
+        before := as_lines([{"line": 2, "generation": {"text": "kept"}, "fingerprint": "e39fc9334b5e6bff"}])
+    )
+    with pytest.raises(StillshapeError, match=r"by name only\. Give a new file"):
+        batch('"one"\n"two"\n', model=shutil.copytree(tiny("llama").folder, tmp_path / "final"))
+    assert batch.target.read_text() == before
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -233,3 +240,94 @@ def test_lines_take_the_servers_spellings_and_choices_stay_data(batch):
     first, second, third, fourth, chosen = texts(records)
     assert first == second != third == fourth == chosen
     assert records[-1]["choices"] == ["b"] and "temperature" not in records[1]
+
+
+RELEASED = CHECKOUT / "tests" / "data" / "batch-0.1"
+SAMPLED = {"temperature": 1, "top_k": 9, "seed": 0, "stop": ["y"], "sequence_length": 24}
+
+
+@pytest.mark.parametrize(("name", "flags"), [("default", {}), ("sampled", SAMPLED)])
+def test_an_output_of_the_last_release_resumes(batch, name, flags):
+    flags = flags | {"model": RELEASED.parent / "fused-format-5" / "plain", "max_new_tokens": 4}
+    shutil.copy(RELEASED / f"{name}.jsonl", batch.target)
+    *stored, _ = (record["generation"] for record in batch.records())
+    with pytest.raises(StillshapeError, match="1 of the lines failed"):  # the one that was cut is tried again
+        batch((RELEASED / "in.jsonl").read_bytes(), **flags)
+    shortened = (RELEASED / "in.jsonl").read_text().replace("500", "6")
+    *kept, last = batch(shortened, **flags | {"sequence_length": 30})
+    assert [record["generation"] for record in kept] == stored and len(last["generation"]["token_ids"]) == 6
+
+
+def test_an_answer_that_fills_the_sequence_fails_and_runs_again_with_more_room(batch):
+    lines = as_lines([{"prompt": "a"}, {"prompt": "b" * 18}])
+    with pytest.raises(StillshapeError, match="1 of the lines failed"):
+        batch(lines, sequence_length=20)
+    whole, cut = batch.records()
+    assert "--sequence-length" in cut["error"] and len(cut["generation"]["token_ids"]) == 2
+    again = batch(sequence_length=40)
+    assert again[0] == whole and again[1]["generation"]["finish_reason"] == "length" and "error" not in again[1]
+
+
+FOREIGN_ENDINGS = [b"notes", b'{"line": 3}', b'{"line": 3, "text": "mine"}', b'{"line": 3, "text": "mi', b'{"line": "a']
+
+
+@pytest.mark.parametrize("ending", [*FOREIGN_ENDINGS, b"{"])
+def test_a_foreign_line_with_no_newline_is_never_erased(batch, ending):
+    batch(CLEAN)
+    for content in [ending, batch.target.read_bytes() + ending][: 1 + (ending in FOREIGN_ENDINGS)]:
+        batch.target.write_bytes(content)
+        with pytest.raises(StillshapeError, match="not a batch's output"):
+            batch()
+        assert batch.target.read_bytes() == content
+
+
+def test_a_whole_record_with_no_newline_is_kept(batch):
+    first = batch(CLEAN)[0]
+    batch.target.write_bytes(batch.target.read_bytes().splitlines()[0])
+    assert batch()[0] == first and len(batch.records()) == 2
+
+
+@pytest.mark.parametrize(
+    "column", [{"temperature": 21.5}, {"temperature": 1}, {"stop": "a"}, {"seed": 4}, {"system": "a"}]
+)
+def test_a_column_never_becomes_an_option_by_itself(batch, column):
+    expected, line = texts(batch('"b"')), {"city": "Rome", "prompt": "b", **column}
+    batch.target.unlink()
+    with pytest.raises(StillshapeError, match=f"line 2: '{next(iter(column))}' is ambiguous beside the column 'city'"):
+        batch(as_lines(["b", line]), model="never opened")
+    assert not batch.target.exists()
+    for content, flags in (line, {"ambiguous": "data"}), (line | {"options": {}}, {}):
+        (record,) = batch(as_lines([content]), **flags)
+        assert texts([record]) == expected and record.items() >= line.items()
+        batch.target.unlink()
+
+
+def test_options_beside_columns(batch):
+    options = {"temperature": 0.9, "seed": 1}
+    expected = texts(batch(as_lines([{"prompt": "a", **options}, {"prompt": "a", "do_sample": True, **options}])))
+    batch.target.unlink()
+    lines = [{"id": 1, "prompt": "a", **options}, {"prompt": "a", "seed": 7, "options": options}]
+    assert texts(batch(as_lines(lines), ambiguous="options")) == expected
+    batch.target.unlink()
+    quiz = {"prompt": "a", "options": {"A": "yes", "B": "no"}}
+    bound, asked = batch(as_lines([{"prompt": "a", "options": {"choices": ["yes"]}}, quiz]))
+    assert bound["generation"]["text"] == "yes" and asked["options"] == quiz["options"]
+
+
+def test_a_field_that_looks_like_an_option_works_or_is_named(batch, capsys):
+    with_system = [{"role": "system", "content": "Be brief"}, *HELLO]
+    first, second = texts(batch(as_lines([{"messages": HELLO, "system": "Be brief"}, {"messages": with_system}])))
+    assert first == second
+    batch.target.unlink()
+    refused = [{"max_length": 9}, {"system": "a"}, {"num_beams": 4}, {"temperature": 21.5}, {"tools": [{}]}]
+    with pytest.raises(StillshapeError, match=f"{len(refused)} of the lines failed"):
+        batch(as_lines({"prompt": "a", **fields} for fields in [*refused, {"n": 2, "regex": "a"}]))
+    assert all(record["error"].startswith(*fields) for record, fields in zip(batch.records(), refused, strict=False))
+    assert "n, regex in" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("first", [b'{"prompt": "a"', b'["a"]', b"[1, 2", b"{"])
+def test_a_damaged_first_line_does_not_make_the_file_a_document(batch, first):
+    with pytest.raises(StillshapeError, match="1 of the lines failed"):
+        batch(first + b'\n{"prompt": "b"}\n')
+    assert "generation" in batch.records()[1]

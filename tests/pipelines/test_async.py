@@ -18,7 +18,7 @@ def pipe(tiny):
 
 def test_they_equal_the_blocking_calls_and_share_batches(pipe):
     steps, prompts, options = (
-        Steps(pipe._loop._engine),
+        Steps(pipe._loop.engines[0]),
         [f"Prompt {index}" for index in range(30)],
         {"num_tokens_to_generate": 20},
     )
@@ -40,7 +40,7 @@ def test_they_equal_the_blocking_calls_and_share_batches(pipe):
 
 @pytest.mark.parametrize("streams", [False, True])
 def test_cancelling_frees_the_slot(pipe, streams):
-    steps = Steps(pipe._loop._engine)
+    steps = Steps(pipe._loop.engines[0])
 
     async def consume():
         long = {"num_tokens_to_generate": 300}
@@ -61,7 +61,7 @@ def test_cancelling_frees_the_slot(pipe, streams):
 
 
 def test_refusals_and_closing_reach_the_coroutine(pipe):
-    steps = Steps(pipe._loop._engine)
+    steps = Steps(pipe._loop.engines[0])
 
     async def run():
         with pytest.raises(StillshapeError, match="empty"):

@@ -9,12 +9,15 @@ import numpy as np
 import pytest
 
 from stillshape.pipelines.drafts.draft_model import DraftModel
+from stillshape.pipelines.drafts.drafter import Drafter
 from stillshape.pipelines.drafts.estimates import StepCost
 from stillshape.pipelines.drafts.proposer import Proposer
 from stillshape.pipelines.engines.protocol import Capacity, Engine
 from stillshape.pipelines.options import GenerationOptions
+from stillshape.pipelines.sampling.sampler import TokenRules
 from stillshape.pipelines.scheduling.loop import GenerationLoop
 from stillshape.pipelines.scheduling.requests import GenerationRequest
+from stillshape.pipelines.text.output import Output
 from stillshape.pipelines.text.prompts import Prompt
 from stillshape.pipelines.text.tokenizer import Tokenizer
 
@@ -61,10 +64,11 @@ class World:
         self.now, self.rule, self.combine = 0.0, rule, combine
         self.main, self.draft = StandIn(self, slots, *main), draft and StandIn(self, slots, *draft)
 
-        def open_proposer(capacity):
-            return Proposer(DraftModel(self.draft, VOCABULARY, VOCABULARY, self.clock), self.clock)
+        def open_drafter(capacity):
+            self.proposer = Proposer(DraftModel(self.draft, VOCABULARY, VOCABULARY, self.clock), self.clock)
+            return Drafter(capacity, self.proposer)
 
-        self.loop = GenerationLoop(lambda: self.main, draft and open_proposer, self.clock)
+        self.loop = GenerationLoop(lambda: self.main, open_drafter if draft else Drafter, self.clock)
         self.now = 0.0
 
     def clock(self):
@@ -72,8 +76,9 @@ class World:
 
     def submit(self, prompt, count, speculate=True, reuse_prefix=True):
         options = GenerationOptions(max_new_tokens=count, speculate=speculate, reuse_prefix=reuse_prefix)
+        output = Output(NO_TOKENIZER, (), ())
         self.loop.submit(
-            request := GenerationRequest(Prompt("", prompt, "token ids"), options, NO_TOKENIZER, [], LENGTH)
+            request := GenerationRequest(Prompt("", prompt, "token ids"), options, output, TokenRules(), LENGTH)
         )
         return request
 
@@ -107,7 +112,7 @@ def test_any_history_gives_the_same_text_and_a_perfect_draft_is_never_wrong(seed
         assert request.error is None
         for end in range(request._prompt_tokens, len(request.token_ids)):
             assert request.token_ids[end] == unpredictable([0] * 50 + request.token_ids[:end])
-    hit_rate = world.loop._proposer._hits.rate(("model", False), 0)
+    hit_rate = world.proposer._hits.rate(("model", False), 0)
     assert hit_rate > 0.98 if world.draft.agreement == 1 else 0.45 < hit_rate < 0.75
 
 

@@ -60,7 +60,7 @@ def test_batches_reuse_and_drafts(load, sampling):
 
 def test_drafts_save_steps_when_they_hit_and_change_nothing_when_they_miss(load):
     pipe, steps = load(speculate=True), []
-    engine = pipe._loop._engine
+    engine = pipe._loop.engines[0]
     run = engine.step
     engine.step = lambda segments: steps.append(len(segments[0].token_ids)) or run(segments)
     two_tokens = {"logit_bias": {7: 100, 8: 100}, "num_tokens_to_generate": 80, "deterministic": False, "seed": 0}

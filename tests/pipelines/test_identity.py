@@ -86,7 +86,7 @@ def test_clearing_the_cache_spares_an_open_pipeline(tiny, tmp_path, monkeypatch)
     assert second.chat(HELLO, **options).sequences == expected
 
 
-@pytest.mark.parametrize("moment", ["choose_settings", "Tokenizer", "open_engine"])
+@pytest.mark.parametrize("moment", ["choose_settings", "ChatTokenizer", "open_engine"])
 def test_a_folder_that_is_replaced_while_it_opens_is_never_mixed(exported, retrained, monkeypatch, moment):
     real = getattr(loaded_model, moment)
 

@@ -55,7 +55,7 @@ def test_a_deepsparse_line_means_what_ours_does(pipe):
         ({"generation_config": "config.json"}, "must be a dict"),
         ({"num_return_sequences": 2}, "several times"),
         ({"temperature": 0.5}, "deterministic=False"),
-        ({"do_sample": True, "deterministic": True}, "not both"),
+        ({"do_sample": True, "deterministic": True}, "differ"),
         ({"prompt": "b"}, "not both"),
     ],
 )

@@ -55,7 +55,7 @@ def least_cache(folder, **options):
 )
 def test_a_full_pool_changes_no_answer(tiny, name, draft):
     folder, chance = tiny(name).folder, random.Random(0)
-    settings = {"cache_memory": least_cache(folder, slots=4), "chunk_length": 40}
+    settings = {"cache_memory": least_cache(folder, slots=4, sequence_length=MAX_POSITIONS), "chunk_length": 40}
     pipe = TextGenerationPipeline(folder, slots=4, engine_options=settings, draft_model=draft and tiny(draft).folder)
     engine, rows = count_rows(pipe)
     assert engine.pool.size == MAX_POSITIONS // 16 and engine.capacity.cache_bytes <= settings["cache_memory"]

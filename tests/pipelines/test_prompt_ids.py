@@ -4,7 +4,7 @@ import json
 
 import pytest
 import transformers
-from tokenizers import normalizers
+from tokenizers import AddedToken, normalizers
 
 from stillshape import StillshapeError, TextGenerationPipeline
 from tests.support.tiny import END_TOKEN, build_tokenizer
@@ -17,13 +17,13 @@ CHAT = [
     {"role": "assistant", "content": "<think>hm</think>\nblue"},
     {"role": "user", "content": "x , y ?\n", "name": None},
     {"role": "assistant", "content": "a", "reasoning": "so", "tool_calls": None},
-    {"role": "user", "content": f"<s> a</s><|tag|>\U000f0000b{END_TOKEN}\n<|plain|> <|written|>"},
+    {"role": "user", "content": f"<s> a</s><|tag|>b{END_TOKEN}\n<|plain|> <|written|>"},
 ]
 TEMPLATES = {
     "own start token": "{{ bos_token }}{% for m in messages %}{{ m['content'] | trim }}{{ eos_token }}{% endfor %}",
     "indented blocks": "{% for m in messages %}\n  {% if m.role == 'user' %}\n{{ m.content }}\n"
     "  {% endif %}\n{% endfor %}\n",
-    "namespace": "{% set ns = namespace(n=0) %}{% for m in messages[::-1] %}{% set ns.n = ns.n + 1 %}"
+    "namespace": "a{% set ns = namespace(n=0) %}{% for m in messages[::-1] %}{% set ns.n = ns.n + 1 %}"
     "{{ m.content.split('</think>')[-1].lstrip('\\n') }}{% endfor %}{{ ns.n }}",
     "json and loop controls": "{% for m in messages %}{% if loop.index > 2 %}{% break %}{% endif %}"
     "{{ m | tojson }}{{ m | tojson(indent=2) }}{% endfor %}",
@@ -80,8 +80,8 @@ def as_mistral(folder):
 def sanitizing(**settings):
     def change(folder):
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-        tokenizer.add_tokens(["<|plain|>", "<|written|>"])
-        tokenizer.chat_template += "<|written|>{{ messages[-1].content.split('tag')[0] }}"
+        tokenizer.add_tokens([AddedToken(name, normalized=False) for name in ("<|plain|>", "<|written|>")])
+        tokenizer.chat_template += "<|written|>a{{ messages[-1].content.split('tag')[0] }}"
         tokenizer.save_pretrained(folder)
         edit(folder / "tokenizer_config.json", sanitize_control_tokens=True, **settings)
 
@@ -122,6 +122,7 @@ def both(folder):
 
 
 def assert_same_chat(ours, theirs):
+    theirs.sanitize_control_tokens = True
     assert ours.encode_chat(CHAT) == theirs.apply_chat_template(CHAT, add_generation_prompt=True, return_dict=False)
 
 

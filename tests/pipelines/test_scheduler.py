@@ -18,7 +18,7 @@ class Writer(Request):
 
     def __init__(self, token_ids, new_tokens=1, caller=None, scores_prompt=False):
         super().__init__(token_ids, 0 if scores_prompt else len(token_ids) - 1, reuse_prefix=True)
-        self.caller, self.length = caller or self.caller, len(token_ids) + new_tokens
+        self.owner.caller, self.length = caller or self.owner.caller, len(token_ids) + new_tokens
 
     @property
     def paused(self):

@@ -31,7 +31,7 @@ def reference_score(model, prompt, continuation):
 @pytest.mark.parametrize("name", ["gpt2", "gemma2", "qwen3_5_text"])
 def test_scores_equal_transformers_and_the_prompt_is_read_once(tiny, name, reuse_prefix):
     pipe = opened(tiny(name).folder, reuse_prefix=reuse_prefix)
-    steps, prompt = Steps(pipe._loop._engine), random_ids(150)
+    steps, prompt = Steps(pipe._loop.engines[0]), random_ids(150)
     continuations = [random_ids(count, seed=count) for count in (1, 2, 30, 5, 1, 3, 40, 4, 6, 7)]
     expected = [reference_score(tiny(name).model, prompt, each) for each in continuations]
     assert pipe.score(prompt, continuations) == pytest.approx(expected, rel=2e-3, abs=2e-2)

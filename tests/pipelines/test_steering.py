@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from stillshape import StillshapeError, TextGenerationPipeline
-from stillshape.pipelines.sampling.response_format import MOST_SCHEMA_DEPTH, MOST_SCHEMA_REFERENCES
+from stillshape.pipelines.options import MOST_SCHEMA_DEPTH, MOST_SCHEMA_REFERENCES
 from tests.support.tiny import END_TOKEN, END_TOKEN_ID, random_ids, reference_logits
 
 SHORT_TEXT = {"type": "string", "maxLength": 5}
@@ -80,8 +80,8 @@ def test_random_weights_still_meet_the_schema_with_or_without_drafts(pipe, schem
 
 
 def test_drafts_are_accepted_under_a_schema(pipe, monkeypatch):
-    steps, counter = pipe._loop._engine.step, itertools.count()
-    monkeypatch.setattr(pipe._loop._engine, "step", lambda segments: (next(counter), steps(segments))[1])
+    steps, counter = pipe._loop.engines[0].step, itertools.count()
+    monkeypatch.setattr(pipe._loop.engines[0], "step", lambda segments: (next(counter), steps(segments))[1])
     generation = pipe("x", **formatted(SCHEMAS[1])).generations[0]
     assert next(counter) < len(generation.token_ids)
 

@@ -5,8 +5,9 @@ import tracemalloc
 import pytest
 
 from stillshape import StillshapeError
-from stillshape.pipelines.text import template_sandbox
-from stillshape.pipelines.text.chat import ChatTemplate, read_messages
+from stillshape.pipelines.chat import template as sandbox
+from stillshape.pipelines.chat.request import read_messages
+from stillshape.pipelines.chat.template import ChatTemplate
 
 BIG = "{% set big = 'a\n' * 500000 %}"
 
@@ -53,8 +54,8 @@ def render(source):
 
 @pytest.mark.parametrize("source", TOO_LARGE)
 def test_no_operation_makes_a_huge_value(source, monkeypatch):
-    monkeypatch.setattr(template_sandbox, "_MOST_SECONDS", 600)
-    monkeypatch.setattr(template_sandbox, "_MOST_CHARACTERS", 1 << 21)
+    monkeypatch.setattr(sandbox, "_MOST_SECONDS", 600)
+    monkeypatch.setattr(sandbox, "_MOST_CHARACTERS", 1 << 21)
     tracemalloc.start()
     try:
         with pytest.raises(StillshapeError, match="too large"):
@@ -74,7 +75,7 @@ def test_no_operation_makes_a_huge_value(source, monkeypatch):
     ],
 )
 def test_every_way_to_repeat_meets_the_deadline(source, monkeypatch):
-    monkeypatch.setattr(template_sandbox, "_MOST_SECONDS", 0.05)
+    monkeypatch.setattr(sandbox, "_MOST_SECONDS", 0.05)
     with pytest.raises(StillshapeError, match="ran for more than"):
         render(source)
 

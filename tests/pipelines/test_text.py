@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stillshape import TextGenerationPipeline
-from stillshape.pipelines.text.detokenizing import Detokenizer
+from stillshape.pipelines.text.output import Detokenizer
 from tests.support.tiny import END_TOKEN_ID, build_model, build_tokenizer, save_checkpoint
 from tests.support.tokenizers import checkpoint_with_a_tag, sentencepiece_style
 
@@ -21,7 +21,7 @@ class Speller:
     def __init__(self, folder, tokenizer):
         self.tokenizer = tokenizer
         self.pipe = TextGenerationPipeline(folder, num_threads=1, slots=1, speculate=False)
-        self.pipe._loop._engine.step = lambda segments: np.eye(1, VOCABULARY, self._script.pop(0), np.float32)
+        self.pipe._loop.engines[0].step = lambda segments: np.eye(1, VOCABULARY, self._script.pop(0), np.float32)
 
     def ids(self, text):
         """As they follow other text: with no space of the tokenizer's own in front."""

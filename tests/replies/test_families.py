@@ -1,4 +1,7 @@
-"""Each family's real chat template writes a call, through transformers, and we must allow it and read it back."""
+"""A chat template writes a call, through transformers, and we must allow it and read it back.
+
+Each format has a template of our own. The families' published ones are used too, where they are at hand.
+"""
 
 import contextlib
 import functools
@@ -12,16 +15,15 @@ import pytest
 import transformers
 
 from stillshape import StillshapeError, TextGenerationPipeline
-from stillshape.pipelines.opening.chats import read_chat_settings
-from stillshape.pipelines.options import GenerationOptions
+from stillshape.pipelines.chat.parser import ReplyParser
+from stillshape.pipelines.chat.request import read_chat
 from stillshape.pipelines.scheduling.requests import GenerationRequest
-from stillshape.pipelines.text.reply.parser import ReplyParser
 from tests.replies.schemas import SCHEMAS, TEXT, WHOLE
+from tests.replies.templates import OWN_TEMPLATES
 from tests.support.exports import CHECKOUT
 from tests.support.scripted import LENGTH, calls_of, chat_checkpoint, object_of, saying, tool
 
 TEMPLATES = CHECKOUT.parent / "shared" / "chat-templates"  # llama.cpp's models/templates
-pytestmark = pytest.mark.skipif(not TEMPLATES.is_dir(), reason=f"needs real chat templates in {TEMPLATES}")
 
 
 class Family(NamedTuple):
@@ -38,7 +40,7 @@ LIQUID = ("<|tool_call_start|>", "<|tool_call_end|>")
 MISTRAL = {"special": ("[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "[INST]", "[/INST]"), "ends": ()}
 GEMMA = ("<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>", "<|turn>")
 HARMONY = ("<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|constrain|>")
-FAMILIES = {
+PUBLISHED = {
     "Qwen-Qwen3-0.6B": Family("Hermes JSON", TAGS, reasons=True),
     "Qwen3.5-4B": Family("Qwen XML", TAGS, reasons=True),
     "google-gemma-4-31B-it": Family("Gemma", (), GEMMA, ("<turn|>", "<|tool_response>"), reasons=True),
@@ -54,6 +56,8 @@ FAMILIES = {
     "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": Family("Qwen XML", TAGS, reasons=True),
     "LFM2.5-VL": Family("Python list", LIQUID),
 }
+OWN = {family.format: family for family in list(PUBLISHED.values())[:9]}  # under their formats' names
+FAMILIES = OWN | PUBLISHED
 CODE = "    def f(x):\n\treturn {x: [1, 2]}  # <b> é🦉\n  \n"
 ARGUMENTS = {"code": CODE, "count": -12, "flag": True, "items": ["a b", "c"], "label": "1", "more": {"k": [0.5, False]}}
 SHAPE = object_of(
@@ -74,7 +78,9 @@ def load(tmp_path_factory):
     @functools.cache
     def make(name, family=None):
         family = family or FAMILIES[name]
-        template = (TEMPLATES / f"{name}.jinja").read_text(encoding="utf-8")
+        if name not in OWN_TEMPLATES and not TEMPLATES.is_dir():
+            pytest.skip(f"needs published chat templates in {TEMPLATES}")
+        template = OWN_TEMPLATES.get(name) or (TEMPLATES / f"{name}.jinja").read_text(encoding="utf-8")
         folder = chat_checkpoint(tmp_path_factory.mktemp("family"), template, family.added, family.special, family.ends)
         pipe = TextGenerationPipeline(folder, precision="float32", sequence_length=LENGTH, num_threads=1, slots=4)
         return pipe, transformers.AutoTokenizer.from_pretrained(folder)
@@ -113,7 +119,7 @@ def test_a_call_as_the_template_writes_it_is_allowed_and_read(load, name, choice
     with saying(pipe.tokenizer, reply):
         tokens = list(pipe.stream(QUESTION, tools=TOOLS, tool_choice=choice, chat_template_kwargs=THINKING))
     generation = tokens[-1].generation
-    assert pipe._model.chats.formats.tools.calls.name == family.format
+    assert pipe.tokenizer.renderer.formats.tools.calls.name == family.format
     assert pipe.tokenizer.decode(generation.token_ids[:-1]) == reply
     assert calls_of(generation.message) == calls_of(turn)
     assert generation.message.get("reasoning_content") == turn.get("reasoning_content")
@@ -135,8 +141,7 @@ def read_back(plan, pieces):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_reply_cut_at_every_character(load, name):
     (pipe, oracle), family = load(name), FAMILIES[name]
-    settings = read_chat_settings({"tools": TOOLS, "chat_template_kwargs": THINKING})
-    plan = pipe._model.chats.read(QUESTION, settings, GenerationOptions()).plan
+    plan = pipe.tokenizer.renderer.render(read_chat(QUESTION, {"tools": TOOLS, "chat_template_kwargs": THINKING})).plan
     reply = plan.marks.mark(written_by_template(oracle, family, turn_of(family)))
     whole = read_back(plan, [reply])
     assert json.JSONDecoder().raw_decode(whole["arguments"])[0] == ARGUMENTS
@@ -177,11 +182,17 @@ def test_no_template_loses_a_parallel_call_or_refuses_a_foreign_id(load, name):
 @pytest.mark.parametrize(
     ("name", "family", "written"),
     [
-        ("LFM2.5-Instruct", Family("", LIQUID), '<|tool_call_start|>[write(code="a", flag=True)]<|tool_call_end|>'),
-        (
-            "ibm-granite-granite-3.3-2B-Instruct",
-            Family("", (), ("<|tool_call|>",)),
-            '<|tool_call|>[{"name": "write", "arguments": {"code": "a", "flag": true}}]',
+        *(
+            (name, Family("", LIQUID), '<|tool_call_start|>[write(code="a", flag=True)]<|tool_call_end|>')
+            for name in ("no calls", "LFM2.5-Instruct")
+        ),
+        *(
+            (
+                name,
+                Family("", (), ("<|tool_call|>",)),
+                '<|tool_call|>[{"name": "write", "arguments": {"code": "a", "flag": true}}]',
+            )
+            for name in ("no calls", "ibm-granite-granite-3.3-2B-Instruct")
         ),
     ],
 )
@@ -198,6 +209,8 @@ def test_a_template_that_writes_no_calls_is_given_them_as_content(load, name, fa
     ("name", "reason"),
     [
         ("google-gemma-2-2b-it", "no place for tools"),
+        ("no tools", "no place for tools"),
+        ("unknown calls", "does not know"),
         ("GLM-4.6", "does not know"),
     ],
 )
@@ -206,7 +219,9 @@ def test_other_templates_are_refused(load, name, reason):
         load(name, Family(""))[0].chat(QUESTION, tools=TOOLS)
 
 
-@pytest.mark.parametrize("name", ["Qwen3.5-4B", "google-gemma-4-31B-it", "LFM2.5-8B-A1B"])
+@pytest.mark.parametrize(
+    "name", ["Qwen XML", "Gemma", "Python list", "Qwen3.5-4B", "google-gemma-4-31B-it", "LFM2.5-8B-A1B"]
+)
 def test_what_only_json_can_enforce_is_refused_elsewhere_unless_the_tool_is_not_strict(load, name):
     (pipe, oracle), family = load(name), FAMILIES[name]
     shape = SHAPE | {"properties": SHAPE["properties"] | {"more": {"type": "object", "minProperties": 1}}}
@@ -219,13 +234,33 @@ def test_what_only_json_can_enforce_is_refused_elsewhere_unless_the_tool_is_not_
     assert calls_of(output.generations[0].message) == calls_of(turn)
 
 
-def test_harmony_splits_a_plain_chat_and_binds_only_its_final_channel(load):
-    pipe, _ = load("openai-gpt-oss-120b")
+@pytest.mark.parametrize("name", ["Harmony", "openai-gpt-oss-120b"])
+def test_harmony_splits_a_plain_chat_and_binds_only_its_final_channel(load, name):
+    pipe, _ = load(name)
     reply = '<|channel|>analysis<|message|>Easy.<|end|><|start|>assistant<|channel|>final<|message|>{"n": 4}'
     for options in {}, {"response_format": {"type": "json_object"}}:
         with saying(pipe.tokenizer, reply):
             message = pipe.chat(QUESTION, **options).generations[0].message
         assert message == {"role": "assistant", "content": '{"n": 4}', "reasoning_content": "Easy."}
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_no_typed_token_changes_the_control_tokens_of_a_prompt(load, name):
+    tokenizer, family = load(name)[0].tokenizer, FAMILIES[name]
+
+    def prompt_with(text, own_words):
+        turn = {"role": "assistant", "content": own_words, "tool_calls": [call(1, "write", {"code": text})]}
+        result = {"role": "tool", "tool_call_id": "abcdefgh1", "content": text}
+        return tokenizer.encode_chat(
+            [{"role": "system", "content": own_words}, {"role": "user", "content": text}, turn, result]
+        )
+
+    special = "".join([*family.special, *family.ends])
+    typed, plain = prompt_with(f"a{''.join(family.added)}{special}", f"a{special}"), prompt_with("a", "a")
+    used = {*tokenizer.renderer.formats.marks.by_token, *plain, *filter(tokenizer.is_special, typed)}
+    control = used & tokenizer.added_tokens.keys()
+    assert [each for each in typed if each in control] == [each for each in plain if each in control]
+    assert f"a{''.join(family.added)}{special}" in tokenizer.decode(typed)
 
 
 @contextlib.contextmanager
@@ -262,12 +297,12 @@ def sample_calls(pipe, seeds):
     return finished
 
 
-@pytest.mark.parametrize("name", list(FAMILIES)[:7])
+@pytest.mark.parametrize("name", list(OWN)[:7])
 def test_sampled_calls_validate(load, name):
     assert sample_calls(load(name)[0], range(len(SCHEMAS))) >= len(SCHEMAS) * 0.7
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", list(FAMILIES)[:10])
+@pytest.mark.parametrize("name", list(PUBLISHED)[:10])
 def test_many_sampled_calls_validate(load, name):
     assert sample_calls(load(name)[0], range(100, 300)) >= 140

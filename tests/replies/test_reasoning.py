@@ -40,17 +40,28 @@ def test_the_text_stays_raw_and_the_message_is_split(pipe, script, reasoning, co
     assert (generation.message.get("reasoning_content"), generation.message["content"]) == (reasoning, content)
 
 
+@pytest.mark.parametrize("stop", ["\n\n", "A", "<", "think", "</think>"])
+def test_a_stop_string_ends_the_answer_and_never_the_reasoning(pipe, stop):
+    generation = reply(pipe, f"<think>A\n\n<think></think>\n\nB{stop}C", stop=stop)
+    assert generation.message == {"role": "assistant", "content": "B", "reasoning_content": "A\n\n<think>"}
+    assert generation.text == "<think>A\n\n<think></think>\n\nB"
+
+
 def test_a_template_that_opens_the_reasoning_itself(open_chat):
     pipe = open_chat(AGENT_TEMPLATE + "<think>\n")
     assert reply(pipe, "A</think>B").message == {"role": "assistant", "content": "B", "reasoning_content": "A"}
-    assert reply(pipe, "A</think>B", choices=["yes"]).message == {"role": "assistant", "content": "yes"}
+    assert reply(pipe, "A</think>B", choices=["yes"]).message == {
+        "role": "assistant",
+        "content": "yes",
+        "reasoning_content": "A",
+    }
 
 
-def test_a_schema_binds_only_the_answer_once_reasoning_is_asked_for(pipe):
+def test_a_schema_binds_only_the_answer(pipe):
     schema = {"response_format": {"type": "json_schema", "json_schema": {"schema": {"enum": [{"n": 1}]}}}}
-    message = reply(pipe, "<think>free {text</think>\n\nnot JSON", **schema, **THINKING).message
+    message = reply(pipe, "<think>free {text</think>\n\nnot JSON", **schema).message
     assert (message["reasoning_content"], json.loads(message["content"])) == ("free {text", {"n": 1})
-    assert json.loads(reply(pipe, "<think>free", **schema).text) == {"n": 1}  # as programs have come to rely on
+    assert json.loads(reply(pipe, "<think>free", reasoning_effort="none", **schema).text) == {"n": 1}
     owed = reply(pipe, "<think>free", max_new_tokens=12, **schema, **THINKING)
     assert owed.finish_reason == "length"
 
@@ -95,12 +106,12 @@ WORDS = st.sampled_from(["<think>", "</think>", "<|turn|>", "a", "b", " ", "\n",
 
 @settings(max_examples=150, derandomize=True, deadline=None, database=None)
 @given(st.lists(WORDS, max_size=9), st.lists(st.sampled_from(["ab", "\n", "k>a", "<th"]), max_size=2), st.booleans())
-def test_a_stream_joins_to_the_whole_and_no_content_holds_a_stop_string(pipe, words, stop, splits):
+def test_a_stream_joins_to_the_whole_and_no_content_holds_a_stop_string(pipe, words, stop, has_tools):
     with saying(pipe.tokenizer, "".join(words)):
-        tokens = list(pipe.stream(QUESTION, stop=stop, tools=[tool("f")] if splits else None))
-        plain = pipe(pipe.tokenizer.encode_chat(QUESTION), stop=stop).generations[0].text
+        tokens = list(pipe.stream(QUESTION, stop=stop, tools=[tool("f")] if has_tools else None))
+        plain = pipe(pipe.tokenizer.encode_chat(QUESTION)).generations[0].text
     text, message = tokens[-1].generation.text, tokens[-1].generation.message
-    assert "".join(token.text for token in tokens) == text and (text == plain or (splits and stop))
+    assert "".join(token.text for token in tokens) == text and (plain.startswith(text) if stop else text == plain)
     for kind, name in ("content", "content"), ("reasoning", "reasoning_content"):
         assert "".join(part.text for each in tokens for part in each.parts if part.kind == kind) == message.get(
             name, ""

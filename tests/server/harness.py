@@ -17,6 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from stillshape.server import running
 from stillshape.server.app import build_app
+from stillshape.server.gate import Access
 from stillshape.server.service import Service, ServiceSettings
 
 PATIENCE = 60  # seconds; only a fault waits this long
@@ -119,14 +120,15 @@ class Steps:
 
 
 @contextlib.contextmanager
-def in_process(folder, key=None, drain_seconds=5, origins=(), **changes):
+def in_process(folder, key=None, drain_seconds=5, origins=(), allows_anyone=False, **changes):
     fields = {"engine": "onnxruntime", "precision": "float32", "sequence_length": None, "slots": 4, "queue": 64}
     service = Service(ServiceSettings(str(folder), threads=1, names=["tiny"], **fields | changes))
-    backend = running.Backend(build_app(service), service.describe(), service.worker.give_up, service.close)
-    server, listener = running.Server(backend, key, drain_seconds, origins), running.bind("127.0.0.1", 0)
+    access = Access(key, origins, allows_anyone)
+    backend = running.Backend(build_app(service), service.describe(), service.give_up, service.close)
+    server, listener = running.Server(backend, access, drain_seconds), running.bind("127.0.0.1", 0, access)
     endpoint = Endpoint(listener.getsockname()[1], key)
     endpoint.service, endpoint.server, endpoint.listener = service, server, listener
-    endpoint.steps = Steps(service.model.loop._engine)
+    endpoint.steps = Steps(service.model.loop.engines[0])
     thread = threading.Thread(target=server.run, args=([listener],))
     thread.start()
     try:

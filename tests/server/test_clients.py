@@ -75,15 +75,16 @@ def test_a_name_reaches_a_template_that_reads_it(with_template):
 @pytest.mark.parametrize(
     ("template", "expected"),
     [
-        ("a{% if enable_thinking is false %}<think></think>{% endif %}", ["a", "a<think></think>", "no such setting"]),
-        ("{{ reasoning_effort | default('medium') }}", ["medium", "cannot be turned off", "high"]),
-        ("a<think>", ["a<think>", "cannot be turned off", "no such setting"]),
+        ("a{% if enable_thinking is false %}-{% elif enable_thinking %}+{% endif %}", "a a- a+ a+ a+"),
+        ("{{ reasoning_effort | default('medium') }}", "medium low low high high"),
+        ("{{ reasoning_effort if reasoning_effort in ['none', 'high'] else 'a' }}", "a none high high high"),
+        ("{{ reasoning_effort if reasoning_effort in ['low', 'max'] else 'a' }}", "a low low max max"),
+        ("a<think>", " ".join(["a<think>"] * 5)),
     ],
 )
-def test_reasoning_effort_is_honoured_or_refused(with_template, template, expected):
+def test_an_effort_takes_the_templates_nearest_setting(with_template, template, expected):
     prompt_of = with_template(template)
-    for effort, text in zip([None, "none", "high"], expected, strict=True):
-        assert prompt_of(reasoning_effort=effort).removesuffix(".").removesuffix(" here").endswith(text)
+    assert [prompt_of(reasoning_effort=each) for each in (None, "none", "minimal", "high", "xhigh")] == expected.split()
 
 
 def test_an_empty_prompt_needs_a_start_token(serve, tiny, tmp_path):

@@ -19,7 +19,7 @@ from tests.support.scripted import chat_checkpoint
 def test_from_start_to_sigterm(tiny, tmp_path):
     log, folder = tmp_path / "log", tiny("llama").folder
     with as_command(log, folder, "--slots", "2", key="sesame") as api:
-        assert re.search(r"serving .* 2 slots of 320 tokens, memory fixed at \d", log.read_text())
+        assert re.search(r"serving .* 2 slots of 320 tokens, memory at most \d", log.read_text())
         process = psutil.Process(api.process.pid)
         assert {each.laddr.ip for each in process.net_connections()} == {"127.0.0.1"}
         assert api.call("/v1/models", headers={}).status == 401
@@ -39,13 +39,12 @@ def test_from_start_to_sigterm(tiny, tmp_path):
 def test_an_idle_server_runs_no_steps(serve):
     api = serve()
     api.call(COMPLETIONS, {"prompt": "a"})
-    thread = api.service.worker._thread
-    wait_until(lambda: sys._current_frames()[thread.ident].f_code.co_name == "wait")
     loop, attempts = api.service.model.loop, []
+    wait_until(lambda: not loop._has_helper)
     loop.step = lambda step=loop.step: (attempts.append(1), step())[1]
     for path in ["/health", "/ready", "/metrics", "/v1/models"] * 20:
         assert api.call(path).status == 200
-    assert len(attempts) <= 1  # the last request's leaving may wake it once
+    assert not attempts
     api.call(COMPLETIONS, {"prompt": "a", "max_tokens": 3, "ignore_eos": True})
     assert len(attempts) >= 3
 

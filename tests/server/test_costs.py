@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import stillshape
-from stillshape.server import limits, sending
+from stillshape.server import limits, replies
 from tests.server.harness import COMPLETIONS, PATIENCE, as_command, finish, wait_until
 from tests.support.tiny import build_tokenizer, random_ids
 
@@ -128,6 +128,6 @@ VALUES = st.recursive(SCALARS, lambda inner: st.lists(inner, max_size=7) | st.di
 @given(VALUES)
 def test_json_in_pieces_is_the_same_json(value):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sending, "_ITEMS_AT_ONCE", 2), patch.setattr(sending, "_CHARACTERS_AT_ONCE", 2)
-        written = "".join(sending.json_pieces({"a": iter([value, value]), "b": array("i", range(5)), "c": iter([])}))
+        patch.setattr(replies, "_ITEMS_AT_ONCE", 2), patch.setattr(replies, "_CHARACTERS_AT_ONCE", 2)
+        written = "".join(replies.json_pieces({"a": iter([value, value]), "b": array("i", range(5)), "c": iter([])}))
     assert written.isascii() and json.loads(written) == {"a": [value, value], "b": [0, 1, 2, 3, 4], "c": []}

@@ -10,7 +10,8 @@ import pytest
 from openai.types import completion_create_params
 from openai.types.chat import completion_create_params as chat_create_params
 
-from stillshape.server.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from stillshape.server.completions import ChatBody, CompletionBody
+from stillshape.server.service import DetokenizeBody, TokenizeBody
 from tests.server.harness import CHAT, COMPLETIONS, HELLO
 from tests.support.exports import run_python
 
@@ -18,7 +19,7 @@ BODIES = {COMPLETIONS: CompletionBody, CHAT: ChatBody, "/tokenize": TokenizeBody
 
 
 def known(body):
-    return {*body.model_fields, *body.inert, *body.unsupported}
+    return {*body.model_fields, *body.library_keywords, *body.inert, *body.unsupported}
 
 
 def test_every_parameter_of_the_official_client_has_been_decided_on():

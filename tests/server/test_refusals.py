@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stillshape.server import limits
-from stillshape.server.bodies import ChatBody, CompletionBody
+from stillshape.server.completions import ChatBody, CompletionBody
 from tests.server.harness import CHAT, COMPLETIONS, HELLO, finish
 
 VALID = {CHAT: {"messages": HELLO, "max_tokens": 2}, COMPLETIONS: {"prompt": "a", "max_tokens": 2}}
@@ -29,7 +29,6 @@ def schema(content):
 BAD_FOR_BOTH = [
     ("functions", [{"name": "f"}], "Use tools"),
     ("modalities", ["audio"], "text only"),
-    ("reasoning_effort", "high", "no such setting"),
     ("web_search_options", {}, "does not search"),
     ("regex", "a(?=b)", "look-around"),
     ("regex", "a" * 5000, "4096"),
@@ -46,7 +45,7 @@ BAD_FOR_BOTH = [
     ("n", limits.CHOICES + 1, str(limits.CHOICES)),
     ("max_tokens", -1, "0"),
     ("max_completion_tokens", 3, "differ"),
-    ("seed", 2**64, "less than"),
+    ("seed", 2**64, "below"),
     ("stop", ["a"] * (limits.STOP_STRINGS + 1), str(limits.STOP_STRINGS)),
     ("stop", "a" * (limits.STOP_CHARACTERS + 1), str(limits.STOP_CHARACTERS)),
     ("logit_bias", {"301": 1}, "vocabulary"),
@@ -160,7 +159,9 @@ def test_the_key_guards_all_but_the_health_routes(serve):
 SCALARS = st.none() | st.booleans() | st.integers() | st.integers(-2, 20) | st.floats() | st.text(max_size=5)
 KEYS = st.sampled_from(["type", "role", "content", "text", "json_schema", "schema", "1"])
 VALUES = st.recursive(SCALARS, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner), max_leaves=5)
-NAMES = sorted({*ChatBody.model_fields, *CompletionBody.model_fields, *ChatBody.unsupported})
+NAMES = sorted(
+    {*ChatBody.model_fields, *CompletionBody.model_fields, *ChatBody.library_keywords, *ChatBody.unsupported}
+)
 
 
 @settings(max_examples=300, derandomize=True, deadline=None, database=None)

@@ -1,0 +1,260 @@
+"""How each family of models writes reasoning and tool calls. The parser and the grammars both read this data."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tokenizers import AddedToken
+
+Spellings = tuple[str, ...]  # any of these may be written, and the first is the template's own
+
+ID_CHARACTER = "\0"  # in a spelling, any letter or digit
+CALL_ID_LENGTH = 9  # Mistral's templates refuse any other
+_CALL_ID = ID_CHARACTER * CALL_ID_LENGTH
+_ANY_CALL_ID = re.compile(f"[A-Za-z0-9]{{{CALL_ID_LENGTH}}}")
+_FIRST_MARK = 0xD800  # a lone surrogate
+_BRACKETED = re.compile(r"<.+>|\[.+\]")
+
+
+@dataclass(frozen=True)
+class Literals:
+    """Values that nest as JSON's do, with other quotes and keys."""
+
+    quotes: Spellings = ('"',)
+    escapes: bool = True  # a backslash escapes. Otherwise a string is raw text up to its closing quote
+    bare_keys: bool = False  # in nested objects. The arguments' own names are always bare
+    brackets: str = "{}"  # around the arguments
+    assign: str = ":"  # after an argument's name
+    sorted_keys: bool = False
+
+
+@dataclass(frozen=True)
+class Tags:
+    """Each argument between tags. A string is raw text, so only its schema tells "1" from 1."""
+
+    before_key: str = "<parameter="
+    after_key: str = ">\n"
+    closing: str = "</parameter>"  # on a line of its own
+
+
+@dataclass(frozen=True)
+class CallFormat:
+    """opening, after_opening and a call, then any number of (separator, call), then closing.
+
+    A call is before_name, the name, after_name, the arguments and after_arguments.
+    """
+
+    name: str
+    opening: Spellings = ()  # begins the calls wherever it appears
+    leading: Spellings = ()  # begins them only where no text has come before
+    after_opening: Spellings = ("",)
+    before_name: Spellings = ("",)
+    after_name: Spellings = ("",)
+    arguments: Literals | Tags | None = None  # None: JSON
+    after_arguments: Spellings = ("",)
+    separator: Spellings = ()  # none: a reply holds one call
+    closing: Spellings = ("",)
+
+    @property
+    def has_ids(self) -> bool:
+        return any(ID_CHARACTER in text for text in self.texts())
+
+    def texts(self) -> Iterator[str]:
+        yield from (*self.opening, *self.leading, *self.after_opening, *self.before_name, *self.after_name)
+        yield from (*self.after_arguments, *self.separator, *self.closing)
+        yield from self.arguments.quotes if isinstance(self.arguments, Literals) else ()
+
+    def write(self, calls: Sequence[Mapping[str, Any]]) -> str:
+        """For a template that shows tools, and leaves it to the caller to write earlier calls into the content."""
+        written = [
+            f"{self.before_name[0]}{call['name']}{self.after_name[0]}"
+            f"{write_arguments(self.arguments, call['arguments'])}{self.after_arguments[0]}"
+            for call in calls
+        ]
+        opening = (self.opening or self.leading)[0] + self.after_opening[0]
+        return opening + "".join(self.separator[:1]).join(written) + self.closing[0]
+
+
+@dataclass(frozen=True)
+class ReasoningFormat:
+    opening: str
+    closing: str
+    # Where every part of a reply has a header, as in Harmony:
+    next_header: str = ""  # follows the closing
+    answer_header: str = ""
+    other_headers: Spellings = ()
+
+    @property
+    def headers(self) -> Spellings:
+        """What may stand between the parts of a reply, and is none of them."""
+        return (self.next_header, self.answer_header, self.closing, *self.other_headers) if self.answer_header else ()
+
+    def texts(self) -> Spellings:
+        return (self.opening, self.closing, *self.headers)
+
+
+class Marks:
+    """The tokens among a format's markers, as characters that no text can hold. Its other markers stay text.
+
+    So the parser reads one string, and still tells the token `<|end|>` from an argument that spells it.
+    """
+
+    def __init__(self, added: Mapping[int, AddedToken], markers: Iterable[str]) -> None:
+        everything = "\n".join(markers)
+        used = {
+            token_id: token
+            for token_id, token in sorted(added.items())
+            if _BRACKETED.fullmatch(token.content) and token.content in everything
+        }
+        self.by_token = {token_id: chr(_FIRST_MARK + rank) for rank, token_id in enumerate(used)}
+        self._token_of = {mark: token_id for token_id, mark in self.by_token.items()}
+        self._by_name = {token.content: self.by_token[token_id] for token_id, token in used.items()}
+        self._shown = {ord(self._by_name[each.content]): "" if each.special else each.content for each in used.values()}
+        self._any_name = re.compile("|".join(map(re.escape, sorted(self._by_name, key=len, reverse=True))) or "(?!)")
+
+    def mark(self, text: str) -> str:
+        return self._any_name.sub(lambda name: self._by_name[name[0]], text)
+
+    def mark_all(self, texts: Iterable[str]) -> tuple[str, ...]:
+        return tuple(map(self.mark, texts))
+
+    def mark_token(self, token_id: int, piece: str) -> str:
+        """`piece` is the text that this token has completed."""
+        mark = self.by_token.get(token_id)
+        return piece.removesuffix(self.shown(mark)) + mark if mark else piece
+
+    def shown(self, marked: str) -> str:
+        """As the detokenizer would give it: special tokens have no text."""
+        return marked.translate(self._shown)
+
+    def runs(self, spelling: str) -> list[str | int | re.Pattern[str]]:
+        """A text of a format, for a grammar: its plain text, its token ids, and a pattern for a call's id."""
+        runs = [
+            self._token_of.get(run, run)
+            for run in re.split(f"([\ud800-\udfff]|{_CALL_ID})", self.mark(spelling))
+            if run
+        ]
+        return [_ANY_CALL_ID if run == _CALL_ID else run for run in runs]
+
+    def split(self, marked: str) -> list[str | int]:
+        """Runs of text, and token ids."""
+        return [self._token_of.get(run, run) for run in re.split("([\ud800-\udfff])", marked) if run]
+
+
+def write_arguments(syntax: Literals | Tags | None, arguments: Mapping[str, Any]) -> str:
+    if syntax is None:
+        return json.dumps(arguments, ensure_ascii=False)
+    if isinstance(syntax, Tags):
+        texts = {key: each if isinstance(each, str) else write_value(JSON, each) for key, each in arguments.items()}
+        return "".join(f"{syntax.before_key}{key}{syntax.after_key}{texts[key]}\n{syntax.closing}\n" for key in texts)
+    pairs = [f"{key}{syntax.assign}{write_value(syntax, value)}" for key, value in arguments.items()]
+    return syntax.brackets[0] + (", " if syntax.escapes else ",").join(pairs) + syntax.brackets[1]
+
+
+def write_value(syntax: Literals, value: Any) -> str:
+    if syntax.escapes:
+        is_python_word = syntax == PYTHON and (value is None or isinstance(value, bool))
+        return repr(value) if is_python_word else json.dumps(value, ensure_ascii=False)
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{write_value(syntax, item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(write_value(syntax, item) for item in value) + "]"
+    return f"{syntax.quotes[0]}{value}{syntax.quotes[0]}" if isinstance(value, str) else json.dumps(value)
+
+
+def json_in_tags(name: str, opening: str, closing: str, padding: str) -> CallFormat:
+    return CallFormat(
+        name,
+        opening=(opening,),
+        before_name=(padding + '{"name": "',),
+        after_name=('", "arguments": ',),
+        after_arguments=("}" + padding + closing,),
+        separator=("\n" + opening, opening),
+        closing=("", "\n"),
+    )
+
+
+def python_list(name: str, opening: str, closing: str) -> CallFormat:
+    return CallFormat(
+        name, (opening,), after_opening=("[",), arguments=PYTHON, separator=(", ", ","), closing=("]" + closing,)
+    )
+
+
+def _json_list(name: str, opening: str, after_arguments: Spellings) -> CallFormat:
+    return CallFormat(
+        name,
+        opening=(opening,),
+        after_opening=("[", " ["),
+        before_name=('{"name": "',),
+        after_name=('", "arguments": ',),
+        after_arguments=after_arguments,
+        separator=(", ",),
+        closing=("]",),
+    )
+
+
+JSON = Literals()
+PYTHON = Literals(quotes=('"', "'"), brackets="()", assign="=")
+
+HERMES = json_in_tags("Hermes JSON", "<tool_call>", "</tool_call>", "\n")
+QWEN_XML = CallFormat(
+    "Qwen XML",
+    opening=("<tool_call>",),
+    before_name=("\n<function=",),
+    after_name=(">\n",),
+    arguments=Tags(),
+    after_arguments=("</function>\n</tool_call>",),
+    separator=("\n<tool_call>", "\n\n<tool_call>"),
+    closing=("", "\n"),
+)
+GEMMA = CallFormat(
+    "Gemma",
+    opening=("<|tool_call>",),
+    before_name=("call:",),
+    arguments=Literals(quotes=('<|"|>',), escapes=False, bare_keys=True, sorted_keys=True),
+    after_arguments=("<tool_call|>",),
+    separator=("<|tool_call>",),
+)
+PYTHON_LIST = python_list("Python list", "<|tool_call_start|>", "<|tool_call_end|>")
+HARMONY = CallFormat(
+    "Harmony",
+    opening=("<|channel|>commentary to=functions.", "<|channel|>analysis to=functions."),
+    leading=("to=functions.",),
+    after_name=tuple(
+        f"{channel}{kind}<|message|>"
+        for channel in ("", "<|channel|>commentary")
+        for kind in (" <|constrain|>json", "<|constrain|>json", " json", "")
+    ),
+)
+MISTRAL = CallFormat("Mistral", opening=("[TOOL_CALLS]",), after_name=("[ARGS]",), separator=("[TOOL_CALLS]",))
+MISTRAL_WITH_IDS = CallFormat(
+    "Mistral with ids",
+    opening=("[TOOL_CALLS]",),
+    after_name=(f"[CALL_ID]{_CALL_ID}[ARGS]", "[ARGS]"),
+    separator=("[TOOL_CALLS]",),
+)
+MISTRAL_LIST = _json_list("Mistral's list", "[TOOL_CALLS]", (f', "id": "{_CALL_ID}"}}', "}"))
+GRANITE_LIST = _json_list("Granite's list", "<|tool_call|>", ("}",))
+LLAMA = CallFormat(
+    "Llama JSON",
+    leading=('{"name": "', '{"name":"'),
+    after_name=('", "parameters": ', '","parameters":'),
+    after_arguments=("}",),
+)
+CALL_FORMATS = (HERMES, QWEN_XML, GEMMA, PYTHON_LIST, HARMONY, MISTRAL_WITH_IDS, MISTRAL, MISTRAL_LIST, LLAMA)
+CALL_FORMATS_BY_MARKER = (HERMES, PYTHON_LIST, GRANITE_LIST)  # of families whose templates do not write calls
+
+REASONING_FORMATS = (
+    ReasoningFormat(
+        "<|channel|>analysis<|message|>",
+        "<|end|>",
+        next_header="<|start|>assistant",
+        answer_header="<|channel|>final<|message|>",
+        other_headers=("<|channel|>commentary<|message|>", "<|channel|>final <|constrain|>json<|message|>"),
+    ),
+    ReasoningFormat("<|channel>thought\n", "<channel|>"),
+    ReasoningFormat("[THINK]", "[/THINK]"),
+    ReasoningFormat("<think>", "</think>"),
+)

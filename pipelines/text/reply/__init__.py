@@ -1,1 +1,0 @@
-"""A chat model's reply: its reasoning, its answer and its tool calls, in the spelling of each family."""

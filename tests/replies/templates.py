@@ -1,0 +1,78 @@
+"""A small chat template of our own for each format of tool calls, so that all are tested on any machine."""
+
+_TOOLS = "{% for each in tools or [] %}[tool]{{ each.function | tojson }}{% endfor %}"
+_THINK = "{% if message.reasoning_content %}<think>{{ message.reasoning_content }}</think>{% endif %}"
+
+
+def _chat(calls, end="<|im_end|>", reasoning="", macros="", asking="assistant:\n\n"):
+    """`calls` writes `message.tool_calls`, where there are any."""
+    return (
+        f"{macros}{_TOOLS}{{% for message in messages %}}"
+        f"{{{{ {asking!r} if message.role == 'assistant' else message.role + ':' }}}}{reasoning}"
+        f"{{{{ message.content }}}}{{% if message.tool_calls %}}{calls}{{% endif %}}{end}{{% endfor %}}"
+        f"{{{{ {asking!r} if add_generation_prompt }}}}"
+    )
+
+
+def _each_call(text, between=""):
+    return (
+        "{% for call in message.tool_calls %}{% set name, given = call.function.name, call.function.arguments %}"
+        f"{{{{ {between!r} if not loop.first }}}}{text}{{% endfor %}}"
+    )
+
+
+_AS_JSON = """{"name": "{{ name }}", "arguments": {{ given | tojson }}"""
+_GEMMA_VALUE = (
+    "{% macro value(item) %}"
+    """{% if item is string %}<|"|>{{ item }}<|"|>"""
+    "{% elif item is mapping %}{{ '{' }}{% for key, inner in item | dictsort %}{{ ',' if not loop.first }}"
+    "{{ key }}:{{ value(inner) }}{% endfor %}}"
+    "{% elif item is sequence %}[{% for inner in item %}{{ ',' if not loop.first }}{{ value(inner) }}{% endfor %}]"
+    "{% else %}{{ item | tojson }}{% endif %}{% endmacro %}"
+)
+_XML_ARGUMENTS = (
+    "{% for key, item in given.items() %}<parameter={{ key }}>\n{{ item if item is string else item | tojson }}\n"
+    "</parameter>\n{% endfor %}"
+)
+_PYTHON_ARGUMENTS = (
+    "{% for key, item in given.items() %}{{ ', ' if not loop.first }}{{ key }}="
+    "{{ item if item is boolean or item is none else item | tojson }}{% endfor %}"
+)
+_HARMONY = (
+    f"{_TOOLS}{{% for message in messages %}}<|start|>{{{{ message.role }}}}"
+    "{% if message.thinking %}<|channel|>analysis<|message|>{{ message.thinking }}<|end|><|start|>assistant{% endif %}"
+    "{% if message.tool_calls %}"
+    + _each_call("<|channel|>commentary to=functions.{{ name }} json<|message|>{{ given | tojson }}<|call|>")
+    + "{% else %}{{ '<|channel|>final<|message|>' if message.role == 'assistant' else '<|message|>' }}"
+    "{{ message.content }}<|end|>{% endif %}{% endfor %}{{ '<|start|>assistant' if add_generation_prompt }}"
+)
+
+OWN_TEMPLATES = {
+    "Hermes JSON": _chat(_each_call(f"<tool_call>\n{_AS_JSON}}}\n</tool_call>", "\n"), reasoning=_THINK),
+    "Qwen XML": _chat(
+        _each_call(f"<tool_call>\n<function={{{{ name }}}}>\n{_XML_ARGUMENTS}</function>\n</tool_call>", "\n"),
+        reasoning=_THINK,
+    ),
+    "Gemma": _chat(
+        _each_call("<|tool_call>call:{{ name }}{{ value(given) }}<tool_call|>"),
+        end="<turn|>",
+        reasoning=_THINK.replace("<think>", "<|channel>thought\n").replace("</think>", "<channel|>"),
+        macros=_GEMMA_VALUE,
+    ),
+    "Python list": _chat(
+        f"<|tool_call_start|>[{_each_call(f'{{{{ name }}}}({_PYTHON_ARGUMENTS})', ', ')}]<|tool_call_end|>",
+        reasoning=_THINK,
+    ),
+    "Harmony": _HARMONY,
+    "Llama JSON": _chat(_each_call(_AS_JSON.replace("arguments", "parameters") + "}"), end="<|eot_id|>"),
+    "Mistral's list": _chat(
+        "[TOOL_CALLS][" + _each_call(_AS_JSON + ', "id": "{{ call.id }}"}', ", ") + "]", end="{{ eos_token }}"
+    ),
+    "Mistral with ids": _chat(
+        _each_call("[TOOL_CALLS]{{ name }}[CALL_ID]{{ call.id }}[ARGS]{{ given | tojson }}"), end="{{ eos_token }}"
+    ),
+    "Mistral": _chat(_each_call("[TOOL_CALLS]{{ name }}[ARGS]{{ given | tojson }}"), end="{{ eos_token }}"),
+    "no calls": _chat(""),  # the format is known from the tokenizer's tokens, as Granite's list is
+    "unknown calls": _chat(_each_call("<run>{{ name }} {{ given | tojson }}</run>")),
+    "no tools": "{% for message in messages %}{{ message.content }}{% endfor %}",
+}
