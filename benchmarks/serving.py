@@ -50,7 +50,7 @@ def serving(*command: object) -> Iterator[str]:
 
 
 def stream(url: str, route: str, new_tokens: int, **body: Any) -> tuple[float, float, str]:
-    """Seconds until the first chunk and until the last, and the text of a chat."""
+    """Seconds until the first text and until the last chunk, and the text."""
     body |= {"max_tokens": new_tokens, "ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
     request = urllib.request.Request(url + route, json.dumps(body).encode(), {"Content-Type": "application/json"})
     began = time.perf_counter()
@@ -59,8 +59,10 @@ def stream(url: str, route: str, new_tokens: int, **body: Any) -> tuple[float, f
     chunks = [json.loads(data) for _, data in events]
     if chunks[-1]["usage"]["completion_tokens"] != new_tokens:
         raise BenchmarkError(f"{url} wrote {chunks[-1]['usage']} where {new_tokens} tokens were asked for")
-    text = "".join(choice.get("delta", {}).get("content") or "" for chunk in chunks for choice in chunk["choices"])
-    return events[0][0], events[-1][0], text
+    deltas = [[choice.get("delta") or choice for choice in chunk["choices"]] for chunk in chunks]
+    texts = ["".join(delta.get("content") or delta.get("text") or "" for delta in each) for each in deltas]
+    first = next((seconds for (seconds, _), text in zip(events, texts, strict=True) if text), events[-1][0])
+    return first, events[-1][0], "".join(texts)
 
 
 def complete(url: str, prompt: list[int], new_tokens: int, seed: int) -> tuple[float, float, str]:

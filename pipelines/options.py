@@ -3,7 +3,6 @@
 import json
 import math
 import numbers
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypedDict
@@ -17,15 +16,12 @@ MOST_REGEX_CHARACTERS = 1 << 12
 MOST_SALT_CHARACTERS = 1 << 10
 MOST_SCHEMA_DEPTH = 32  # levels of JSON nesting
 MOST_SCHEMA_BYTES = 1 << 16
-MOST_SCHEMA_REFERENCES = 256  # the compiler follows a chain of them by recursion
-MOST_PATTERN_LENGTH = 1 << 15  # with its repeats written out. The compiler takes half a kB for each forced character
 
 _FILTERS = ("sampling_temperature", "top_k", "top_p", "min_p", "seed")  # these act only on a call that samples
 _LENGTHS = ("num_tokens_to_generate", "max_new_tokens")
 _ANSWER_SHAPES = ("response_format", "choices", "regex")
 _MODEL_SETTINGS = ("top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 _SCHEMA_FIELDS = ("schema", "name", "description", "strict")
-_PATTERN_PART = re.compile(r"\\.|\[(?:\\.|[^\]])*+\]?|\{ *(\d{1,12})[^{}]*\}|.", re.DOTALL)
 
 
 class Options(TypedDict, total=False):
@@ -203,10 +199,16 @@ def _integer(minimum: int) -> Callable[[str, Any], int]:
 _natural = _integer(0)
 
 
-def _seed(name: str, value: object) -> int:
+def _token_limit(name: str, value: object) -> int | None:
+    """0 only reads the prompt, and llama.cpp's -1 is no limit."""
+    return None if (limit := _integer(-1)(name, value)) == -1 else limit
+
+
+def _seed(name: str, value: object) -> int | None:
+    """llama.cpp's -1 asks for a new one."""
     if (seed := _integer(-(2**63))(name, value)) >= 2**64:
         raise StillshapeError(f"{name} must be below 2**64.")
-    return seed + 2**64 if seed < 0 else seed
+    return None if seed == -1 else seed % 2**64
 
 
 def _top_count(name: str, value: object) -> int | None:
@@ -280,11 +282,8 @@ def bounded_schema(name: str, schema: dict[str, Any]) -> dict[str, Any]:
     if len(text) > MOST_SCHEMA_BYTES:
         raise StillshapeError(f"{name} has a schema of {len(text)} bytes, past the limit of {MOST_SCHEMA_BYTES}.")
     copy: dict[str, Any] = json.loads(text)
-    if text.count('"$ref":') > MOST_SCHEMA_REFERENCES:
-        raise StillshapeError(f"{name} has a schema past the limit of {MOST_SCHEMA_REFERENCES} uses of $ref.")
     if nests_past(copy, MOST_SCHEMA_DEPTH):
         raise StillshapeError(f"{name} has a schema nested past the depth limit of {MOST_SCHEMA_DEPTH}.")
-    copy.pop("x-guidance", None)  # the compiler's own switches, by which the text could stop being JSON
     return copy
 
 
@@ -294,23 +293,6 @@ def nests_past(value: Any, depth: int) -> bool:
         children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
         level = [child for child in children if isinstance(child, dict | list)]
     return bool(level)
-
-
-def check_repeats(name: str, pattern: str) -> str:
-    """(a{1000}){1000} is short, and stands for a million characters."""
-    groups, last = [0], 0  # the length of each open group so far, and that of what a count would repeat
-    for part in _PATTERN_PART.finditer(pattern):
-        if part[0] == "(":
-            groups.append(last := 0)
-        elif part[1]:
-            groups[-1] += last * max(int(part[1]) - 1, 0)
-            last *= max(int(part[1]), 1)
-        else:
-            last = groups.pop() if part[0] == ")" and len(groups) > 1 else 1
-            groups[-1] += last
-        if groups[-1] > MOST_PATTERN_LENGTH:
-            raise StillshapeError(f"{name} has repeats that add up past the limit of {MOST_PATTERN_LENGTH} characters.")
-    return pattern
 
 
 Check = Callable[[str, Any], Any]  # from a value's name and the value, to the value that is used
@@ -331,7 +313,7 @@ _CHECKS: dict[str, Check] = {
     "logit_bias": _biases,
     "response_format": _response_format,
     "choices": _choices,
-    "regex": lambda name, value: check_repeats(name, _text(MOST_REGEX_CHARACTERS)(name, value)),
+    "regex": _text(MOST_REGEX_CHARACTERS),
     "logprobs": _top_count,
     "prompt_logprobs": _top_count,
     "speculate": _flag,
@@ -343,7 +325,9 @@ _CHECKS: dict[str, Check] = {
 }
 _SPELLINGS: dict[str, tuple[str, Check]] = {  # name -> the option that it sets, and its own check
     **{name: (name, check) for name, check in _CHECKS.items()},
-    **dict.fromkeys(("max_tokens", "max_completion_tokens"), ("max_new_tokens", _natural)),  # 0 only reads the prompt
+    **dict.fromkeys(("max_tokens", "max_completion_tokens", "n_predict"), ("max_new_tokens", _token_limit)),
+    "repeat_penalty": ("repetition_penalty", _CHECKS["repetition_penalty"]),
+    "cache_prompt": ("reuse_prefix", lambda name, value: None if _flag(name, value) else False),
     "max_output_tokens": ("max_new_tokens", _integer(1)),
     "stop_sequences": ("stop", _stop_strings),
     "do_sample": ("deterministic", lambda name, value: not _flag(name, value)),

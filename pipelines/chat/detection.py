@@ -15,13 +15,13 @@ from stillshape.pipelines.text.tokenizer import Tokenizer
 
 _NAME, _ARGUMENTS, _RESULT = "probe_tool", {"probe_key": 7319}, "probe result"
 _SCHEMA = {"type": "object", "properties": {"probe_key": {"type": "integer", "description": "A"}}, "required": []}
-_TOOLS = [{"type": "function", "function": {"name": _NAME, "description": "B", "parameters": _SCHEMA}}]
+PROBE_TOOLS = [{"type": "function", "function": {"name": _NAME, "description": "B", "parameters": _SCHEMA}}]
 _QUESTION = {"role": "user", "content": "C"}
-_CALL = {"id": "a1b2c3d4e", "type": "function", "function": {"name": _NAME, "arguments": _ARGUMENTS}}
+PROBE_CALL = {"id": "a1b2c3d4e", "type": "function", "function": {"name": _NAME, "arguments": _ARGUMENTS}}
 _EXCHANGE: list[dict[str, Any]] = [
     _QUESTION,
-    {"role": "assistant", "content": "", "tool_calls": [_CALL]},
-    {"role": "tool", "content": _RESULT, "tool_call_id": _CALL["id"], "name": _NAME},
+    {"role": "assistant", "content": "", "tool_calls": [PROBE_CALL]},
+    {"role": "tool", "content": _RESULT, "tool_call_id": PROBE_CALL["id"], "name": _NAME},
 ]
 _OWN_FORMAT = "its response_template"
 _NAME_GROUP = re.compile(r"\(\?P<name>[^()]*\)")
@@ -50,7 +50,8 @@ class ModelFormats:
         self.tools = _find_tool_support(
             self.tool_template, own, {each.content for each in tokenizer.added_tokens.values()}
         )
-        used = [form.texts() for form in (self.reasoning, self.tools.calls) if form]
+        self.calls = self.tools.calls and self.tools.calls.with_slips()  # as they are read
+        used = [form.texts() for form in (self.reasoning, self.calls) if form]
         self.marks = Marks(tokenizer.added_tokens, [text for texts in used for text in texts])
 
 
@@ -66,9 +67,9 @@ def _find_reasoning_format(template: ChatTemplate, response_template: object) ->
 
 def _find_tool_support(template: ChatTemplate, response_template: object, added_tokens: Collection[str]) -> ToolSupport:
     try:
-        if _NAME not in template.render([_QUESTION], {"tools": _TOOLS}):
+        if _NAME not in template.render([_QUESTION], {"tools": PROBE_TOOLS}):
             return ToolSupport(None, why_not="its chat template has no place for tools")
-        exchange = template.render(_EXCHANGE, {"tools": _TOOLS})
+        exchange = template.render(_EXCHANGE, {"tools": PROBE_TOOLS})
     except StillshapeError as error:
         return ToolSupport(None, why_not=f"its chat template fails on a tool call ({error})")
     if _RESULT not in exchange:
@@ -94,7 +95,13 @@ def _pattern(form: CallFormat) -> re.Pattern[str]:
     arguments = formats.write_arguments(form.arguments, _ARGUMENTS)
     # The other spellings of a format with ids are those of the format without them.
     after_name = form.after_name[:1] if form.has_ids else form.after_name
-    pieces = [(*form.opening, *form.leading), form.after_opening, form.before_name, (_NAME,), after_name]
+    pieces = [
+        (*form.opening, *form.leading, *form.bare_leading),
+        form.after_opening,
+        form.before_name,
+        (_NAME,),
+        after_name,
+    ]
     pieces += [(arguments,), form.after_arguments, form.closing]
     pattern = "".join(f"(?:{'|'.join(map(re.escape, spellings))})" for spellings in pieces)
     # A call with no marker of its own must not be the inside of another format's.
@@ -122,12 +129,11 @@ def _own_call_formats(template: object) -> list[CallFormat]:
         return []
     if len(opening) == 1:
         return [json_in_tags(_OWN_FORMAT, opening[0], closing[0], padding) for padding in ("\n", "")]
-    syntax: Literals | None
     match field.get("content_args"):
         case {"unquoted_keys": True, "string_delims": [[str(quote), str(end)]]} if quote and quote == end:
-            syntax = Literals(quotes=(quote,), escapes=False, bare_keys=True, sorted_keys=True)
+            syntax = Literals(quotes=(quote,), escapes=False, bare_keys=True, assign=":")
         case None | {}:
-            syntax = None
+            syntax = formats.JSON
         case _:
             return []
     between = (opening[0], "\n" + opening[0])

@@ -1,9 +1,10 @@
 """How each family of models writes reasoning and tool calls. The parser and the grammars both read this data."""
 
+import dataclasses
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tokenizers import AddedToken
@@ -13,6 +14,12 @@ Spellings = tuple[str, ...]  # any of these may be written, and the first is the
 ID_CHARACTER = "\0"  # in a spelling, any letter or digit
 CALL_ID_LENGTH = 9  # Mistral's templates refuse any other
 _CALL_ID = ID_CHARACTER * CALL_ID_LENGTH
+_BEFORE_JSON_NAME = ('{"name": "', '{"name":"', '{\n  "name": "', '{\n    "name": "')
+_AFTER_JSON_NAME = tuple(
+    f'",{before}"{key}":{after}'
+    for key in ("arguments", "parameters")
+    for before, after in ((" ", " "), ("", ""), ("\n  ", " "), ("\n    ", " "))
+)
 _ANY_CALL_ID = re.compile(f"[A-Za-z0-9]{{{CALL_ID_LENGTH}}}")
 _FIRST_MARK = 0xD800  # a lone surrogate
 _BRACKETED = re.compile(r"<.+>|\[.+\]")
@@ -24,10 +31,9 @@ class Literals:
 
     quotes: Spellings = ('"',)
     escapes: bool = True  # a backslash escapes. Otherwise a string is raw text up to its closing quote
-    bare_keys: bool = False  # in nested objects. The arguments' own names are always bare
+    bare_keys: bool = False  # in nested objects
     brackets: str = "{}"  # around the arguments
-    assign: str = ":"  # after an argument's name
-    sorted_keys: bool = False
+    assign: str = ""  # after an argument's bare name. With none, names are quoted
 
 
 @dataclass(frozen=True)
@@ -35,8 +41,26 @@ class Tags:
     """Each argument between tags. A string is raw text, so only its schema tells "1" from 1."""
 
     before_key: str = "<parameter="
-    after_key: str = ">\n"
-    closing: str = "</parameter>"  # on a line of its own
+    after_key: str = ">"
+    closing: str = "</parameter>"  # on a line of its own, as each value is
+    end: str = "</function>"  # of the arguments
+    last: str = "</tool_call>"  # of the call
+
+    @property
+    def endings(self) -> tuple[Spellings, Spellings, Spellings]:
+        """Of a value: as it should be, as a slip that begins the next argument, and as one that `last` follows."""
+        slips = (f"{self.closing}\n", f"\n{self.closing}", self.closing, "\n")
+        before_key = tuple(slip + self.before_key for slip in slips)
+        return (f"\n{self.closing}\n",), before_key, tuple(f"{slip}{self.end}\n" for slip in slips)
+
+    @property
+    def never_in_text(self) -> Spellings:
+        _, before_key, before_end = self.endings
+        return f"\n{self.closing}", *before_key, *(each + self.last for each in before_end)
+
+
+JSON = Literals()
+PYTHON = Literals(quotes=('"', "'"), brackets="()", assign="=")
 
 
 @dataclass(frozen=True)
@@ -49,13 +73,25 @@ class CallFormat:
     name: str
     opening: Spellings = ()  # begins the calls wherever it appears
     leading: Spellings = ()  # begins them only where no text has come before
+    # These stand for all that precedes the first name. Such text could as well be an answer, until it has named a tool.
+    bare: Spellings = ()
+    bare_leading: Spellings = ()
     after_opening: Spellings = ("",)
     before_name: Spellings = ("",)
     after_name: Spellings = ("",)
-    arguments: Literals | Tags | None = None  # None: JSON
+    arguments: Literals | Tags = JSON
     after_arguments: Spellings = ("",)
     separator: Spellings = ()  # none: a reply holds one call
     closing: Spellings = ("",)
+    slips: Mapping[str, Spellings] = field(
+        default_factory=dict, compare=False
+    )  # what models write and templates do not
+
+    def with_slips(self) -> "CallFormat":
+        spellings: dict[str, Any] = {
+            name: tuple(dict.fromkeys([*getattr(self, name), *extra])) for name, extra in self.slips.items()
+        }
+        return dataclasses.replace(self, **spellings, slips={})
 
     @property
     def has_ids(self) -> bool:
@@ -73,7 +109,7 @@ class CallFormat:
             f"{write_arguments(self.arguments, call['arguments'])}{self.after_arguments[0]}"
             for call in calls
         ]
-        opening = (self.opening or self.leading)[0] + self.after_opening[0]
+        opening = (self.opening or self.bare_leading)[0] + self.after_opening[0]
         return opening + "".join(self.separator[:1]).join(written) + self.closing[0]
 
 
@@ -81,18 +117,16 @@ class CallFormat:
 class ReasoningFormat:
     opening: str
     closing: str
+    other_openings: Spellings = ()
+    skipped: Spellings = ()  # may stand anywhere, and is no part of the reply. With these, reasoning may come again
     # Where every part of a reply has a header, as in Harmony:
     next_header: str = ""  # follows the closing
     answer_header: str = ""
-    other_headers: Spellings = ()
-
-    @property
-    def headers(self) -> Spellings:
-        """What may stand between the parts of a reply, and is none of them."""
-        return (self.next_header, self.answer_header, self.closing, *self.other_headers) if self.answer_header else ()
+    header_starts: Spellings = ()
+    header_end: str = ""
 
     def texts(self) -> Spellings:
-        return (self.opening, self.closing, *self.headers)
+        return (self.opening, self.closing, *self.skipped, *self.header_starts, self.header_end)
 
 
 class Marks:
@@ -143,12 +177,13 @@ class Marks:
         return [self._token_of.get(run, run) for run in re.split("([\ud800-\udfff])", marked) if run]
 
 
-def write_arguments(syntax: Literals | Tags | None, arguments: Mapping[str, Any]) -> str:
-    if syntax is None:
-        return json.dumps(arguments, ensure_ascii=False)
+def write_arguments(syntax: Literals | Tags, arguments: Mapping[str, Any]) -> str:
     if isinstance(syntax, Tags):
         texts = {key: each if isinstance(each, str) else write_value(JSON, each) for key, each in arguments.items()}
-        return "".join(f"{syntax.before_key}{key}{syntax.after_key}{texts[key]}\n{syntax.closing}\n" for key in texts)
+        tagged = (f"{syntax.before_key}{key}{syntax.after_key}\n{texts[key]}\n{syntax.closing}\n" for key in texts)
+        return "".join(tagged) + syntax.end
+    if not syntax.assign:
+        return json.dumps(arguments, ensure_ascii=False)
     pairs = [f"{key}{syntax.assign}{write_value(syntax, value)}" for key, value in arguments.items()]
     return syntax.brackets[0] + (", " if syntax.escapes else ",").join(pairs) + syntax.brackets[1]
 
@@ -173,6 +208,15 @@ def json_in_tags(name: str, opening: str, closing: str, padding: str) -> CallFor
         after_arguments=("}" + padding + closing,),
         separator=("\n" + opening, opening),
         closing=("", "\n"),
+        slips={
+            "bare_leading": tuple(fence + start for fence in ("", "```json\n", "```\n") for start in _BEFORE_JSON_NAME),
+            "before_name": tuple(space + start for space in ("", "\n") for start in _BEFORE_JSON_NAME),
+            "after_name": _AFTER_JSON_NAME,
+            "after_arguments": tuple(
+                end + rest for end in ("}", "\n}") for rest in ("", closing, "\n" + closing, "\n```")
+            ),
+            "separator": ("\n\n" + opening,),
+        },
     )
 
 
@@ -192,11 +236,9 @@ def _json_list(name: str, opening: str, after_arguments: Spellings) -> CallForma
         after_arguments=after_arguments,
         separator=(", ",),
         closing=("]",),
+        slips={"before_name": _BEFORE_JSON_NAME, "after_name": _AFTER_JSON_NAME, "separator": (",",)},
     )
 
-
-JSON = Literals()
-PYTHON = Literals(quotes=('"', "'"), brackets="()", assign="=")
 
 HERMES = json_in_tags("Hermes JSON", "<tool_call>", "</tool_call>", "\n")
 QWEN_XML = CallFormat(
@@ -205,17 +247,24 @@ QWEN_XML = CallFormat(
     before_name=("\n<function=",),
     after_name=(">\n",),
     arguments=Tags(),
-    after_arguments=("</function>\n</tool_call>",),
+    after_arguments=("\n</tool_call>",),
     separator=("\n<tool_call>", "\n\n<tool_call>"),
     closing=("", "\n"),
+    slips={
+        "bare": ("<function=",),
+        "before_name": ("<function=",),
+        "after_name": (">",),
+        "after_arguments": ("</tool_call>", ""),
+    },
 )
 GEMMA = CallFormat(
     "Gemma",
     opening=("<|tool_call>",),
     before_name=("call:",),
-    arguments=Literals(quotes=('<|"|>',), escapes=False, bare_keys=True, sorted_keys=True),
+    arguments=Literals(quotes=('<|"|>',), escapes=False, bare_keys=True, assign=":"),
     after_arguments=("<tool_call|>",),
     separator=("<|tool_call>",),
+    slips={"before_name": (":",)},
 )
 PYTHON_LIST = python_list("Python list", "<|tool_call_start|>", "<|tool_call_end|>")
 HARMONY = CallFormat(
@@ -227,8 +276,22 @@ HARMONY = CallFormat(
         for channel in ("", "<|channel|>commentary")
         for kind in (" <|constrain|>json", "<|constrain|>json", " json", "")
     ),
+    slips={
+        "opening": ("<|channel|>final to=functions.",),
+        "after_name": tuple(
+            f"{channel}{kind}<|message|>"
+            for channel in ("", "<|channel|>commentary", "<|channel|>analysis")
+            for kind in (" <|constrain|>json", "<|constrain|>json", " json", "json", " code", "")
+        ),
+    },
 )
-MISTRAL = CallFormat("Mistral", opening=("[TOOL_CALLS]",), after_name=("[ARGS]",), separator=("[TOOL_CALLS]",))
+MISTRAL = CallFormat(
+    "Mistral",
+    opening=("[TOOL_CALLS]",),
+    after_name=("[ARGS]",),
+    separator=("[TOOL_CALLS]",),
+    slips={"after_name": ("",)},
+)
 MISTRAL_WITH_IDS = CallFormat(
     "Mistral with ids",
     opening=("[TOOL_CALLS]",),
@@ -239,9 +302,14 @@ MISTRAL_LIST = _json_list("Mistral's list", "[TOOL_CALLS]", (f', "id": "{_CALL_I
 GRANITE_LIST = _json_list("Granite's list", "<|tool_call|>", ("}",))
 LLAMA = CallFormat(
     "Llama JSON",
-    leading=('{"name": "', '{"name":"'),
-    after_name=('", "parameters": ', '","parameters":'),
+    bare_leading=('{"name": "',),
+    after_name=('", "parameters": ',),
     after_arguments=("}",),
+    slips={
+        "bare_leading": (*_BEFORE_JSON_NAME, '{"type": "function", "name": "'),
+        "after_name": _AFTER_JSON_NAME,
+        "after_arguments": ("\n}",),
+    },
 )
 CALL_FORMATS = (HERMES, QWEN_XML, GEMMA, PYTHON_LIST, HARMONY, MISTRAL_WITH_IDS, MISTRAL, MISTRAL_LIST, LLAMA)
 CALL_FORMATS_BY_MARKER = (HERMES, PYTHON_LIST, GRANITE_LIST)  # of families whose templates do not write calls
@@ -252,9 +320,11 @@ REASONING_FORMATS = (
         "<|end|>",
         next_header="<|start|>assistant",
         answer_header="<|channel|>final<|message|>",
-        other_headers=("<|channel|>commentary<|message|>", "<|channel|>final <|constrain|>json<|message|>"),
+        skipped=("<|start|>assistant", "<|channel|>final<|message|>", "<|end|>"),
+        header_starts=("<|channel|>", "<|start|>"),
+        header_end="<|message|>",
     ),
-    ReasoningFormat("<|channel>thought\n", "<channel|>"),
+    ReasoningFormat("<|channel>thought\n", "<channel|>", ("<|channel>thought",), skipped=("<|channel>", "<channel|>")),
     ReasoningFormat("[THINK]", "[/THINK]"),
     ReasoningFormat("<think>", "</think>"),
 )

@@ -1,29 +1,104 @@
-"""What binds a chat's reply: the grammars of its calls and of an answer with a shape, and which of them applies when.
+"""What binds a reply: the grammars of its calls and of an answer with a shape, and which of them applies when.
 
 They are compiled before the request is submitted, so no step waits for one.
 """
 
-import contextlib
-import functools
+import dataclasses
 import json
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from stillshape.arrays import Floats
 from stillshape.errors import StillshapeError
-from stillshape.pipelines.chat.argument_grammar import ArgumentGrammar
 from stillshape.pipelines.chat.formats import CallFormat, Marks
 from stillshape.pipelines.chat.parser import Phase, ReplyParser, ReplyPlan
-from stillshape.pipelines.chat.request import ChatRequest, Tool, ToolOffer, loosened
-from stillshape.pipelines.chat.schemas import Unenforceable
+from stillshape.pipelines.chat.request import ChatRequest, Tool, ToolOffer
+from stillshape.pipelines.chat.schema_grammar import SchemaGrammar
+from stillshape.pipelines.chat.schemas import Document, Unenforceable
 from stillshape.pipelines.options import GenerationOptions
-from stillshape.pipelines.sampling.grammar import Grammar, GrammarCompiler, Lark, any_of, literal
+from stillshape.pipelines.sampling.grammar import Grammar, GrammarCompiler, Lark, any_of, literal, regex
 from stillshape.pipelines.text.tokenizer import Tokenizer
 
-_NOT_STRICT = 'With "strict": false on that tool, what cannot be enforced is passed over.'
-_SPACE = r"/[ \n]{1,4}/?"
+_NOT_STRICT = 'Without "strict": true on that tool, what cannot be enforced is passed over.'
+_KEPT = 8  # sets of grammars. An agent sends the same tools on every turn
+
+
+class _Compiled(NamedTuple):
+    grammars: dict[Phase, Grammar]  # in a phase that has none, the model writes freely
+    tools: list[Tool]  # with the schemas that they are held to
+
+
+class Constraints:
+    """One model's."""
+
+    def __init__(self, tokenizer: Tokenizer, marks: Marks, width: int, end_token_ids: list[int]) -> None:
+        self._tokenizer, self._end_token_ids = tokenizer, end_token_ids
+        self._compiler = GrammarCompiler(tokenizer, width, end_token_ids, marks.by_token)
+        self._kept: dict[str, _Compiled] = {}  # the latest used is last
+
+    def whole_text(self, options: GenerationOptions) -> Grammar:
+        return self._compiled(ReplyPlan(Marks({}, ())), None, options).grammars["opening"].after([])
+
+    def guide(self, plan: ReplyPlan, chat: ChatRequest, options: GenerationOptions) -> "ReplyGuide":
+        grammars, tools = self._compiled(plan, chat.offer, options)
+        if chat.reasoning_budget is not None and plan.reasoning:
+            lark = Lark(plan.marks.runs)
+            closing = self._compiler.compile(lark.source(lark.marker(plan.reasoning.closing)), "reasoning_budget")
+            grammars = grammars | {"reasoning": closing}
+        plan = dataclasses.replace(plan, tools={tool.name: tool.schema for tool in tools})
+        return ReplyGuide(plan, grammars, self._tokenizer, self._end_token_ids, chat.reasoning_budget)
+
+    def _compiled(self, plan: ReplyPlan, offer: ToolOffer | None, options: GenerationOptions) -> _Compiled:
+        calls = offer and (
+            offer.required,
+            offer.parallel,
+            [(each.name, each.schema, each.strict) for each in offer.callable],
+        )
+        key = json.dumps(
+            [plan.start, bool(plan.reasoning), calls, options.response_format, options.choices, options.regex]
+        )
+        self._kept[key] = compiled = self._kept.pop(key, None) or self._compile(plan, offer, options)
+        for oldest in list(self._kept)[:-_KEPT]:
+            self._kept.pop(oldest, None)
+        return compiled
+
+    def _compile(self, plan: ReplyPlan, offer: ToolOffer | None, options: GenerationOptions) -> _Compiled:
+        grammars: dict[Phase, Grammar] = {}
+        if plan.calls and offer and offer.callable:
+            try:
+                grammars["calls"] = self._compile_calls(plan.marks, plan.calls, offer.callable, offer.parallel)
+            except StillshapeError:  # each alone shows which is at fault
+                offer = offer._replace(
+                    callable=[self._enforceable(plan.marks, plan.calls, tool) for tool in offer.callable]
+                )
+                grammars["calls"] = self._compile_calls(plan.marks, plan.calls, offer.callable, offer.parallel)
+        for phase, source in _write_bound_phases(plan, offer, options).items():
+            grammars[phase] = self._compiler.compile(source, options.answer_option or "tools")
+        return _Compiled(grammars, offer.callable if offer else [])
+
+    def _compile_calls(self, marks: Marks, form: CallFormat, tools: Sequence[Tool], parallel: bool) -> Grammar:
+        lark = Lark(marks.runs)
+        try:
+            return self._compiler.compile(
+                lark.source(_write_calls(lark, form, tools, parallel, may_be_bare=True)), "tools"
+            )
+        except Unenforceable as error:
+            raise StillshapeError(f"tools cannot be enforced: {error}", "tools") from None
+
+    def _enforceable(self, marks: Marks, form: CallFormat, tool: Tool) -> Tool:
+        """One that is not strict is never refused: at worst, it takes any arguments."""
+        try:
+            self._compile_calls(marks, form, [tool], False)
+        except StillshapeError as error:
+            if tool.strict:
+                reason = str(error).partition(": ")[2]
+                message = f"The tool {tool.name!r} has a schema that cannot be enforced: {reason}. {_NOT_STRICT}"
+                raise StillshapeError(message, "tools") from None
+            return tool._replace(schema={"type": "object"})
+        return tool
 
 
 class ReplyGuide:
@@ -37,135 +112,105 @@ class ReplyGuide:
         plan: ReplyPlan,
         grammars: Mapping[Phase, Grammar],
         tokenizer: Tokenizer,
-        end_token_ids: Sequence[int],
-        reasoning_budget: int | None = None,
+        end_token_ids: list[int],
+        reasoning_budget: int | None,
     ) -> None:
         # Weakly, or the grammars would wait for the collector, which cannot see how large they are.
-        self.parser = ReplyParser(plan, functools.partial(ReplyGuide._enter, weakref.proxy(self)))
+        self.parser = ReplyParser(plan, weakref.proxy(self))
         self._marks, self._grammars, self._tokenizer = plan.marks, grammars, tokenizer
-        self._end_token_ids = list(end_token_ids)
+        self._end_token_ids = end_token_ids
         self._reasoning_left = reasoning_budget
-        self._current = grammars.get("opening")
+        self._current = grammars["opening"].after([]) if "opening" in grammars else None
+
+    def allows(self, token_id: int) -> bool:
+        is_reasoning = self.parser.phase == "reasoning"
+        if is_reasoning and self._reasoning_left == 0 and not self._current:
+            self._current = self._grammars["reasoning"].after([])
+        if self._current and not self._current.allows(token_id):
+            return False
+        if token_id in self._end_token_ids:
+            return not (is_reasoning and "answer" in self._grammars)  # an answer is owed
+        return self._fits_next_phase(token_id)
 
     def forbid(self, logits: Floats) -> None:
-        if self.parser.phase == "reasoning" and self._reasoning_left == 0 and not self._current:
-            self._current = self._grammars["reasoning"].after([])
         if self._current:
             self._current.forbid(logits)
         elif self.parser.phase == "reasoning" and "answer" in self._grammars:
-            logits[self._end_token_ids] = -np.inf  # an answer is owed
+            logits[self._end_token_ids] = -np.inf
 
-    def allows(self, token_id: int) -> bool:
+    def advance(self, token_id: int) -> None:
+        if self._current:
+            self.parser.next_is_text = self._current.takes_as_text(token_id)
+            self._current.advance(token_id)
+        elif self._reasoning_left and self.parser.phase == "reasoning":
+            self._reasoning_left -= 1
+
+    def enter(self, phase: Phase, text: str) -> None:
+        grammar = None if phase == "reasoning" else self._grammars.get(phase)
+        self._current = grammar.after(self._marks.split(text)) if grammar else None
+
+    def accepts_calls(self, text: str, *, whole: bool) -> bool:
+        return "calls" in self._grammars and self._grammars["calls"].after([]).accepts(
+            self._marks.split(text), whole=whole
+        )
+
+    def _fits_next_phase(self, token_id: int) -> bool:
         """One token may complete a marker and go on past it, into a stretch whose grammar did not see it coming."""
         tokenizer = self._tokenizer
-        if token_id in self._end_token_ids:
-            return True
         data = tokenizer.token_bytes(token_id) if tokenizer.has_text(token_id) else b""
         turn = self.parser.leads_to(self._marks.by_token.get(token_id) or data.decode(errors="replace"))
         if turn is None:
             return True
         phase, text = turn
         if grammar := self._grammars.get(phase):
-            return "\ufffd" not in text and grammar.accepts(self._marks.split(text))
+            return "\ufffd" not in text and grammar.after([]).accepts(self._marks.split(text))
         return phase != "calls"
 
-    def advance(self, token_id: int) -> None:
-        if self._current:
-            self._current.advance(token_id)
-        elif self._reasoning_left and self.parser.phase == "reasoning":
-            self._reasoning_left -= 1
 
-    def _enter(self, phase: Phase, text: str) -> None:
-        grammar = None if phase == "reasoning" else self._grammars.get(phase)
-        self._current = grammar.after(self._marks.split(text)) if grammar else None
-
-
-def compile_grammars(
-    compiler: GrammarCompiler, plan: ReplyPlan, chat: ChatRequest, options: GenerationOptions
-) -> dict[Phase, Grammar]:
-    """In a phase that has none, the model writes freely."""
-    tools = chat.offer.callable if chat.offer else []
-    if plan.calls and plan.calls.arguments is not None:
-        # Our own translation relies on this: each schema is well formed, and the cases of a oneOf exclude one another.
-        lark = Lark()
-        each = [f"{json.dumps(tool.name + ' ')} {lark.json(tool.schema, strict=tool.strict)}" for tool in tools]
-        with _naming_the_tool(compiler, plan.marks, None, tools):
-            compiler.start(lark.source(" | ".join(each) or '""'), "tools")
-    sources = _write_grammars(plan, chat.offer, options)
-    grammars: dict[Phase, Grammar] = {}
-    if calls := sources.pop("calls", None):
-        with _naming_the_tool(compiler, plan.marks, plan.calls, tools):
-            grammars["calls"] = compiler.start(calls, "tools")
-    grammars |= {phase: compiler.start(source, options.answer_option or "tools") for phase, source in sources.items()}
-    if chat.reasoning_budget is not None and plan.reasoning:
-        lark = Lark(plan.marks.runs)
-        grammars["reasoning"] = compiler.start(lark.source(lark.marker(plan.reasoning.closing)), "reasoning_budget")
-    return grammars
-
-
-def _write_grammars(plan: ReplyPlan, offer: ToolOffer | None, options: GenerationOptions) -> dict[Phase, str]:
-    lark, reasoning = Lark(plan.marks.runs), plan.reasoning
-    calls = (
-        _write_calls(lark, plan.calls, offer.callable, offer.parallel) if plan.calls and plan.tools and offer else ""
-    )
-    sources: dict[Phase, str] = {"calls": lark.source(calls)} if calls else {}
-    if offer and offer.required:
-        allowed = [calls]
-    elif options.answer_option:
-        header = lark.marker(reasoning.answer_header) if reasoning else ""
-        allowed = [*filter(None, [calls]), f"{header} {lark.answer(options)}"]
-    else:
-        return sources
+def _write_bound_phases(plan: ReplyPlan, offer: ToolOffer | None, options: GenerationOptions) -> dict[Phase, str]:
+    """Where the reply must be a call, or an answer of some shape."""
+    lark, reasoning, is_forced = Lark(plan.marks.runs), plan.reasoning, bool(offer and offer.required)
+    if not (is_forced or options.answer_option):
+        return {}
+    allowed = []
+    if plan.calls and offer and offer.callable:
+        allowed.append(
+            _write_calls(lark, plan.calls, offer.callable, offer.parallel, may_be_bare=not plan.calls.opening)
+        )
+    if not is_forced:
+        allowed.append(f"{lark.marker(reasoning.answer_header) if reasoning else ''} {_write_answer(lark, options)}")
     if reasoning is None or plan.start not in ("opening", "reasoning"):
-        return sources | {"opening": lark.source(any_of(allowed))}
+        return {"opening": lark.source(any_of(allowed))}
+    sources: dict[Phase, str] = {}
     if plan.start == "opening":
         sources["opening"] = lark.source(any_of([lark.marker(reasoning.opening), *allowed]))
-    return sources | {"answer": lark.source(f"{lark.marker(reasoning.next_header) or _SPACE} {any_of(allowed)}")}
+    before_answer = lark.marker(reasoning.next_header) or r"/\n{1,4}/?"
+    return sources | {"answer": lark.source(f"{before_answer} {any_of(allowed)}")}
 
 
-def _write_calls(lark: Lark, form: CallFormat, tools: Sequence[Tool], parallel: bool) -> str:
-    after_name = lark.rule(lark.marker(*form.after_name)) if any(form.after_name) else ""
-    named = any_of(f"{literal(tool.name)} {after_name} {_arguments(lark, form, tool)}" for tool in tools)
-    call = lark.rule(f"{lark.marker(*form.before_name)} {named} {lark.marker(*form.after_arguments)}")
-    more = f"({lark.marker(*form.separator)} {call})*" if parallel and form.separator else ""
-    opening = f"{lark.marker(*form.opening, *form.leading)} {lark.marker(*form.after_opening)}"
-    return lark.rule(f"{opening} {call} {more} {lark.marker(*form.closing)}")
-
-
-def _arguments(lark: Lark, form: CallFormat, tool: Tool) -> str:
-    if form.arguments is None:
-        return lark.json(tool.schema, strict=tool.strict)
+def _write_answer(lark: Lark, options: GenerationOptions) -> str:
+    if options.choices is not None:
+        return lark.terminal(any_of(map(literal, options.choices)))
+    if options.regex is not None:
+        return lark.terminal(regex(options.regex))
     try:
-        return ArgumentGrammar(lark, form.arguments, tool.schema, strict=tool.strict).write()
+        return SchemaGrammar(lark, Document(options.response_format or {}, strict=True)).write()
     except Unenforceable as error:
         raise StillshapeError(
-            f"The tool {tool.name!r} has a schema that cannot be enforced in this model's format ({form.name}): "
-            f"{error}. {_NOT_STRICT}",
-            "tools",
+            f"response_format has a schema that cannot be enforced: {error}.", "response_format"
         ) from None
 
 
-@contextlib.contextmanager
-def _naming_the_tool(
-    compiler: GrammarCompiler, marks: Marks, form: CallFormat | None, tools: Sequence[Tool]
-) -> Iterator[None]:
-    """If their grammar is refused, each is compiled alone: as a call, or with no format as JSON."""
-
-    def fault_of(tool: Tool) -> str | None:
-        lark = Lark(marks.runs)
-        try:
-            alone = _write_calls(lark, form, [tool], False) if form else lark.json(tool.schema, strict=tool.strict)
-            compiler.start(lark.source(alone), "tools")
-        except StillshapeError as error:
-            return str(error).partition(": ")[2]
-        return None
-
-    try:
-        yield
-    except StillshapeError:
-        for tool in tools:
-            if (fault := fault_of(tool)) is not None:
-                remedy = f" {_NOT_STRICT}" if tool.strict and fault_of(loosened(tool)) is None else ""
-                message = f"The tool {tool.name!r} has a schema that cannot be enforced: {fault}.{remedy}"
-                raise StillshapeError(message, "tools") from None
-        raise
+def _write_calls(lark: Lark, form: CallFormat, tools: Sequence[Tool], parallel: bool, *, may_be_bare: bool) -> str:
+    after_name = lark.rule(lark.marker(*form.after_name)) if any(form.after_name) else ""
+    arguments = [
+        SchemaGrammar(lark, Document(tool.schema, strict=tool.strict), form.arguments).write() for tool in tools
+    ]
+    named = any_of(f"{literal(tool.name)} {after_name} {each}" for tool, each in zip(tools, arguments, strict=True))
+    call, before_name = lark.rule(f"{named} {lark.marker(*form.after_arguments)}"), lark.marker(*form.before_name)
+    openings = [f"{lark.marker(*form.opening, *form.leading)} {lark.marker(*form.after_opening)} {before_name}"] * bool(
+        form.opening
+    )
+    openings += [bare] if may_be_bare and (bare := lark.marker(*form.bare, *form.bare_leading)) else []
+    more = f"({lark.marker(*form.separator)} {before_name} {call})*" if parallel and form.separator else ""
+    return lark.rule(f"{any_of(openings)} {call} {more} {lark.marker(*form.closing)}")

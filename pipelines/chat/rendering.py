@@ -1,20 +1,19 @@
 """The one renderer: from a chat's request to its token ids, and to the plan of its reply."""
 
-import hashlib
-import itertools
 from typing import Any, NamedTuple
 
 from stillshape.errors import StillshapeError
-from stillshape.pipelines.chat.detection import ModelFormats, ToolSupport
-from stillshape.pipelines.chat.formats import CALL_ID_LENGTH, HARMONY
+from stillshape.pipelines.chat.detection import ModelFormats
+from stillshape.pipelines.chat.fitting import Fitter
 from stillshape.pipelines.chat.parser import Phase, ReplyPlan
 from stillshape.pipelines.chat.request import EFFORTS, ChatRequest, Message
 from stillshape.pipelines.chat.template import ChatTemplate
 from stillshape.pipelines.text.control_tokens import ControlTokens, Guard, new_tag, untagged
 from stillshape.pipelines.text.tokenizer import Pieces, Tokenizer
 
-# These show places in the template's text: where a continued message ends, and where a message's content begins.
-_CUT_HERE, _BEGINS = new_tag(), new_tag()
+# These show places in the template's text: where a continued message ends, and where each message's content is.
+_CUT_HERE, _TAG = new_tag(), new_tag()
+_SYSTEM_ROLES = ("system", "developer")
 _USUAL_EFFORTS = ("low", "medium", "high")
 
 
@@ -35,6 +34,10 @@ class Renderer:
     def __init__(self, tokenizer: Tokenizer, source: str) -> None:
         self._source = source
         self.formats = formats = ModelFormats(tokenizer)
+        self._fitters = (
+            Fitter(formats.template, None),
+            Fitter(formats.tool_template, formats.tools),
+        )  # without tools, and with
         literals = "\n".join({*formats.template.literals, *formats.tool_template.literals})
         listed = tokenizer.settings.get("chat_control_tokens")
         control, markers = set(), set()
@@ -55,25 +58,28 @@ class Renderer:
         if uses_tools and formats.tools.calls is None:
             blamed = "tools" if shown else "messages"
             raise StillshapeError(f"{self._source} cannot use tools: {formats.tools.why_not}.", blamed)
-        template = formats.tool_template if uses_tools else formats.template
+        fitter = self._fitters[uses_tools]
+        template, messages = fitter.template, [self._guarded(message) for message in fitter.messages(chat.messages)]
         variables = _reasoning_variables(template, chat.effort) | self._guard(chat.variables)
-        variables |= {"tools": self._guard(shown)} if shown else {}
-        messages = [self._guarded(message) for message in chat.messages]
-        messages = _fit_to_template(messages, formats.tools) if uses_tools else messages
+        variables |= {"tools": self._guard(fitter.tools(shown))} if shown else {}
         text = _continued(template, messages, variables) if chat.continues else _rendered(template, messages, variables)
-        places, opens_with_system = (
-            _message_ends(template, messages, variables, text) if finds_message_ends else ([], False)
-        )
+        tagged = [_tagged(message, index) for index, message in enumerate(messages)]
+        tagged_text = _rendered(template, tagged, variables | {"add_generation_prompt": False})
+        _check_all_arrive(messages, tagged_text)
+        places, opens_with_system = _message_ends(messages, tagged_text, text) if finds_message_ends else ([], False)
+        # A variable such as `documents` is the caller's own, and templates write it beside the system prompt.
+        opens_with_system &= not any(isinstance(value, str | list | dict) for value in chat.variables.values())
         pieces, message_ends = self._control_tokens.encode(text, places)
         tools = {tool.name: tool.schema for tool in offer.callable} if offer else {}
         start = self._phase_after(text, messages[-1].get("content", "") if chat.continues else "")
-        plan = ReplyPlan(formats.marks, formats.reasoning, formats.tools.calls if offer else None, tools, start)
+        plan = ReplyPlan(formats.marks, formats.reasoning, formats.calls if offer else None, tools, start)
         return Rendered(untagged(text), pieces, plan, message_ends, opens_with_system)
 
     def _guarded(self, message: Message) -> Message:
-        if message["role"] not in ("system", "developer", "assistant") or "content" not in message:
-            return dict(self._guard(message))
-        return dict(self._guard(message | {"content": ""})) | {"content": self._guard_own_words(message["content"])}
+        guards = {"content": self._guard_own_words} if message["role"] in (*_SYSTEM_ROLES, "assistant") else {}
+        return {
+            name: value if name == "role" else guards.get(name, self._guard)(value) for name, value in message.items()
+        }
 
     def _phase_after(self, prompt: str, continued: str) -> Phase:
         """A template may open the reasoning for the model, or open and close it. So may a message that is continued."""
@@ -119,85 +125,37 @@ def _continued(template: ChatTemplate, messages: list[Message], variables: dict[
     return before if after.startswith(" ") else before.rstrip()  # this template trims its messages
 
 
-def _message_ends(
-    template: ChatTemplate, messages: list[Message], variables: dict[str, Any], text: str
-) -> tuple[list[int], bool]:
+def _tagged(message: Message, index: int) -> Message:
+    """With its number before its content and after it, inside any whitespace that a template would trim."""
+    content = message.get("content", "")
+    if not (words := content.strip()):
+        return message
+    before, _, after = content.partition(words)
+    # Its beginning has no tag where the template could write another of its fields first.
+    is_plain = message["role"] == "tool" or message.keys() == {"role", "content"}
+    return message | {"content": f"{before}{f'{_TAG}{index}{_TAG}' * is_plain}{words}{_TAG}{index}.{_TAG}{after}"}
+
+
+def _check_all_arrive(messages: list[Message], tagged_text: str) -> None:
+    arrived = {tag.removesuffix(".") for tag in tagged_text.split(_TAG)[1::2]}
+    for index, message in enumerate(messages):
+        if (words := untagged(message.get("content", "")).strip()) and str(index) not in arrived:
+            raise StillshapeError(
+                f"The model's chat template has no place for the {message['role']!r} message {words[:40]!r}."
+            )
+
+
+def _message_ends(messages: list[Message], tagged_text: str, text: str) -> tuple[list[int], bool]:
     """Places in `text` that only whole messages precede, and whether only the system's precede the first.
 
-    The template runs again, with a tag where each content begins. Its places count for as long as the texts agree.
+    They are where a turn's content begins, and where all end. They count for as long as the two texts agree.
     """
-    turns = list(itertools.dropwhile(lambda message: message["role"] in ("system", "developer"), messages))
-    tagged = [_with_beginning_tagged(message, index) for index, message in enumerate(turns)]
-    try:
-        again = template.render(
-            [*messages[: len(messages) - len(turns)], *tagged], variables | {"add_generation_prompt": False}
-        )
-    except StillshapeError:
-        return [], False
-    stretches = again.split(_BEGINS)  # text, a turn's number, text, and so on
-    places = [0]
-    for stretch in stretches[::2]:
-        if not text.startswith(stretch, places[-1]):
+    first_turn = next((index for index, each in enumerate(messages) if each["role"] not in _SYSTEM_ROLES), 0)
+    stretches, place, found = [*tagged_text.split(_TAG), ""], 0, []  # text, a tag, text, and so on
+    for stretch, tag in zip(stretches[::2], stretches[1::2], strict=True):
+        if not text.startswith(stretch, place):
             break
-        places.append(places[-1] + len(stretch))
-    # A variable such as `documents` is the caller's own, and templates write it beside the system prompt.
-    has_own_text = any(
-        isinstance(value, str | list | dict)
-        for name, value in variables.items()
-        if name not in ("tools", "reasoning_effort")
-    )
-    return places[1:], stretches[1:2] == ["0"] and not has_own_text
-
-
-def _with_beginning_tagged(message: Message, index: int) -> Message:
-    """Not where the template could write another field of the message first."""
-    content = message.get("content", "")
-    if not (words := content.lstrip()) or (message["role"] != "tool" and message.keys() != {"role", "content"}):
-        return message
-    return message | {"content": f"{content[: -len(words)]}{_BEGINS}{index}{_BEGINS}{words}"}
-
-
-def _fit_to_template(messages: list[Message], support: ToolSupport) -> list[Message]:
-    """Earlier calls and their results, put as the template needs them. Templates drop what they do not expect."""
-    form = support.calls
-    assert form
-    messages = _results_in_order(messages, one_call_each=not form.separator)
-    for message in messages:
-        calls = message.get("tool_calls") or []
-        if form.has_ids:
-            for holder, key in (message, "tool_call_id"), *((call, "id") for call in calls):
-                if key in holder:
-                    holder[key] = _short_id(str(holder[key]))
-        if calls and not support.template_writes_calls:
-            written = form.write([call["function"] for call in message.pop("tool_calls")])
-            message["content"] = "\n".join(filter(None, [message["content"], written]))
-        elif calls and form is HARMONY and message["content"] and message.get("thinking"):
-            # Its template has one place for both, and refuses to choose.
-            message |= {"thinking": f"{message['thinking']}\n\n{message['content']}", "content": ""}
-    return messages
-
-
-def _results_in_order(messages: list[Message], *, one_call_each: bool) -> list[Message]:
-    """Most templates write no ids, so only its place says which call a result answers."""
-    ordered, index = [], 0
-    while index < len(messages):
-        message, end = messages[index], index + 1
-        calls = message.get("tool_calls") or []
-        while calls and end < len(messages) and messages[end]["role"] == "tool":
-            end += 1
-        places = {str(call["id"]): place for place, call in enumerate(calls) if "id" in call}
-        results = sorted(messages[index + 1 : end], key=lambda each: places.get(str(each.get("tool_call_id")), 0))
-        if one_call_each and len(calls) > 1:
-            for place, call in enumerate(calls):
-                ordered.append(({"role": "assistant", "content": ""} if place else message) | {"tool_calls": [call]})
-                ordered += results[place : place + 1]
-            ordered += results[len(calls) :]
-        else:
-            ordered += [message, *results]
-        index = end
-    return ordered
-
-
-def _short_id(given: str) -> str:
-    fits = len(given) == CALL_ID_LENGTH and given.isascii() and given.isalnum()
-    return given if fits else hashlib.sha256(given.encode(errors="replace")).hexdigest()[:CALL_ID_LENGTH]
+        place += len(stretch)
+        if not tag or (tag.isdigit() and int(tag) >= first_turn):
+            found.append((place, tag))
+    return [place for place, _ in found], bool(found) and found[0][1] == str(first_turn)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from stillshape.errors import StillshapeError, blaming, check_choice, check_integer
 from stillshape.pipelines.chat.schemas import COMBINERS
-from stillshape.pipelines.options import bounded_schema, check_repeats, nests_past
+from stillshape.pipelines.options import bounded_schema, nests_past
 
 Message = dict[str, Any]
 Messages = Sequence[Mapping[str, Any]]
@@ -24,13 +24,10 @@ _REASONING_NAMES = ("reasoning_content", "thinking", "reasoning")
 _CHAT_EXAMPLE = "such as [{'role': 'user', 'content': 'Hi'}]"
 _OURS_TO_SET = ("messages", "tools", "add_generation_prompt", "continue_final_message")
 _NAME = re.compile(r"[A-Za-z0-9_.:-]+")
-_NOT_REGULAR = re.compile(r"\(\?<?[=!]|\\[1-9bB]")  # look-around, back references and word boundaries
-_FIELDS = ("name", "description", "parameters", "strict", "return")  # transformers' get_json_schema writes the last
+_FIELDS = ("name", "description", "parameters", "strict", "defer_loading", "return")  # the last is transformers'
 _EXAMPLE = "{'type': 'function', 'function': {'name': ..., 'description': ..., 'parameters': SCHEMA}}"
-_CHECKED_FORMATS = ("date", "time", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "uri", "uuid")
 _HOLD_SCHEMAS = ("items", "additionalProperties", "prefixItems", "anyOf", "oneOf", "allOf")
 _HOLD_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
-_ASK_NOTHING = {"uniqueItems": False, "propertyNames": {"type": "string"}}
 
 
 class Tool(NamedTuple):
@@ -202,10 +199,6 @@ def _read_offer(tools: object, choice: object, parallel: bool) -> ToolOffer | No
     )
 
 
-def loosened(tool: Tool) -> Tool:
-    return _read_tool({"type": "function", "function": tool.shown["function"] | {"strict": False}}, 0)
-
-
 def _read_tool(given: object, index: int) -> Tool:
     function = given.get("function") if isinstance(given, Mapping) and given.get("type") == "function" else None
     if not isinstance(function, Mapping):
@@ -214,7 +207,7 @@ def _read_tool(given: object, index: int) -> Tool:
     name = shown.get("name")
     if not (isinstance(name, str) and len(name) <= MOST_NAME_CHARACTERS and _NAME.fullmatch(name)):
         raise StillshapeError(f"Tool {index} needs a name of 1 to {MOST_NAME_CHARACTERS} letters, digits and _ . : -")
-    strict = shown.pop("strict", True)
+    strict, _ = shown.pop("strict", False), shown.pop("defer_loading", None)
     description = shown.setdefault("description", "")  # templates take both for granted
     parameters = shown["parameters"] = shown.get("parameters") or {"type": "object", "properties": {}}
     if not (isinstance(description, str) and isinstance(parameters, dict) and isinstance(strict, bool)):
@@ -222,10 +215,6 @@ def _read_tool(given: object, index: int) -> Tool:
     schema = bounded_schema(f"The tool {name!r}", parameters)
     if schema.setdefault("type", "object") != "object":
         raise StillshapeError(f"The parameters of the tool {name!r} must be of type 'object'.")
-    for node in _within(schema):
-        if isinstance(node, dict):
-            _simplify(node, strict)
-            check_repeats(f"A pattern of the tool {name!r}", str(node.get("pattern", "")))
     if _lists_all_arguments(schema):
         schema.setdefault("additionalProperties", False)
     return Tool(name, {"type": "function", "function": _plain_copy(shown, f"The tool {name!r}")}, schema, strict)
@@ -241,7 +230,7 @@ def _lists_all_arguments(schema: dict[str, Any]) -> bool:
 
 
 def _within(schema: object) -> Iterator[object]:
-    """It and every schema inside it. Each may be changed before those inside it are looked for."""
+    """It and every schema inside it."""
     waiting = [schema]
     while waiting:
         yield (node := waiting.pop())
@@ -250,16 +239,3 @@ def _within(schema: object) -> Iterator[object]:
                 waiting += held.values()
             elif keyword in _HOLD_SCHEMAS:
                 waiting += held if isinstance(held, list) else [held]
-
-
-def _simplify(schema: dict[str, Any], strict: bool) -> None:
-    """In place. Keywords that forbid nothing go, since the compiler would refuse them."""
-    if schema.get("format") not in _CHECKED_FORMATS:
-        schema.pop("format", None)
-    for keyword, idle in _ASK_NOTHING.items():
-        if schema.get(keyword) == idle:
-            del schema[keyword]
-    if isinstance(schema.get("items"), list) and "prefixItems" not in schema:  # a tuple, as older drafts write it
-        schema["prefixItems"], schema["items"] = schema["items"], schema.pop("additionalItems", True)
-    if not strict and _NOT_REGULAR.search(str(schema.get("pattern"))):
-        del schema["pattern"]

@@ -32,7 +32,7 @@ class Transcript(Output):
         super().__init__(tokenizer, earlier_ids, stops)
         self.calls: list[Call] = []
         self.reasoning_tokens = 0
-        self._parser = parser
+        self._parser, self._markers = parser, parser.marks.by_token
         self._texts: dict[str, list[str]] = {"reasoning": [], "content": []}
 
     def text_of(self, kind: Literal["reasoning", "content"]) -> str:
@@ -53,11 +53,12 @@ class Transcript(Output):
         ]
         return message | ({"tool_calls": calls} if calls else {})
 
-    def _read(self, token_id: int, piece: str, special: str, *, last: bool) -> tuple[str, tuple[Part, ...]]:
+    def _read(self, token_id: int | None, piece: str, special: str, *, last: bool) -> tuple[str, tuple[Part, ...]]:
         parser = self._parser
         self.reasoning_tokens += parser.phase == "reasoning"
-        marked = parser.marks.mark_token(token_id, piece) if piece or not last else ""  # an end token marks nothing
-        events = parser.push(marked, last=last)
+        is_marker = token_id is not None and not parser.next_is_text and (piece or not last)
+        marked, parser.next_is_text = parser.marks.mark_token(token_id or 0, piece) if is_marker else piece, False
+        events = parser.push(marked, last=last, has_stopped=token_id is None)
         is_answer = parser.phase == "text" or (
             parser.phase in ("opening", "answer") and token_id not in parser.marks.by_token
         )

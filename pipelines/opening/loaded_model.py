@@ -11,12 +11,14 @@ from stillshape.files import read_json
 from stillshape.folder import ModelFolder
 from stillshape.graph_tools.source import ModelPath
 from stillshape.identity import folder_identity
+from stillshape.pipelines.chat.formats import Marks
 from stillshape.pipelines.chat.parser import ReplyParser, ReplyPlan
 from stillshape.pipelines.chat.request import ChatRequest, Messages, read_chat
 from stillshape.pipelines.chat.transcript import Transcript
 from stillshape.pipelines.drafts.drafter import Drafter
 from stillshape.pipelines.engines import DEFAULT_ENGINE, open_engine
 from stillshape.pipelines.engines.protocol import Capacity, Engine, EngineSettings
+from stillshape.pipelines.first_use import on_first_use
 from stillshape.pipelines.opening.draft import MAIN_SPIN_MICROSECONDS, check_draft, find_draft, open_drafter
 from stillshape.pipelines.opening.held_folder import HeldFolder
 from stillshape.pipelines.opening.loading import check_requests, choose_settings, find_folder
@@ -31,8 +33,8 @@ from stillshape.pipelines.text.prompts import Infill, Prompt, PromptReader, is_c
 from stillshape.pipelines.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
+    from stillshape.pipelines.chat.grammar import Constraints
     from stillshape.pipelines.chat.rendering import Renderer
-    from stillshape.pipelines.sampling.grammar import GrammarCompiler
 
 MOST_NEW_TOKENS = 8192  # of a call with no token limit, unless the user has chosen the sequence's length
 
@@ -44,7 +46,7 @@ class ChatTokenizer(Tokenizer):
         """The conversation, and the opening of the assistant's reply."""
         return list(itertools.chain.from_iterable(self.renderer.render(read_chat(messages, {})).pieces))
 
-    @functools.cached_property
+    @on_first_use
     def renderer(self) -> "Renderer":
         from stillshape.pipelines.chat.rendering import Renderer  # Jinja is imported only when the first chat comes
 
@@ -172,7 +174,15 @@ class LoadedModel:
         is_fresh = not (chat.continues or bound in ("choices", "regex"))
         system_tokens = ends[0] if ends and rendered.opens_with_system else 0
         prompt = Prompt(rendered.text, token_ids, "chat" if is_fresh else "text", (), ends, system_tokens)
-        return prompt, dataclasses.replace(rendered.plan, text_before_calls=not bound)
+        plan = dataclasses.replace(rendered.plan, is_bound=bool(bound or (chat.offer and chat.offer.required)))
+        literals = (*(options.choices or ()), options.regex or "")
+        if (
+            plan.reasoning
+            and plan.start == "opening"
+            and any(each.startswith(plan.reasoning.opening) for each in literals)
+        ):
+            plan = dataclasses.replace(plan, reasoning=None)  # that marker would be its answer
+        return prompt, plan
 
     def _request(
         self,
@@ -190,7 +200,7 @@ class LoadedModel:
                 grammar, parser = self._reply_readers(chat, plan, options)
                 output: Output = Transcript(self.tokenizer, prompt.continued_ids, options.stop, parser)
             else:
-                grammar = self._compiler.whole_text(options) if options.answer_option else None
+                grammar = self._constraints.whole_text(options) if options.answer_option else None
                 output = Output(self.tokenizer, prompt.continued_ids, options.stop)
         rules, length = self.token_rules, len(prompt.token_ids)
         if not grammar:  # which decides for itself where the text ends
@@ -219,26 +229,23 @@ class LoadedModel:
     ) -> tuple[Constraint | None, ReplyParser]:
         if not (chat.offer or options.answer_option or (plan.reasoning and chat.reasoning_budget is not None)):
             return None, ReplyParser(plan)
-        from stillshape.pipelines.chat.grammar import ReplyGuide, compile_grammars
-
-        grammars = compile_grammars(self._compiler, plan, chat, options)
-        guide = ReplyGuide(plan, grammars, self.tokenizer, self.token_rules.ends, chat.reasoning_budget)
+        guide = self._constraints.guide(plan, chat, options)
         return guide, guide.parser
 
-    @functools.cached_property
+    @on_first_use
     def _infiller(self) -> Infiller:
         with blaming("suffix"):
             return Infiller(self.tokenizer, self.manifest.source)
 
-    @functools.cached_property
-    def _compiler(self) -> "GrammarCompiler":
-        from stillshape.pipelines.sampling.grammar import GrammarCompiler
+    @on_first_use
+    def _constraints(self) -> "Constraints":
+        from stillshape.pipelines.chat.grammar import Constraints
 
         try:
-            markers = list(self.tokenizer.renderer.formats.marks.by_token)
+            marks = self.tokenizer.renderer.formats.marks
         except StillshapeError:  # it has no chat template that works, and plain prompts need none
-            markers = []
-        return GrammarCompiler(self.tokenizer, self.manifest.vocabulary, list(self.token_rules.ends), markers)
+            marks = Marks({}, ())
+        return Constraints(self.tokenizer, marks, self.manifest.vocabulary, list(self.token_rules.ends))
 
 
 def _token_rules(folder: ModelFolder, tokenizer: Tokenizer, config: Mapping[str, Any]) -> TokenRules:

@@ -1,18 +1,18 @@
 """Grammars, written in llguidance's dialect of Lark, and the tokens that they allow. Only this file imports it."""
 
-import functools
+import copy
 import json
 import re
 import threading
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from stillshape.arrays import Floats
+from stillshape.arrays import Array, Floats
 from stillshape.errors import StillshapeError, install_hint
-from stillshape.pipelines.options import GenerationOptions
+from stillshape.pipelines.first_use import BEFORE_FORK
 from stillshape.pipelines.text.tokenizer import Tokenizer
 
 try:
@@ -24,21 +24,17 @@ except ImportError:
 
 Run = str | int | re.Pattern[str]  # text, a token id, or any text of a pattern
 
-_LIMITS = llguidance.LLParserLimits(verbose_errors=False)
-_GRAMMARS_KEPT = 16
+# Fuel is the lexer's work, at 20 to 100 ns a unit. Each mask starts afresh with llguidance's own allowance.
+_FUEL, _FUEL_WITHOUT_MASKS = 8_000_000, 64_000_000
+_LEXERS_WITH_MASKS = 2
+_MOST_MARKERS_IN_A_ROW = 8
+# Forced text would be worked out and tokenized whole at every step, however long it is.
+_HEADER = '%llguidance {"no_forcing": true}'
+_TRIED_WITHOUT_A_MASK = 256  # of the likeliest tokens
 # Errors quote the grammar that we wrote, which the user has never seen.
 _OUR_OWN_TEXT = re.compile(r"<non-verbose/>|\d* *\|")
 _PLACE = re.compile(r"^at \d+\(\d+\): (failed to compile JSON schema: )?")
 _COMPILER_STACK_BYTES = 1 << 28  # reserved, and touched only as far as it is used
-_STACK_SIZE_LOCK = threading.Lock()  # the size is a setting of the whole process
-# With free whitespace, small models write blank lines until they run out of tokens. A schema cannot loosen these.
-_JSON_STYLE: Any = {
-    "whitespace_flexible": False,
-    "item_separator": ", ?",
-    "key_separator": ": ?",
-    "lenient": False,
-    "coerce_one_of": False,
-}
 _ESCAPED = {"/": r"\/", "\n": r"\n", "\r": r"\r", r"\d": "[0-9]"}  # the compiler's \d has the digits of every script
 
 
@@ -53,7 +49,7 @@ class Lark:
         self._count = 0
 
     def source(self, start: str) -> str:
-        return "\n".join([f"start: {start}", *self._lines])
+        return "\n".join([_HEADER, f"start: {start}", *self._lines])
 
     def new_name(self) -> str:
         """For a rule that is used before it is defined."""
@@ -75,22 +71,21 @@ class Lark:
         written = [" ".join(map(_expression, self.runs_of(text))) for text in spellings if text]
         return any_of(written) + "?" * ("" in spellings) if written else ""
 
-    def json(self, schema: Mapping[str, Any], *, strict: bool = True) -> str:
-        style = _JSON_STYLE | {"lenient": not strict, "coerce_one_of": not strict}
-        return self.rule("%json " + json.dumps({**schema, "x-guidance": style}))
+    def shortest(self, body: str) -> str:
+        """A terminal that ends at its first match."""
+        return self._named("lazy", body)
 
-    def answer(self, options: GenerationOptions) -> str:
-        if options.response_format is not None:
-            return self.json(options.response_format)
-        if options.choices is not None:
-            return self.terminal(any_of(map(literal, options.choices)))
-        assert options.regex is not None
-        return self.terminal(regex(options.regex))
+    def json(self, schema: Mapping[str, Any]) -> str:
+        return self.rule("%json " + json.dumps({**schema, "x-guidance": {"whitespace_flexible": False}}))
+
+    @property
+    def size(self) -> int:
+        return self._count
 
     def _named(self, kind: str, body: str) -> str:
         if (kind, body) not in self._names:
             name = self._names[kind, body] = self.new_name().upper() if kind == "terminal" else self.new_name()
-            self.define(name, body)
+            self.define(name + "[lazy]" * (kind == "lazy"), body)
         return self._names[kind, body]
 
 
@@ -99,7 +94,7 @@ def any_of(expressions: Iterable[str]) -> str:
 
 
 def literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
 def regex(pattern: str) -> str:
@@ -118,80 +113,176 @@ def _escape(found: re.Match[str]) -> str:
     return _ESCAPED.get(found[0][-1] if is_line_end else found[0], found[0])
 
 
+class Vocabulary(NamedTuple):
+    matched: llguidance.LLTokenizer
+    end_ids: list[int]
+    marker_ids: Collection[int]
+    smallest: list[int]  # the tokens of one byte and then the markers, by which any text can go on
+    silent: set[int]  # those that no text has. llguidance would take some of them anywhere, as no bytes at all
+    added_texts: Mapping[int, str]  # of added tokens that are not special. llguidance may know one only by its id
+
+
 class Grammar:
-    """One sequence's place in a grammar. `option` is what asked for it."""
+    """One sequence's place in a grammar. `option` is what asked for it.
 
-    def __init__(
-        self, matcher: llguidance.LLMatcher, tokenizer: llguidance.LLTokenizer, end_token_ids: list[int], option: str
-    ) -> None:
-        self._matcher, self._tokenizer = matcher, tokenizer
-        self._end_token_ids = end_token_ids
-        self._option = option
+    Asking about one token is cheap, and a model mostly chooses well, so a mask is made only when it has not.
 
-    def forbid(self, logits: Floats) -> None:
-        allowed = np.unpackbits(np.frombuffer(self._matcher.compute_bitmask(), np.uint8), bitorder="little")
-        _check(self._matcher, self._option)
-        allowed[self._end_token_ids] = self._matcher.is_accepting()  # an end token may also be ordinary text
-        if not allowed[: len(logits)].any():
-            raise StillshapeError(f"{self._option} cannot be met: no token continues the text.", self._option)
-        np.putmask(logits, allowed[: len(logits)] == 0, -np.inf)
+    Copies share one lexer, and it refuses all text once its fuel is gone, which a mask can bring about. A sequence
+    that meets this compiles a lexer of its own, and if that ends too, one of which it asks no masks.
+    """
+
+    def __init__(self, source: str, vocabulary: Vocabulary, option: str) -> None:
+        self._source, self._vocabulary, self._option = source, vocabulary, option
+        self._taken: list[int] = []
+        self._lexers_lost = 0
+        self._compile()
 
     def allows(self, token_id: int) -> bool:
-        return True
+        if token_id in self._vocabulary.end_ids:  # it may also be ordinary text
+            return self._may_end()
+        return self._accepts([token_id]) or self.takes_as_text(token_id)
+
+    def takes_as_text(self, token_id: int) -> bool:
+        """A model writes <think> in a string as it writes it anywhere: as that one token."""
+        text = self._vocabulary.added_texts.get(token_id)
+        return text is not None and not self._accepts([token_id]) and self.accepts([text])
+
+    def forbid(self, logits: Floats) -> None:
+        allowed = self._mask()
+        if allowed is None:
+            allowed = np.zeros(len(logits), np.uint8)
+            likeliest = np.argsort(-logits)[:_TRIED_WITHOUT_A_MASK].tolist()
+            allowed[[each for each in {*likeliest, *self._vocabulary.smallest} if self.allows(each)]] = 1
+        allowed[self._vocabulary.end_ids] = self._may_end()
+        np.putmask(logits, allowed[: len(logits)] == 0, -np.inf)
+        if logits.max() == -np.inf:
+            raise StillshapeError(f"{self._option} cannot be met: no token continues the text.", self._option)
 
     def advance(self, token_id: int) -> None:
-        if token_id not in self._end_token_ids:
-            self._matcher.consume_token(token_id)
-            _check(self._matcher, self._option)
+        if token_id not in self._vocabulary.end_ids:
+            self._consume(
+                self._tokens([self._vocabulary.added_texts[token_id]]) if self.takes_as_text(token_id) else [token_id]
+            )
 
-    def accepts(self, runs: Sequence[str | int]) -> bool:
-        """Whether these texts and token ids could come next."""
-        token_ids = self._tokens(runs)
-        return self._matcher.validate_tokens(token_ids) == len(token_ids)
+    def accepts(self, runs: Sequence[str | int], *, whole: bool = False) -> bool:
+        """Whether these texts and token ids could come next, or could be all that comes."""
+        return self._accepts(self._tokens(runs)) and (not whole or self.after(runs)._may_end())
 
     def after(self, runs: Sequence[str | int]) -> "Grammar":
         """A copy that has gone past them."""
-        copy = Grammar(self._matcher.deep_copy(), self._tokenizer, self._end_token_ids, self._option)
-        for token_id in self._tokens(runs):
-            copy.advance(token_id)
-        return copy
+        if self._has_lost_lexer():
+            self._compile()
+        further = copy.copy(self)
+        further._matcher, further._taken = self._matcher.deep_copy(), [*self._taken]
+        further._consume(self._tokens(runs))
+        return further
+
+    def _may_end(self) -> bool:
+        return self._matcher.is_accepting() or (self._has_replaced_lexer() and self._may_end())
+
+    def _accepts(self, token_ids: list[int]) -> bool:
+        if not self._vocabulary.silent.isdisjoint(token_ids):
+            return False
+        is_accepted = self._matcher.validate_tokens(token_ids) == len(token_ids)
+        return is_accepted or (self._has_replaced_lexer() and self._accepts(token_ids))
+
+    def _consume(self, token_ids: list[int]) -> None:
+        while token_ids and not self._matcher.consume_tokens(token_ids) and self._has_replaced_lexer():
+            pass
+        self._taken += token_ids
+
+    def _mask(self) -> Array | None:
+        while self._lexers_lost < _LEXERS_WITH_MASKS:
+            with BEFORE_FORK:  # it locks the shared lexer, and lets other threads run
+                bits = self._matcher.compute_bitmask()
+            if not self._matcher.is_error():
+                return np.unpackbits(np.frombuffer(bits, np.uint8), bitorder="little")
+            self._lexers_lost += 1
+            self._compile()
+        return None
+
+    def _has_lost_lexer(self) -> bool:
+        return self._start.validate_tokens(self._opening) < len(self._opening)
+
+    def _has_replaced_lexer(self) -> bool:
+        """Asked when the matcher has said no. Any other failure of it is raised."""
+        if not self._has_lost_lexer():
+            if self._matcher.is_error():
+                raise _refusal(self._matcher.get_error(), self._option)
+            return False
+        if self._lexers_lost >= _LEXERS_WITH_MASKS:
+            raise _refusal("a pattern can match the text so far in too many ways", self._option)
+        self._lexers_lost += 1
+        self._compile()
+        return True
+
+    def _compile(self) -> None:
+        """The compiler recurses through a grammar, and overflowing a stack would end the process."""
+        fuel = _FUEL if self._lexers_lost < _LEXERS_WITH_MASKS else _FUEL_WITHOUT_MASKS
+        with ThreadPoolExecutor(1) as pool:
+            with BEFORE_FORK:  # the size is a setting of the whole process
+                usual = threading.stack_size(_COMPILER_STACK_BYTES)
+                try:
+                    compiling = pool.submit(_start_of, self._source, self._vocabulary, fuel)
+                finally:
+                    threading.stack_size(usual)
+            compiled = compiling.result()
+        if isinstance(compiled, str):
+            raise _refusal(compiled, self._option)
+        self._start, self._opening = compiled
+        self._matcher = self._start.deep_copy()
+        if self._taken:
+            self._matcher.consume_tokens(self._taken)
 
     def _tokens(self, runs: Sequence[str | int]) -> list[int]:
-        lists = ([run] if isinstance(run, int) else self._tokenizer.greedy_tokenize(run) for run in runs)
+        lists = ([run] if isinstance(run, int) else self._vocabulary.matched.greedy_tokenize(run) for run in runs)
         return [token_id for each in lists for token_id in each]
 
 
 class GrammarCompiler:
-    def __init__(
-        self, tokenizer: Tokenizer, vocabulary: int, end_token_ids: list[int], marker_ids: Collection[int]
-    ) -> None:
+    def __init__(self, tokenizer: Tokenizer, width: int, end_token_ids: list[int], marker_ids: Collection[int]) -> None:
         """`marker_ids` match only where a grammar names them, as special tokens do."""
         if not end_token_ids:
             raise StillshapeError("Constrained text needs a model that has an end-of-text token.")
         backend = tokenizer.require_backend()
         try:
-            size = max(vocabulary, backend.get_vocab_size())
             content = _without_spelled_specials(backend.to_str(), {*end_token_ids, *marker_ids})
-            self._tokenizer = llguidance.LLTokenizer(content, n_vocab=size, eos_token=end_token_ids[0])
+            matched = llguidance.LLTokenizer(
+                content, n_vocab=max(width, backend.get_vocab_size()), eos_token=end_token_ids[0]
+            )
         except ValueError as error:
             raise StillshapeError(f"Constrained text does not work with this model's tokenizer: {error}") from None
-        self._end_token_ids = end_token_ids
-        self._matcher_for = functools.lru_cache(_GRAMMARS_KEPT)(functools.partial(_compile_aside, self._tokenizer))
+        spelled = {each: matched.decode_bytes([each]) for each in range(width) if each not in marker_ids}
+        silent = {
+            each for each, data in spelled.items() if not data or b"\xff" in data or matched.is_special_token(each)
+        }
+        smallest = [*(each for each, data in spelled.items() if len(data) == 1 and each not in silent), *marker_ids]
+        texts = {token_id: each.content for token_id, each in tokenizer.added_tokens.items() if not each.special}
+        self._vocabulary = Vocabulary(matched, end_token_ids, marker_ids, smallest, silent, texts)
 
-    def whole_text(self, options: GenerationOptions) -> Grammar:
-        lark = Lark()
-        return self.start(lark.source(lark.answer(options)), options.answer_option or "")
+    def compile(self, source: str, option: str) -> Grammar:
+        return Grammar(source, self._vocabulary, option)
 
-    def start(self, source: str, option: str) -> Grammar:
-        matcher = self._matcher_for(source, option).deep_copy()
-        return Grammar(matcher, self._tokenizer, self._end_token_ids, option)
+
+def _start_of(source: str, vocabulary: Vocabulary, fuel: int) -> tuple[llguidance.LLMatcher, list[int]] | str:
+    """A matcher, and tokens that it takes as far as its first byte of text.
+
+    Or what is wrong: an exception would keep the matcher's memory for as long as its traceback lives.
+    """
+    limits = llguidance.LLParserLimits(initial_lexer_fuel=fuel, verbose_errors=False)
+    grammar = llguidance.LLMatcher.grammar_from_lark(source)
+    matcher = llguidance.LLMatcher(vocabulary.matched, grammar, log_level=0, limits=limits)
+    opening: list[int] = []
+    while all(each in vocabulary.marker_ids for each in opening) and len(opening) < _MOST_MARKERS_IN_A_ROW:
+        taken = (each for each in vocabulary.smallest if matcher.validate_tokens([*opening, each]) > len(opening))
+        if (token_id := next(taken, None)) is None:
+            break
+        opening.append(token_id)
+    return (matcher, opening) if opening or matcher.is_accepting() else matcher.get_error() or "no text satisfies it"
 
 
 def _without_spelled_specials(tokenizer_json: str, control_ids: Collection[int]) -> str:
-    """llguidance tokenizes the text that a schema forces, which may spell a special token and must stay text.
-
-    So those tokens get names that JSON cannot hold.
-    """
+    """Text may spell a special token or a marker, and must stay text. So llguidance knows those by other names."""
     content = json.loads(tokenizer_json)
     names = {}
     for token in content["added_tokens"]:
@@ -210,38 +301,12 @@ def _without_spelled_specials(tokenizer_json: str, control_ids: Collection[int])
     return json.dumps(content | {"post_processor": None})
 
 
-def _compile_aside(tokenizer: llguidance.LLTokenizer, source: str, option: str) -> llguidance.LLMatcher:
-    """The compiler recurses through a schema and its references, and overflowing a stack would end the process."""
-    with ThreadPoolExecutor(1) as pool:
-        with _STACK_SIZE_LOCK:
-            usual = threading.stack_size(_COMPILER_STACK_BYTES)
-            try:
-                compiling = pool.submit(_compile, tokenizer, source, option)
-            finally:
-                threading.stack_size(usual)
-        return compiling.result()
-
-
-def _compile(tokenizer: llguidance.LLTokenizer, source: str, option: str) -> llguidance.LLMatcher:
-    try:
-        grammar = llguidance.LLMatcher.grammar_from_lark(source)
-    except ValueError as error:
-        raise StillshapeError(f"{_subject(option)} cannot be read: {error}", option) from None
-    matcher = llguidance.LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
-    matcher.compute_bitmask()  # shows a schema that nothing satisfies
-    _check(matcher, option)
-    return matcher
-
-
-def _check(matcher: llguidance.LLMatcher, option: str) -> None:
-    if matcher.is_error():
-        lines = (line.strip() for line in matcher.get_error().splitlines())
-        said = (_PLACE.sub("", line) for line in lines if line.strip("^") and not _OUR_OWN_TEXT.match(line))
-        reason = " ".join(line[:200] for line in said)[:800]
-        reason = (
-            "it is too large for the compiler" if "symbols.len()" in reason else reason.partition(" <backtrace>")[0]
-        )
-        raise StillshapeError(f"{_subject(option)} cannot be enforced: {reason}", option)
+def _refusal(error: str, option: str) -> StillshapeError:
+    lines = (line.strip() for line in error.splitlines())
+    said = (_PLACE.sub("", line) for line in lines if line.strip("^") and not _OUR_OWN_TEXT.match(line))
+    reason = " ".join(line[:200] for line in said)[:800]
+    reason = "it is too large for the compiler" if "symbols.len()" in reason else reason.partition(" <backtrace>")[0]
+    return StillshapeError(f"{_subject(option)} cannot be enforced: {reason}", option)
 
 
 def _subject(option: str) -> str:

@@ -4,6 +4,7 @@ Filters are defined, and applied in the order, that transformers gives them.
 """
 
 import hashlib
+import itertools
 import math
 import secrets
 from collections import Counter
@@ -30,11 +31,10 @@ class TokenRules(NamedTuple):
 class Constraint(Protocol):
     """It sees only tokens that were chosen, so drafts cannot upset it."""
 
-    def forbid(self, logits: Floats) -> None:
-        """Set to minus infinity each token that cannot come next."""
+    def allows(self, token_id: int) -> bool: ...
 
-    def allows(self, token_id: int) -> bool:
-        """A last word on the chosen token, for what is too rare to be worth a mask."""
+    def forbid(self, logits: Floats) -> None:
+        """Set to minus infinity tokens that cannot come next. `allows` still has the last word."""
 
     def advance(self, token_id: int) -> None: ...
 
@@ -63,15 +63,16 @@ class Sampler:
 
     def choose(self, logits: Floats, index: int) -> int:
         """New token number `index`. `logits` is left as it was."""
-        if self._adjusts or self._grammar or index == 0:
+        if self._adjusts or index == 0:
             logits = self._adjusted(logits.copy())
             logits[self._banned_first if index == 0 else []] = -np.inf
-        if self._grammar:
-            self._grammar.forbid(logits)
-        token_id = self._pick(logits, index)
-        while self._grammar and not self._grammar.allows(token_id):
-            logits[token_id] = -np.inf
-            token_id = self._pick(logits, index)
+        token_id = self._pick(logits, index, 0)
+        if self._grammar and not self._grammar.allows(token_id):
+            self._grammar.forbid(logits := logits.copy())
+            for attempt in itertools.count(1):  # a draw of its own keeps the odds among the allowed tokens
+                logits[token_id] = -np.inf
+                if self._grammar.allows(token_id := self._pick(logits, index, attempt)):
+                    break
         if self._adjusts:
             self._seen.add(token_id)
             self._counts[token_id] += 1
@@ -79,9 +80,9 @@ class Sampler:
             self._grammar.advance(token_id)
         return token_id
 
-    def _pick(self, logits: Floats, index: int) -> int:
+    def _pick(self, logits: Floats, index: int, attempt: int) -> int:
         token_id = likeliest_token(logits)
-        return sample(logits, self._options, uniform(self._seed, index)) if self.samples else token_id
+        return sample(logits, self._options, uniform(self._seed, index + (attempt << 32))) if self.samples else token_id
 
     @property
     def samples(self) -> bool:

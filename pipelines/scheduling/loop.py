@@ -203,14 +203,14 @@ class Job:
         self._unfinished = set(requests)
         self._undrained = dict(enumerate(requests))
         self._error: Exception | None = None
+        self._caller = object()
         self._has_news = False
         self._wake: Callable[[], object] | None = None  # a coroutine that waits
 
     def __enter__(self) -> Self:
-        this_call = object()
         try:
             for request in self._requests:
-                request.owner.caller, request.on_progress = this_call, self._hear
+                request.owner.caller, request.on_progress = self._caller, self._hear
                 self._loop.submit(request)
         except BaseException:
             self.__exit__()
@@ -221,6 +221,7 @@ class Job:
         for request in self._requests:
             request.on_progress = None
             request.cancel()
+        self._loop.scheduler.waiting.withdraw(self._caller)
         if self._wake and self._unfinished:  # their slots are freed, perhaps for others
             self._loop.run_in_background()
 

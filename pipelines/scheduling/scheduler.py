@@ -2,9 +2,10 @@
 
 import itertools
 import threading
+import weakref
 from collections import Counter, OrderedDict, deque
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 
 from stillshape.pipelines.engines.protocol import REWIND, Engine, Segment
 from stillshape.pipelines.scheduling.prefix_cache import WORTH_KEEPING, PrefixCache
@@ -17,6 +18,7 @@ _CHUNK_BESIDE_DECODING = 66  # prompt tokens in a step that others are waiting o
 class Slot:
     index: int
     request: Request
+    number: int = field(default_factory=itertools.count().__next__)  # of this use of it
 
 
 class Scheduler:
@@ -26,6 +28,8 @@ class Scheduler:
         self.slots: list[Slot] = []  # those that have a request, oldest first. It is replaced, so any thread may read
         self.waiting = WaitingLine()
         self._no_room: list[Request] = []  # one that did not fit, and those beside which it did not
+        # What a waiting request shares with each running one, so that no step compares the two again.
+        self._shared_lengths: weakref.WeakKeyDictionary[Request, dict[int, int]] = weakref.WeakKeyDictionary()
 
     def schedule(self) -> list[tuple[Request, Segment]]:
         """One step: a token for each sequence that is decoding, then chunks of the prompts with least left to read.
@@ -96,10 +100,9 @@ class Scheduler:
     def _admit(self) -> None:
         """A request that does not fit yet holds back those behind it, so that short ones cannot starve it."""
         while True:
-            candidates = self.waiting.candidates(slot.request for slot in self.slots)  # this drops the cancelled too
             active = [slot for slot in self.slots if not slot.request.paused]
             is_free = len(active) < self._capacity.slots
-            request = next(itertools.filterfalse(self._should_wait, candidates), None) if is_free else None
+            request = self.waiting.first((slot.request for slot in self.slots), self._should_wait) if is_free else None
             attempt = [request, *(slot.request for slot in active)] if request else []
             if request is None or attempt == self._no_room:
                 return
@@ -113,12 +116,19 @@ class Scheduler:
 
     def _should_wait(self, request: Request) -> bool:
         """Another request is about to compute a long prefix that this one can then share."""
-        return request.reuse_prefix and any(
-            min(slot.request.owner.lends(slot.request.token_ids, request.owner, request.token_ids), request.next_logits)
-            >= len(self.cache.held[slot.index]) + WORTH_KEEPING
-            for slot in self.slots
-            if slot.request.reuse_prefix and not (slot.request.paused or slot.request.finished)
-        )
+        if not request.reuse_prefix:
+            return False
+        known = self._shared_lengths.setdefault(request, {})
+        for slot in self.slots:
+            other = slot.request
+            if other.reuse_prefix and not (other.paused or other.finished):
+                if slot.number not in known:
+                    known[slot.number] = min(
+                        other.owner.lends(other.token_ids, request.owner, request.token_ids), request.next_logits
+                    )
+                if known[slot.number] >= len(self.cache.held[slot.index]) + WORTH_KEEPING:
+                    return True
+        return False
 
     def _place(self, request: Request, shared: list[int], reusable: list[int]) -> None:
         displaced = None
@@ -155,7 +165,7 @@ class Scheduler:
 class WaitingLine:
     """Requests that have no slot yet. Each caller has a queue, so that a long list holds up nobody else's prompt.
 
-    Any thread may append. No step's cost grows with the length of a caller's queue.
+    Any thread may append. No step's cost grows with the number of callers, or with the length of a queue.
     """
 
     def __init__(self) -> None:
@@ -180,23 +190,34 @@ class WaitingLine:
             self._queues.setdefault(request.owner.caller, deque()).appendleft(request)
             self._queues.move_to_end(request.owner.caller, last=False)
 
-    def candidates(self, running: Iterable[Request]) -> list[Request]:
-        """Each caller's first request that could run. Callers that hold fewer slots come first."""
-        slots_held = Counter(request.owner.caller for request in running)
+    def withdraw(self, caller: object) -> None:
         with self._lock:
-            for caller, queue in list(self._queues.items()):
+            self._queues.pop(caller, None)
+
+    def first(self, running: Iterable[Request], should_wait: Callable[[Request], bool]) -> Request | None:
+        """Of each caller's first request that could run, that of a caller who holds fewest slots."""
+        slots_held, found, emptied = Counter(request.owner.caller for request in running), [], []
+        with self._lock:
+            for caller, queue in self._queues.items():
                 while queue and queue[0].finished:
                     queue.popleft()
-                if not queue:
-                    del self._queues[caller]
-            firsts = [next(filter(_can_run, queue), None) for queue in self._queues.values()]
-        return sorted(filter(None, firsts), key=lambda request: slots_held[request.owner.caller])
+                emptied += [] if queue else [caller]
+                if (request := next(filter(_can_run, queue), None)) and not should_wait(request):
+                    found.append(request)
+                    if not slots_held[caller]:
+                        break
+            for caller in emptied:
+                del self._queues[caller]
+        return min(found, key=lambda request: slots_held[request.owner.caller], default=None)
 
     def take(self, request: Request) -> None:
         """Its caller goes to the back of the line."""
         with self._lock:
-            self._queues[request.owner.caller].remove(request)
-            self._queues.move_to_end(request.owner.caller)
+            queue = self._queues.pop(request.owner.caller, deque())
+            if request in queue:  # unless it has just been withdrawn
+                queue.remove(request)
+            if queue:
+                self._queues[request.owner.caller] = queue
 
     def after_fork(self) -> None:
         self._lock = threading.RLock()  # the thread that held it may not exist here

@@ -5,7 +5,6 @@ are whole in the template's text are the template's own.
 """
 
 import bisect
-import functools
 import itertools
 import os
 import re
@@ -16,6 +15,7 @@ from typing import Any
 import tokenizers
 
 from stillshape.errors import StillshapeError
+from stillshape.pipelines.first_use import on_first_use
 from stillshape.pipelines.text.long_text import encode_in_pieces
 from stillshape.pipelines.text.tokenizer import Pieces, Tokenizer, check_text
 
@@ -94,7 +94,7 @@ class ControlTokens:
             return False
         return len(self._whole.findall(normalizer.normalize_str(text))) > len(self._whole.findall(text))
 
-    @functools.cached_property
+    @on_first_use
     def _renamed(self) -> "_RenamedTokenizer":
         return _RenamedTokenizer(self._tokenizer, self._names)
 

@@ -3,7 +3,7 @@
 import codecs
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 from stillshape.pipelines.results import Part
@@ -18,18 +18,20 @@ class Output:
 
     def __init__(self, tokenizer: Tokenizer, earlier_ids: Sequence[int], stops: tuple[str, ...]) -> None:
         self.stops = StopFilter(stops)
+        self._markers: Container[int] = ()  # tokens that no unfinished character outlasts
         self._tokenizer, self._detokenizer = tokenizer, Detokenizer(tokenizer, earlier_ids)
 
     def push(self, token_id: int, *, is_end_token: bool, last: bool) -> tuple[str, tuple[Part, ...]]:
         """The text that this token completes, and what that adds to a chat's message."""
-        piece = self._detokenizer.push(None if is_end_token else token_id, last=last)
+        piece = self._detokenizer.push(None if is_end_token else token_id, last=last or token_id in self._markers)
         special = self._tokenizer.token_name(token_id) if self._tokenizer.is_special(token_id) else ""
-        return self._read(token_id, piece, special, last=last)
+        return self._read(None if is_end_token else token_id, piece, special, last=last)
 
     def message(self) -> dict[str, Any] | None:
         return None
 
-    def _read(self, token_id: int, piece: str, special: str, *, last: bool) -> tuple[str, tuple[Part, ...]]:
+    def _read(self, token_id: int | None, piece: str, special: str, *, last: bool) -> tuple[str, tuple[Part, ...]]:
+        """An end token is None."""
         return self.stops.push(piece, special, last=last), ()
 
 

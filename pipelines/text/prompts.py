@@ -15,7 +15,9 @@ DOCUMENT_START = object()  # as a prompt: the start token alone, where the model
 
 
 class PromptTooLong(StillshapeError):
-    pass
+    def __init__(self, message: str, needed: int = 0, limit: int = 0) -> None:
+        super().__init__(message)
+        self.needed, self.limit = needed, limit
 
 
 class Prompt(NamedTuple):
@@ -116,6 +118,5 @@ class PromptReader:
                 f"This model allows up to {limit}: open it with a larger sequence_length (--sequence-length on the "
                 "command line), or shorten the prompt."
             )
-        raise PromptTooLong(
-            f"The prompt has {qualifier}{count} tokens{added}, but sequence_length is {self._sequence_length}. {remedy}"
-        )
+        cause = f"The prompt has {qualifier}{count} tokens{added}, but sequence_length is {self._sequence_length}."
+        raise PromptTooLong(f"{cause} {remedy}", needed, self._sequence_length)

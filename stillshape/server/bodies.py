@@ -1,5 +1,6 @@
 """The JSON that clients send. A field is used, or is known not to affect the answer, or is refused by name."""
 
+import functools
 import re
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, NamedTuple, Self
@@ -10,11 +11,14 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr,
 from stillshape.pipelines.opening.loaded_model import LoadedModel
 from stillshape.pipelines.scheduling.requests import GenerationRequest
 from stillshape.server import limits
-from stillshape.server.errors import ApiError
+from stillshape.server.errors import ApiError, log
 from stillshape.server.replies import Json, Reply
 
 _JSON_STRING = re.compile(rb'"(?:[^"\\]++|\\.?)*+"?', re.DOTALL)
 TEXT_ONLY = "This server reads and writes text only."
+_HOSTED_TOOL = re.compile(
+    "web_search|web_fetch|file_search|code_interpreter|code_execution|image_generation|tool_search|programmatic|advisor|clock|mcp"
+)
 # Some Anthropic clients open the system prompt with this, and change it on every request.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
 
@@ -77,6 +81,11 @@ class Body(JsonObject):
     def keywords(self) -> Json:
         return self._keywords
 
+    @property
+    def has_schemas(self) -> bool:
+        """Tools, or a shape for the answer."""
+        return any(self.keywords.get(name) for name in ("tools", "response_format", "choices", "regex"))
+
     @classmethod
     def parse(cls, data: bytes) -> Self:
         may_be_past = _count_openings(data) > limits.COLLECTIONS  # those in strings count too
@@ -120,9 +129,11 @@ class GeneratingBody(Body):
 
     library_keywords: ClassVar[tuple[str, ...]] = (
         *("temperature", "top_p", "top_k", "min_p", "seed", "repetition_penalty", "cache_salt"),
+        *("repeat_penalty", "cache_prompt"),
     )
 
     stream: bool = False
+    keep_alive: Any = None  # Ollama's hint of how long to keep the model
     user: str | None = None
     safety_identifier: str | None = None
     metadata: Json = Field({})
@@ -139,6 +150,32 @@ class GeneratingBody(Body):
     def reply(self, model: LoadedModel, name: str, requests: list[GenerationRequest]) -> Reply:
         """It does not keep the body, which as objects may be many times its size."""
         raise NotImplementedError
+
+
+def without_hosted(tools: object) -> object:
+    """A provider runs such tools itself. We cannot, so the model is not shown them."""
+    if not isinstance(tools, list):
+        return tools
+    for kind in {*map(hosted_kind, tools)} - {None}:
+        _log_left_out(kind)
+    return [tool for tool in tools if not hosted_kind(tool)]
+
+
+def hosted_kind(tool: object) -> str | None:
+    found = _HOSTED_TOOL.match(str(tool.get("type"))) if isinstance(tool, dict) else None
+    return found[0] if found else None
+
+
+def refuse_forced(tool: object) -> None:
+    if kind := hosted_kind(tool):
+        raise ApiError(
+            400, f"tool_choice forces {kind}, which this server cannot run.", "tool_choice", "unsupported_parameter"
+        )
+
+
+@functools.cache
+def _log_left_out(kind: str) -> None:
+    log.info("the hosted tool %s is left out, since this server cannot run it", kind)
 
 
 def without_billing_line(text: str) -> str:

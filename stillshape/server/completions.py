@@ -24,7 +24,9 @@ from stillshape.server.bodies import (
     as_parts,
     function_call,
     refusal_as_text,
+    refuse_forced,
     without_billing_line,
+    without_hosted,
 )
 from stillshape.server.errors import ApiError
 from stillshape.server.logprobs import Scored, ScoredTokens, chat_logprobs, completion_logprobs, place_prompt
@@ -119,11 +121,20 @@ class _StreamOptions(JsonObject):
 class _ChoicesBody(GeneratingBody):
     library_keywords = (
         *GeneratingBody.library_keywords,
-        *("max_tokens", "max_completion_tokens", "ignore_eos", "presence_penalty", "frequency_penalty", "logit_bias"),
+        *(
+            "max_tokens",
+            "max_completion_tokens",
+            "n_predict",
+            "ignore_eos",
+            "presence_penalty",
+            "frequency_penalty",
+            "logit_bias",
+        ),
         *("response_format", "choices", "regex"),
     )
     inert: ClassVar[tuple[str, ...]] = (
         "store",
+        "verbosity",
         "service_tier",
         "prediction",
         "prompt_cache_key",
@@ -135,7 +146,6 @@ class _ChoicesBody(GeneratingBody):
         "function_call": (["none", "auto"], _NO_FUNCTIONS),
         "modalities": ([["text"]], TEXT_ONLY),
         "audio": ([], TEXT_ONLY),
-        "verbosity": (["medium"], "The model has no such setting."),
         "web_search_options": ([], "This server does not search."),
         "moderation": ([], "This server does not moderate."),
     }
@@ -179,7 +189,7 @@ class CompletionBody(_ChoicesBody):
             "logprobs": self.logprobs,
             "prompt_logprobs": self.logprobs if self.echo else None,
         }
-        if self.keywords.keys().isdisjoint(["max_tokens", "max_completion_tokens"]):
+        if self.keywords.keys().isdisjoint(["max_tokens", "max_completion_tokens", "n_predict"]):
             keywords["max_tokens"] = _COMPLETION_TOKENS
         return Call(
             [DOCUMENT_START if each in ("", []) else each for each in prompts], self.keywords | keywords, False, self.n
@@ -201,7 +211,9 @@ class ChatBody(_ChoicesBody):
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
         keywords = {"stop": self.stop, "logprobs": self.top_logprobs if self.logprobs else None}
-        return Call([chat_messages(self.messages)], self.keywords | keywords, copies=self.n)
+        refuse_forced(self.keywords.get("tool_choice"))
+        tools = {"tools": without_hosted(self.keywords.get("tools"))}
+        return Call([chat_messages(self.messages)], self.keywords | keywords | tools, copies=self.n)
 
     def reply(self, model: LoadedModel, name: str, requests: list[GenerationRequest]) -> Reply:
         return _ChatReply(model, name, self, requests)
@@ -221,7 +233,7 @@ class _ChoicesReply(Reply):
         self._n = body.n
         self._echo = isinstance(body, CompletionBody) and body.echo
         self._streams_usage = body.stream_options.include_usage
-        self._unfinished, self._unopened = len(requests), set(range(len(requests)))
+        self._unfinished, self._unopened = set(range(len(requests))), set(range(len(requests)))
         self.has_logprobs = requests[0].new_scores is not None
         # Programs that score a text by echoing it count entries, so there each token has one.
         self._scored = [ScoredTokens(model.tokenizer, each, self._echo) for each in requests if self.has_logprobs]
@@ -240,6 +252,14 @@ class _ChoicesReply(Reply):
         )
         return {**self._head, "object": self._whole_object, "choices": choices, "usage": self._usage()}
 
+    def sign_of_life(self) -> Iterator[str]:
+        """A chunk with nothing new, since many clients do not count a comment."""
+        early = [] if self._echo else sorted(self._unopened)  # an echo waits for its prompt's scores
+        self._unopened -= {*early}
+        openings = [self._chunk(index, opening) for index in early if (opening := self._opening(index))]
+        index = min(self._unfinished)
+        return event_pieces(iter(openings or [self._chunk(index, self._nothing())]))
+
     def events(self, arrivals: Arrivals) -> Iterator[str]:
         return event_pieces(chunk for index, token in arrivals for chunk in self._chunks(index, token))
 
@@ -253,8 +273,8 @@ class _ChoicesReply(Reply):
             if delta := self._delta(index, token, scored):
                 yield self._chunk(index, delta)
             return
-        yield self._chunk(index, self._ending(), self._reason(index))
-        self._unfinished -= 1
+        yield self._chunk(index, self._nothing(), self._reason(index))
+        self._unfinished.remove(index)
         if self._streams_usage and not self._unfinished:
             yield {**self._head, "object": self._chunk_object, "choices": [], "usage": self._usage()}
 
@@ -268,7 +288,7 @@ class _ChoicesReply(Reply):
         """None if the token has nothing to show."""
         raise NotImplementedError
 
-    def _ending(self) -> Json:
+    def _nothing(self) -> Json:
         raise NotImplementedError
 
     def _take_scored(self, index: int, tokens: Sequence[Token], *, last: bool) -> list[Scored] | None:
@@ -314,7 +334,7 @@ class _ChatReply(_ChoicesReply):
     def _opening(self, index: int) -> Json:
         return {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
 
-    def _ending(self) -> Json:
+    def _nothing(self) -> Json:
         return {"delta": {}, "logprobs": None}
 
     def _delta(self, index: int, token: Token, scored: list[Scored] | None) -> Json | None:
@@ -367,7 +387,7 @@ class _CompletionReply(_ChoicesReply):
     def _text(self, text: str, scored: list[Scored] | None) -> Json:
         return {"text": text, "logprobs": None if scored is None else completion_logprobs(self._tokenizer, scored)}
 
-    def _ending(self) -> Json:
+    def _nothing(self) -> Json:
         return self._text("", None)
 
     def _scored_prompt(self, index: int) -> list[Scored]:

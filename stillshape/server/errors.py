@@ -53,6 +53,22 @@ class ApiError(Exception):
         return {"error": {"message": self._message, "type": kind, "param": self._param, "code": self._code}}
 
 
+class _Overflow(ApiError):
+    """Agents shorten their history only on their own API's wording."""
+
+    def __init__(self, error: PromptTooLong, param: str | None) -> None:
+        message = (
+            f"This model's maximum context length is {error.limit} tokens, and your input exceeds the context window."
+        )
+        super().__init__(400, f"{message} {error}", param, "context_length_exceeded")
+        self._as_anthropic = f"prompt is too long: {error.needed} tokens > {error.limit} maximum"
+
+    def _body(self, path: str) -> dict[str, Any]:
+        body = super()._body(path)
+        body["error"] |= {"message": self._as_anthropic} if _is_anthropic(path) else {}
+        return body
+
+
 def _is_anthropic(path: str) -> bool:
     return path == "/v1/messages" or path.startswith("/v1/messages/")
 
@@ -71,8 +87,8 @@ def queue_full() -> ApiError:
 
 def refusal(error: StillshapeError, spellings: Mapping[str, str]) -> ApiError:
     """The library's refusal of a request, as a 400 that names the parameter as its API spells it."""
-    code = "context_length_exceeded" if isinstance(error, PromptTooLong) else None
-    return ApiError(400, str(error), error.option and spellings.get(error.option, error.option), code)
+    param = error.option and spellings.get(error.option, error.option)
+    return _Overflow(error, param) if isinstance(error, PromptTooLong) else ApiError(400, str(error), param)
 
 
 def as_api_error(error: BaseException) -> ApiError:

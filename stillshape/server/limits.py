@@ -5,7 +5,7 @@ COLLECTIONS = 1 << 16  # JSON lists and objects in a body. Empty ones take 30 ti
 CHOICES = 16  # n
 SEQUENCES = 64  # prompts times n
 MESSAGES = 4096
-STOP_STRINGS = 16
+STOP_STRINGS = 64
 STOP_CHARACTERS = 256
 TOP_LOGPROBS = 20
 UNCUT_TEXT_BYTES = 1 << 19  # that must be tokenized in one piece
@@ -15,5 +15,6 @@ LARGE_BODIES_BYTES = 32 << 20  # of all requests in progress
 CONNECTIONS = 2048
 
 HEADER_SECONDS = 20.0
+SILENT_SECONDS = 10.0  # of a stream, before it shows that it is alive
 STALL_SECONDS = 60.0  # to send a body, or to make room for more of a reply
 KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers keep theirs, so that they close first

@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
 from stillshape.pipelines.opening.loaded_model import LoadedModel
 from stillshape.pipelines.scheduling.requests import GenerationRequest
@@ -21,7 +21,9 @@ from stillshape.server.bodies import (
     function_call,
     function_tool,
     join_turns,
+    refuse_forced,
     without_billing_line,
+    without_hosted,
 )
 from stillshape.server.errors import ApiError
 from stillshape.server.replies import Block, BlockReply, Json, Reply
@@ -57,6 +59,59 @@ _Texts = Annotated[
 ]
 
 
+class _ToolReference(JsonObject):
+    """What a search for tools has found. They are all shown to the model anyway."""
+
+    inert = ("cache_control",)
+
+    type: Literal["tool_reference"]
+    tool_name: str = Field(validation_alias=AliasChoices("tool_name", "name"))
+
+    @property
+    def text(self) -> str:
+        return f"The tool {self.tool_name} is available."
+
+
+class _Tool(JsonObject):
+    inert = ("cache_control", "eager_input_streaming", "defer_loading")  # every tool is shown to the model
+    unsupported = {
+        "allowed_callers": ([["direct"]], "Only the model calls tools here."),
+    }
+
+    type: Literal["custom"] = "custom"
+    name: str
+    description: str | None = None
+    input_schema: dict[str, Any]
+    input_examples: list[Json] = []
+    strict: bool | None = None
+
+    def for_template(self) -> Json:
+        examples = [f"Example: {json.dumps(each, ensure_ascii=False)}" for each in self.input_examples]
+        return function_tool(
+            self.name, "\n".join(filter(None, [self.description, *examples])), self.input_schema, self.strict
+        )
+
+
+class _ToolDefinition(JsonObject):
+    type: Literal["tool_definition"]
+    definition: _Tool
+
+    @property
+    def tool_name(self) -> str:
+        return self.definition.name
+
+
+class _ToolChange(JsonObject):
+    inert = ("cache_control",)
+
+    type: Literal["tool_addition", "tool_removal"]
+    tool: _ToolReference | _ToolDefinition = Field(discriminator="type")
+
+    def for_template(self, role: str) -> Json:
+        state = "available" if self.type == "tool_addition" else "no longer available"
+        return {"role": role, "content": f"The tool {self.tool.tool_name} is {state}."}
+
+
 class _Thinking(JsonObject):
     inert = ("signature", "data", "cache_control")  # `data` is Anthropic's own, which no model here can read
 
@@ -84,7 +139,10 @@ class _ToolResult(JsonObject):
 
     type: Literal["tool_result"]
     tool_use_id: str
-    content: _Texts = []
+    content: Annotated[
+        list[Annotated[_Text | _ToolReference, Field(discriminator="type"), BeforeValidator(_text_only)]],
+        BeforeValidator(as_parts),
+    ] = Field([], fail_fast=True)
     is_error: bool = False
     status: Literal["completed", "failed"] = "completed"
 
@@ -95,30 +153,24 @@ class _ToolResult(JsonObject):
         return {"role": "tool", "tool_call_id": self.tool_use_id, "content": label + text}
 
 
-_Block = Annotated[_Text | _Thinking | _ToolUse | _ToolResult, Field(discriminator="type"), BeforeValidator(_text_only)]
+_Block = Annotated[
+    _Text | _Thinking | _ToolUse | _ToolResult | _ToolChange, Field(discriminator="type"), BeforeValidator(_text_only)
+]
+
+
+class _Effort(JsonObject):
+    effort: str | None = None
 
 
 class _Message(JsonObject):
     role: Literal["user", "assistant", "system"]
-    content: Annotated[list[_Block], Field(fail_fast=True), BeforeValidator(as_parts)]
+    output_config: _Effort = _Effort()  # from this message on
+    clear_at: Literal["next_user_message", "never"] = "never"
+    content: Annotated[list[_Block], Field(fail_fast=True), BeforeValidator(as_parts)] = []
 
     def for_template(self) -> list[Json]:
-        return [block.for_template(self.role) for block in self.content] or [{"role": self.role}]
-
-
-class _Tool(JsonObject):
-    inert = ("cache_control", "eager_input_streaming")
-    unsupported = {
-        "defer_loading": ([False], "Every tool is shown to the model."),
-        "allowed_callers": ([["direct"]], "Only the model calls tools here."),
-        "input_examples": ([[]], "Chat templates have no place for them: put them in the description."),
-    }
-
-    type: Literal["custom"] = "custom"
-    name: str
-    description: str | None = None
-    input_schema: dict[str, Any]
-    strict: bool | None = None
+        pieces = [block.for_template(self.role) for block in self.content]
+        return pieces if pieces or self.role == "system" else [{"role": self.role}]
 
 
 class _ToolChoice(JsonObject):
@@ -139,8 +191,7 @@ class _Format(JsonObject):
     shape: dict[str, Any] = Field(alias="schema")
 
 
-class _Output(JsonObject):
-    effort: str | None = None
+class _Output(_Effort):
     format: _Format | None = None
 
 
@@ -162,27 +213,50 @@ class CountBody(GeneratingBody):
     stop_sequences: StopStrings = []
     chat_template_kwargs: Json = {}
 
+    @model_validator(mode="before")
+    @classmethod
+    def _leave_out_hosted(cls, given: Any) -> Any:
+        tools, choice = given.get("tools"), given.get("tool_choice")
+        if isinstance(tools, list) and isinstance(choice, dict) and choice.get("type") == "tool":
+            for tool in tools:
+                refuse_forced(tool if isinstance(tool, dict) and tool.get("name") == choice.get("name") else None)
+        return given if tools is None else given | {"tools": without_hosted(tools)}
+
+    @property
+    def has_schemas(self) -> bool:
+        return bool(self._offered_tools() or self.output_config.format)
+
     def decode(self) -> Call:
         system = without_billing_line("\n".join(block.text for block in self.system))
-        pieces = [piece for message in self.messages for piece in message.for_template()]
+        last_user = max((index for index, each in enumerate(self.messages) if each.role == "user"), default=0)
+        shown = [each for index, each in enumerate(self.messages) if each.clear_at == "never" or index >= last_user]
+        pieces = [piece for message in shown for piece in message.for_template()]
         messages = join_turns([{"role": "system", "content": system}, *pieces] if system else pieces)
         choice, thinking, output = self.tool_choice, self.thinking, self.output_config
+        efforts = [output.effort, *(message.output_config.effort for message in self.messages)]
+        effort = "none" if thinking and thinking.type == "disabled" else next(filter(None, reversed(efforts)), None)
         switch = {} if thinking is None else {"enable_thinking": thinking.type != "disabled"}
         keywords = {
-            "tools": [
-                function_tool(tool.name, tool.description, tool.input_schema, tool.strict) for tool in self.tools
-            ],
+            "tools": [tool.for_template() for tool in self._offered_tools()],
             "tool_choice": _CHOICES.get(choice.type, {"type": "function", "function": {"name": choice.name}}),
             "parallel_tool_calls": not choice.disable_parallel_tool_use,
             "chat_template_kwargs": switch | self.chat_template_kwargs,
-            "continue_final_message": messages[-1]["role"] == "assistant",
+            "continue_final_message": bool(messages) and messages[-1]["role"] == "assistant",
             "stop_sequences": self.stop_sequences,
             "response_format": output.format
             and {"type": "json_schema", "json_schema": {"schema": output.format.shape}},
-            "reasoning_effort": "none" if thinking and thinking.type == "disabled" else output.effort,
+            "reasoning_effort": effort,
             "reasoning_budget": thinking and thinking.budget_tokens,
         }
         return Call([messages], self.keywords | keywords)
+
+    def _offered_tools(self) -> list[_Tool]:
+        tools, removed = list(self.tools), {}
+        for block in (block for message in self.messages for block in message.content):
+            if isinstance(block, _ToolChange):
+                removed[block.tool.tool_name] = block.type == "tool_removal"
+                tools += [block.tool.definition] if isinstance(block.tool, _ToolDefinition) else []
+        return [tool for tool in tools if not removed.get(tool.name)]
 
 
 class MessagesBody(CountBody):
@@ -215,6 +289,9 @@ class _MessagesReply(BlockReply):
             "usage": self._usage(0),
         }
         yield {"type": "message_start", "message": message}
+
+    def _still_working(self) -> Iterator[Json]:
+        yield {"type": "ping"}
 
     def _opening(self, block: Block) -> Iterator[Json]:
         yield {"type": "content_block_start", "index": block.index, "content_block": _content(block, "")}

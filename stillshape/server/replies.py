@@ -31,6 +31,10 @@ class Reply:
     def whole(self) -> Json:
         raise NotImplementedError
 
+    def sign_of_life(self) -> Iterator[str]:
+        """The stream's opening the first time, and then what its clients count as activity."""
+        raise NotImplementedError
+
     def events(self, arrivals: Arrivals) -> Iterator[str]:
         raise NotImplementedError
 
@@ -69,15 +73,18 @@ class BlockReply(Reply):
         return self._whole()
 
     def events(self, arrivals: Arrivals) -> Iterator[str]:
-        for _, token in arrivals:
-            for event in self._events_of(token):
-                yield f"event: {event['type']}\n"
-                yield from event_pieces(iter([self._numbered(event)]))
-                self.events_sent += 1
+        return self._written(event for _, token in arrivals for event in self._events_of(token))
+
+    def sign_of_life(self) -> Iterator[str]:
+        return self._written(self._still_working() if self.events_sent else self._beginning())
+
+    def _written(self, events: Iterator[Json]) -> Iterator[str]:
+        for event in events:
+            yield f"event: {event['type']}\n"
+            yield from event_pieces(iter([self._numbered(event)]))
+            self.events_sent += 1
 
     def _events_of(self, token: Token | None) -> Iterator[Json]:
-        if not self.events_sent:
-            yield from self._beginning()
         for part in token.parts if token else ():
             if self._add(part):
                 if len(self._blocks) > 1:
@@ -118,6 +125,9 @@ class BlockReply(Reply):
         raise NotImplementedError
 
     def _beginning(self) -> Iterator[Json]:
+        raise NotImplementedError
+
+    def _still_working(self) -> Iterator[Json]:
         raise NotImplementedError
 
     def _opening(self, block: Block) -> Iterator[Json]:

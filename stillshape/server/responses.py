@@ -20,6 +20,8 @@ from stillshape.server.bodies import (
     function_tool,
     join_turns,
     refusal_as_text,
+    refuse_forced,
+    without_hosted,
 )
 from stillshape.server.errors import ApiError
 from stillshape.server.replies import Block, BlockReply, Json, Reply
@@ -77,14 +79,18 @@ class _Call(JsonObject):
     type: Literal["function_call"]
     call_id: str
     name: str
+    namespace: str | None = None
     arguments: str
 
     def for_template(self) -> Json:
-        return {"role": "assistant", "tool_calls": [function_call(self.call_id, self.name, self.arguments)]}
+        return {
+            "role": "assistant",
+            "tool_calls": [function_call(self.call_id, _full_name(self.namespace, self.name), self.arguments)],
+        }
 
 
 class _Result(JsonObject):
-    inert = ("id", "status", "caller", "name")
+    inert = ("id", "status", "caller", "name", "namespace")
 
     type: Literal["function_call_output"]
     call_id: str
@@ -111,9 +117,8 @@ _Item = Annotated[
 
 
 class _Tool(JsonObject):
-    inert = ("output_schema",)
+    inert = ("output_schema", "defer_loading")  # every tool is shown to the model
     unsupported = {
-        "defer_loading": ([False], "Every tool is shown to the model."),
         "allowed_callers": ([["direct"]], "Only the model calls tools here."),
     }
 
@@ -124,8 +129,20 @@ class _Tool(JsonObject):
     strict: bool | None = None
 
 
+class _Namespace(JsonObject):
+    type: Literal["namespace"]
+    name: str
+    description: str | None = None
+    tools: list[_Tool] = Field(fail_fast=True)
+
+
+def _full_name(namespace: str | None, name: str) -> str:
+    """What the model calls it. Templates know no namespaces."""
+    return f"{namespace}.{name}" if namespace else name
+
+
 class _TextSettings(JsonObject):
-    unsupported = {"verbosity": (["medium"], "The model has no such setting.")}
+    inert = ("verbosity",)
 
     format: dict[str, Any] | None = None
 
@@ -161,7 +178,9 @@ class ResponsesBody(GeneratingBody):
         list[_Item], Field(min_length=1, max_length=limits.MESSAGES, fail_fast=True), BeforeValidator(_as_items)
     ]
     instructions: str | None = None
-    tools: list[_Tool] = Field([], fail_fast=True)
+    tools: Annotated[
+        list[Annotated[_Tool | _Namespace, Field(discriminator="type")]], BeforeValidator(without_hosted)
+    ] = Field([], fail_fast=True)
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     text: _TextSettings = _TextSettings()
@@ -172,11 +191,14 @@ class ResponsesBody(GeneratingBody):
         if "message.output_text.logprobs" in self.include:
             raise ApiError(400, "Log-probabilities come from /v1/chat/completions.", "include", "unsupported_parameter")
         opening = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        choice = self.tool_choice
+        refuse_forced(choice := self.tool_choice)
         if isinstance(choice, dict) and choice.get("type") == "function":
-            choice = {"type": "function", "function": {"name": choice.get("name")}}
+            choice = {
+                "type": "function",
+                "function": {"name": _full_name(choice.get("namespace"), choice.get("name", ""))},
+            }
         keywords = {
-            "tools": [function_tool(tool.name, tool.description, tool.parameters, tool.strict) for tool in self.tools],
+            "tools": list(self._functions()),
             "tool_choice": choice,
             "parallel_tool_calls": self.parallel_tool_calls,
             "response_format": self._response_format(),
@@ -186,7 +208,12 @@ class ResponsesBody(GeneratingBody):
 
     def reply(self, model: LoadedModel, name: str, requests: list[GenerationRequest]) -> Reply:
         """A response repeats its settings."""
-        options = requests[0].options
+        options, groups = requests[0].options, (each for each in self.tools if isinstance(each, _Namespace))
+        names = {
+            _full_name(group.name, tool.name): {"namespace": group.name, "name": tool.name}
+            for group in groups
+            for tool in group.tools
+        }
         repeated = self.model_dump(
             include={"instructions", "tools", "tool_choice", "parallel_tool_calls", "reasoning", "metadata"}
         )
@@ -197,7 +224,21 @@ class ResponsesBody(GeneratingBody):
             "text": {"format": self.text.format or {"type": "text"}},
             "store": False,
         }
-        return _ResponsesReply(name, repeated, requests[0])
+        return _ResponsesReply(name, repeated, requests[0], names)
+
+    @property
+    def has_schemas(self) -> bool:
+        return bool(self.tools or self.text.format)
+
+    def _functions(self) -> Iterator[Json]:
+        """A namespace's own description goes before that of its first function."""
+        for given in self.tools:
+            namespace, about, tools = (
+                (None, None, [given]) if isinstance(given, _Tool) else (given.name, given.description, given.tools)
+            )
+            for index, tool in enumerate(tools):
+                description = "\n".join(filter(None, [None if index else about, tool.description]))
+                yield function_tool(_full_name(namespace, tool.name), description, tool.parameters, tool.strict)
 
     def _response_format(self) -> Json | None:
         given = self.text.format
@@ -207,8 +248,9 @@ class ResponsesBody(GeneratingBody):
 
 
 class _ResponsesReply(BlockReply):
-    def __init__(self, name: str, echoed: Json, request: GenerationRequest) -> None:
+    def __init__(self, name: str, echoed: Json, request: GenerationRequest, namespaced: dict[str, Json]) -> None:
         super().__init__(request)
+        self._namespaced = namespaced
         self._id = secrets.token_hex(12)
         self._head = {"id": f"resp_{self._id}", "object": "response", "created_at": int(time.time()), "model": name}
         self._head |= {**echoed, "error": None, "incomplete_details": None}
@@ -230,9 +272,14 @@ class _ResponsesReply(BlockReply):
         return {**event, "sequence_number": self.events_sent}
 
     def _beginning(self) -> Iterator[Json]:
-        response = {**self._head, "status": "in_progress", "output": [], "usage": None}
-        yield {"type": "response.created", "response": response}
-        yield {"type": "response.in_progress", "response": response}
+        yield {"type": "response.created", "response": self._unfinished()}
+        yield from self._still_working()
+
+    def _still_working(self) -> Iterator[Json]:
+        yield {"type": "response.in_progress", "response": self._unfinished()}
+
+    def _unfinished(self) -> Json:
+        return {**self._head, "status": "in_progress", "output": [], "usage": None}
 
     def _opening(self, block: Block) -> Iterator[Json]:
         yield {"type": "response.output_item.added", "output_index": block.index, "item": self._item(block, empty=True)}
@@ -244,7 +291,7 @@ class _ResponsesReply(BlockReply):
 
     def _closing(self, block: Block) -> Iterator[Json]:
         if block.kind == "call":
-            yield self._text_event(block, "done") | {"name": block.name, "arguments": block.text}
+            yield self._text_event(block, "done") | {"name": self._named(block)["name"], "arguments": block.text}
         else:
             yield self._text_event(block, "done") | {"text": block.text}
             yield {"type": "response.content_part.done", **self._place(block), "part": _part(block, block.text)}
@@ -258,7 +305,7 @@ class _ResponsesReply(BlockReply):
         status = "in_progress" if empty else "incomplete" if self._is_cut_short(block) else "completed"
         head = {"id": self._item_id(block), "status": status}
         if block.kind == "call":
-            call = {"call_id": block.call_id, "name": block.name, "arguments": "" if empty else block.text}
+            call = {"call_id": block.call_id, **self._named(block), "arguments": "" if empty else block.text}
             return {**head, "type": "function_call", **call}
         own = (
             {"type": "message", "role": "assistant"}
@@ -266,6 +313,9 @@ class _ResponsesReply(BlockReply):
             else {"type": "reasoning", "summary": []}
         )
         return {**head, **own, "content": [] if empty else [_part(block, block.text)]}
+
+    def _named(self, call: Block) -> Json:
+        return self._namespaced.get(call.name, {"name": call.name})
 
     def _item_id(self, block: Block) -> str:
         return f"{_ID_PREFIXES[block.kind]}_{self._id}{block.index:x}"

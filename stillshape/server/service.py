@@ -100,6 +100,7 @@ class Service:
         self._jobs: set[Job] = set()
         self._has_given_up = False
         self._helpers = ThreadPoolExecutor(_HELPER_THREADS, "stillshape-text")
+        self._grammar_helper = ThreadPoolExecutor(1, "stillshape-grammar")  # so that no plain request waits for one
         self._large_helper = ThreadPoolExecutor(1, "stillshape-large")  # so that large bodies wait only for each other
 
     def _warm_up(self) -> None:
@@ -121,7 +122,7 @@ class Service:
         )
 
     def close(self) -> None:
-        for helpers in self._helpers, self._large_helper:
+        for helpers in self._helpers, self._large_helper, self._grammar_helper:
             helpers.shutdown(cancel_futures=True)
         self.model.close()
 
@@ -248,11 +249,20 @@ class Service:
 
     async def _stream(self, job: Job, reply: Reply, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        while not job.drained:
-            await job.wait_async()
-            take = functools.partial(gather, reply.events(job.drain()))
+        pieces, due = reply.sign_of_life(), 0.0
+        while True:
+            take = functools.partial(gather, pieces)
             while events := await self._aside(take) if reply.has_logprobs else take():
                 await send({"type": "http.response.body", "body": events, "more_body": True})
+                due = asyncio.get_running_loop().time() + limits.SILENT_SECONDS
+            if job.drained:
+                break
+            try:
+                async with asyncio.timeout_at(due):
+                    await job.wait_async()
+                pieces = reply.events(job.drain())
+            except TimeoutError:
+                pieces = reply.sign_of_life()
         await send({"type": "http.response.body", "body": reply.last_bytes})
 
     async def _answer(self, api: type[AnyBody], data: bytes, work: Callable[[AnyBody], Json], send: Send) -> None:
@@ -262,14 +272,16 @@ class Service:
     async def _read(self, api: type[AnyBody], data: bytes, work: Callable[[AnyBody], Result]) -> Result:
         """Parsing, tokenizing and compiling are too slow for the event loop."""
 
-        def parse_and_work() -> Result:
+        def parse_and_work(may_be_slow: bool) -> list[Result]:
             self.model_card((body := api.parse(data)).model)
             try:
-                return work(body)
+                return [work(body)] if may_be_slow or not body.has_schemas else []
             except StillshapeError as error:
                 raise refusal(error, api.spellings) from None
 
-        return await self._aside(parse_and_work, data)
+        # One with schemas is parsed again when its turn comes, since as objects it may be many times its size.
+        done = await self._aside(functools.partial(parse_and_work, False), data)
+        return (done or await asyncio.get_running_loop().run_in_executor(self._grammar_helper, parse_and_work, True))[0]
 
     async def _aside(self, work: Callable[[], Result], body: bytes = b"") -> Result:
         helpers = self._large_helper if len(body) > limits.LARGE_BODY_BYTES else self._helpers

@@ -1,12 +1,14 @@
 """`acall`, `achat` and `astream`."""
 
 import asyncio
+import itertools
 import threading
 
 import pytest
 
 from stillshape import StillshapeError, TextGenerationPipeline
 from tests.server.harness import HELLO, Steps, wait_until
+from tests.support.tiny import random_ids
 
 
 @pytest.fixture
@@ -77,3 +79,27 @@ def test_refusals_and_closing_reach_the_coroutine(pipe):
         await closing
 
     asyncio.run(run())
+
+
+@pytest.mark.parametrize("shared_tokens", [0, 300])
+def test_the_work_for_each_caller_does_not_grow_with_their_number(pipe, shared_tokens):
+    def calls_in_the_scheduler(callers):
+        count, opening = itertools.count(), random_ids(shared_tokens, callers)
+
+        def profile(frame, event, argument):
+            if event == "call" and "scheduling" in frame.f_code.co_filename:
+                next(count)
+
+        async def run():
+            prompts = [opening + random_ids(4, index) for index in range(callers)]
+            await asyncio.gather(*(pipe.acall([prompt], max_new_tokens=2) for prompt in prompts))
+
+        wait_until(lambda: "stillshape-async" not in [thread.name for thread in threading.enumerate()])
+        threading.setprofile(profile)
+        try:
+            asyncio.run(run())
+        finally:
+            threading.setprofile(None)
+        return next(count) / callers
+
+    assert 10 < calls_in_the_scheduler(600) < 1.5 * calls_in_the_scheduler(60)

@@ -110,6 +110,47 @@ def test_children_forked_in_mid_generation_get_the_same_answers(folder, drafts):
     assert (done.stdout, done.stderr) == ("True\n", "")
 
 
+FORKS_BESIDE_CONSTRAINTS = """
+import os, signal, sys, threading, time, stillshape
+pipe = stillshape.TextGenerationPipeline(sys.argv[1], max_new_tokens=4)
+def answer():
+    return pipe("an old", choices=["yes"]).generations[0].text
+thread, children = threading.Thread(target=lambda: [answer() for _ in range(20)]), []
+thread.start()
+while thread.is_alive() and len(children) < 12:
+    if not (child := os.fork()):
+        signal.alarm(40)
+        os._exit(answer() != "yes")
+    children.append(child)
+    time.sleep(0.002)
+print({os.waitpid(child, 0)[1] for child in children})
+"""
+
+
+def test_a_child_forked_during_the_first_constrained_call_can_make_its_own(folder):
+    done = run_python("-W", "ignore::DeprecationWarning", "-c", FORKS_BESIDE_CONSTRAINTS, folder, timeout=120)
+    assert (done.stdout, done.stderr) == ("{0}\n", "")
+
+
+CLOSES_ON_A_SIGNAL = """
+import signal, sys, stillshape
+for delay in range(1, 30):
+    pipe = stillshape.TextGenerationPipeline(sys.argv[1], ignore_eos=True, max_new_tokens=100)
+    signal.signal(signal.SIGALRM, lambda *_: pipe.close())
+    signal.setitimer(signal.ITIMER_REAL, delay * 0.0007)
+    try:
+        while True:
+            pipe("an old")
+    except stillshape.StillshapeError as error:
+        print("closed" in str(error))
+"""
+
+
+def test_a_signal_handler_can_close_a_pipeline_in_mid_call(folder):
+    done = run_python("-c", CLOSES_ON_A_SIGNAL, folder, timeout=120)
+    assert (done.stdout, done.stderr) == ("True\n" * 29, "")
+
+
 def test_pipelines_that_are_dropped_leave_nothing(folder):
     def use(count):
         for _ in range(count):

@@ -19,6 +19,7 @@ CHAT = [
     {"role": "assistant", "content": "a", "reasoning": "so", "tool_calls": None},
     {"role": "user", "content": f"<s> a</s><|tag|>b{END_TOKEN}\n<|plain|> <|written|>"},
 ]
+EVERY_MESSAGE = "{% for m in messages %}.{{ m.content }}{% endfor %}"  # a template that drops one is refused
 TEMPLATES = {
     "own start token": "{{ bos_token }}{% for m in messages %}{{ m['content'] | trim }}{{ eos_token }}{% endfor %}",
     "indented blocks": "{% for m in messages %}\n  {% if m.role == 'user' %}\n{{ m.content }}\n"
@@ -137,7 +138,7 @@ def test_ids_equal_transformers(tiny, tmp_path, name):
 
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_templates_render_as_in_transformers(tiny, tmp_path, name):
-    tokenizer = sentencepiece_style(chat_template=TEMPLATES[name])
+    tokenizer = sentencepiece_style(chat_template=TEMPLATES[name] + EVERY_MESSAGE)
     assert_same_chat(*both(with_tokenizer(tiny("llama").folder, tokenizer, tmp_path / "model")))
 
 
@@ -159,7 +160,7 @@ def test_a_template_has_the_variables_that_transformers_gives_it(tiny, tmp_path,
     folder = with_tokenizer(tiny("llama").folder, build_tokenizer(), tmp_path / "model")
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     shown = (f"{name}={{{{ {name} if {name} is string else {name} is defined }}}} " for name in names)
-    (folder / "chat_template.jinja").write_text("".join(shown))
+    (folder / "chat_template.jinja").write_text("".join(shown) + EVERY_MESSAGE)
     ours, theirs = both(folder)
     assert ours.decode(ours.encode_chat(CHAT)) == theirs.apply_chat_template(CHAT, tokenize=False)
 

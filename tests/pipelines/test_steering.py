@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from stillshape import StillshapeError, TextGenerationPipeline
-from stillshape.pipelines.options import MOST_SCHEMA_DEPTH, MOST_SCHEMA_REFERENCES
+from stillshape.pipelines.options import MOST_SCHEMA_DEPTH
 from tests.support.tiny import END_TOKEN, END_TOKEN_ID, random_ids, reference_logits
 
 SHORT_TEXT = {"type": "string", "maxLength": 5}
@@ -115,14 +115,12 @@ CIRCULAR["items"] = CIRCULAR
         ({"response_format": {"type": "json_schema"}}, "needs its schema"),
         (
             {"response_format": {"type": "json_schema", "json_schema": {"schema": {"pattern": "^(?!a)b$"}}}},
-            r"\^\(\?!a\)b\$ error: look-around",
+            r"\^\(\?!a\)b\$', which looks around",
         ),
         ({"response_format": {"type": "json_object"}, "num_tokens_to_generate": 4}, "exact"),
         (formatted(CIRCULAR), "not JSON"),
         (formatted({"enum": list(range(20_000))}), "bytes"),
-        (formatted(chain(MOST_SCHEMA_REFERENCES, dict)), r"uses of \$ref"),
         (formatted({"type": "integer", "minimum": 2, "maximum": 1}), "cannot be"),
-        (formatted({"$ref": "#"}), "cannot be"),
         (formatted({"$ref": "other.json"}), "cannot be"),
         (formatted({"not": {"type": "null"}, "x-guidance": {"lenient": True}}), "not"),
     ],
@@ -144,7 +142,7 @@ def test_the_deepest_schemas_allowed_do_not_overflow_the_compilers_stack(tiny):
         return link
 
     links = [dict, nested("items", dict), nested("allOf", lambda s: [s]), nested("anyOf", lambda s: [s])]
-    schemas = [chain(length, link) for link in links for length in (MOST_SCHEMA_REFERENCES - 1, 100)]
+    schemas = [chain(length, link) for link in links for length in (1500, 100)]
     schemas += [
         {"type": "string", "pattern": "(" * 9000 + ")" * 9000},
         {"type": "string", "pattern": "^" + "a?" * 9000},

@@ -46,9 +46,15 @@ _HARMONY = (
     + "{% else %}{{ '<|channel|>final<|message|>' if message.role == 'assistant' else '<|message|>' }}"
     "{{ message.content }}<|end|>{% endif %}{% endfor %}{{ '<|start|>assistant' if add_generation_prompt }}"
 )
+_HERMES = _chat(_each_call(f"<tool_call>\n{_AS_JSON}}}\n</tool_call>", "\n"), reasoning=_THINK)
+_ALTERNATING = (
+    "{% for each in messages if each.role != 'tool' and not each.tool_calls %}"
+    "{{ raise_exception('Roles must alternate') if each.role != loop.cycle('user', 'assistant') }}{% endfor %}"
+)
+_HOISTING = "{% for each in messages if each.role == 'system' %}{{ each.content }}{% endfor %}"
 
 OWN_TEMPLATES = {
-    "Hermes JSON": _chat(_each_call(f"<tool_call>\n{_AS_JSON}}}\n</tool_call>", "\n"), reasoning=_THINK),
+    "Hermes JSON": _HERMES,
     "Qwen XML": _chat(
         _each_call(f"<tool_call>\n<function={{{{ name }}}}>\n{_XML_ARGUMENTS}</function>\n</tool_call>", "\n"),
         reasoning=_THINK,
@@ -72,6 +78,14 @@ OWN_TEMPLATES = {
         _each_call("[TOOL_CALLS]{{ name }}[CALL_ID]{{ call.id }}[ARGS]{{ given | tojson }}"), end="{{ eos_token }}"
     ),
     "Mistral": _chat(_each_call("[TOOL_CALLS]{{ name }}[ARGS]{{ given | tojson }}"), end="{{ eos_token }}"),
+    "narrow roles": _HERMES.replace(
+        "in messages %}",
+        "in messages if message is sameas messages[0] or message.role in ('user', 'assistant', 'tool') %}",
+    ),
+    "narrow order": _ALTERNATING
+    + _HERMES.replace("{{ message.content }}", "{{ message.content if not message.tool_calls }}"),
+    "narrow system": _HOISTING + _HERMES.replace("in messages %}", "in messages if message.role != 'system' %}"),
+    "narrow tools": _HERMES.replace("each.function | tojson", "each.function.name ~ each.function.description"),
     "no calls": _chat(""),  # the format is known from the tokenizer's tokens, as Granite's list is
     "unknown calls": _chat(_each_call("<run>{{ name }} {{ given | tojson }}</run>")),
     "no tools": "{% for message in messages %}{{ message.content }}{% endfor %}",

@@ -219,21 +219,6 @@ def test_other_templates_are_refused(load, name, reason):
         load(name, Family(""))[0].chat(QUESTION, tools=TOOLS)
 
 
-@pytest.mark.parametrize(
-    "name", ["Qwen XML", "Gemma", "Python list", "Qwen3.5-4B", "google-gemma-4-31B-it", "LFM2.5-8B-A1B"]
-)
-def test_what_only_json_can_enforce_is_refused_elsewhere_unless_the_tool_is_not_strict(load, name):
-    (pipe, oracle), family = load(name), FAMILIES[name]
-    shape = SHAPE | {"properties": SHAPE["properties"] | {"more": {"type": "object", "minProperties": 1}}}
-    with pytest.raises(StillshapeError, match=f"'write' .*{family.format}.*minProperties"):
-        pipe.chat(QUESTION, tools=[tool("write", shape)])
-    with saying(pipe.tokenizer, written_by_template(oracle, family, turn := turn_of(family))):
-        output = pipe.chat(
-            QUESTION, tools=[tool("write", shape, strict=False), TOOLS[1]], chat_template_kwargs=THINKING
-        )
-    assert calls_of(output.generations[0].message) == calls_of(turn)
-
-
 @pytest.mark.parametrize("name", ["Harmony", "openai-gpt-oss-120b"])
 def test_harmony_splits_a_plain_chat_and_binds_only_its_final_channel(load, name):
     pipe, _ = load(name)

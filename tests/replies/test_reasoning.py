@@ -93,7 +93,9 @@ def test_continuing(pipe, open_chat):
 
 def test_the_command_line_tells_a_harmony_models_answer_from_its_reasoning(tmp_path, capsys):
     headers = ("<|start|>", "<|channel|>", "<|message|>", "<|end|>")
-    folder = chat_checkpoint(tmp_path, "{{ '<|channel|>final<|message|>' if false }}<|start|>assistant", (), headers)
+    folder = chat_checkpoint(
+        tmp_path, "{{ '<|channel|>final<|message|>' if false }}{{ messages[0].content }}<|start|>assistant", (), headers
+    )
     script = "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant<|channel|>final<|message|>Yes"
     with saying(TextGenerationPipeline(folder, num_threads=1).tokenizer, script):
         generate(str(folder), "Go", as_chat=True, threads=1)

@@ -42,7 +42,7 @@ def test_each_tool_choice(pipe):
     assert calls_of(reply(pipe, f"{ADD}\n{SAY}", parallel_tool_calls=False).message) == BOTH[:1]
     assert [name for name, _ in calls_of(reply(pipe, f"{SAY}\n{SAY}", tool_choice=named).message)] == ["add"]
     forced = reply(pipe, "No.", TOOLS[:1], tool_choice="required", chat_template_kwargs={"enable_thinking": False})
-    assert forced.text.startswith('<tool_call>\n{"name": "add"')
+    assert forced.text.startswith("<tool_call>") and calls_of(forced.message)[0][0] == "add"
     declined = reply(pipe, ADD, tool_choice="none")
     assert "<tool_call>" not in declined.text and not calls_of(declined.message)
     assert declined.timings.prompt_tokens == len(pipe.tokenizer.encode_chat(QUESTION))
@@ -141,7 +141,7 @@ def test_a_tokenizers_response_template_is_used_as_transformers_uses_it(tmp_path
 
 
 def test_a_second_template_for_tools_is_kept(open_chat):
-    pipe = open_chat({"default": "plain", "tool_use": AGENT_TEMPLATE})
+    pipe = open_chat({"default": "plain{{ messages }}", "tool_use": AGENT_TEMPLATE})
     assert pipe.chat(QUESTION, max_new_tokens=1).sequences[0].startswith("plain")
     assert calls_of(reply(pipe, ADD).message) == BOTH[:1]
 
@@ -175,14 +175,13 @@ LARGE = object_of(a=TEXT | {"description": "x" * 60_000})
         ({"tools": [tool("a"), tool("a")]}, "Two tools"),
         ({"tools": [tool("a", paramters={})]}, "Did you mean 'parameters'"),
         ({"tools": [tool("a", TEXT)]}, "of type 'object'"),
-        ({"tools": [TOOLS[0], tool("b", UNIQUE)]}, "tool 'b' .*uniqueItems.*strict"),
-        ({"tools": [tool("a", object_of(a={"$ref": "#/nowhere"}))]}, "tool 'a' .*nowhere"),
+        ({"tools": [TOOLS[0], tool("b", UNIQUE, strict=True)]}, "tool 'b' .*uniqueItems.*strict"),
+        ({"tools": [tool("a", object_of(a={"$ref": "#/nowhere"}), strict=True)]}, "tool 'a' .*nowhere"),
         ({"tools": [tool("a", nested(20))]}, "depth limit"),
         ({"tools": [tool(f"t{index}") for index in range(129)]}, "limit of 128"),
         ({"tools": [tool(f"t{index}", LARGE) for index in range(9)]}, str(MOST_TOOLS_BYTES)),
         ({"tools": [tool("a", object_of([], **dict.fromkeys(map(str, range(4096)), True)))]}, "limit of 4096"),
-        ({"tools": [tool("a", LOOKS_AHEAD)]}, "look-around.*strict"),
-        ({"tools": [tool("a", object_of(a={"type": 3}))]}, r"array of strings\.$"),  # and no advice that would not help
+        ({"tools": [tool("a", LOOKS_AHEAD, strict=True)]}, "looks around.*strict"),
         ({"tools": TOOLS, "tool_choice": "add"}, "tool_choice must be"),
         ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "x"}}}, "not among"),
         ({"tools": TOOLS, "num_tokens_to_generate": 5}, "cannot be exact"),

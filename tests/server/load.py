@@ -80,5 +80,5 @@ def run_load(api, pipe, count, clients, seed, with_tools=False):
             assert text == alone.message["content"] and arguments[: len(whole)] == whole, (prompt, options)
             assert len(arguments) <= len(whole) + (alone.finish_reason != "stop")
         else:
-            assert text == alone.text, (prompt, options)
+            assert text == (alone.text if isinstance(prompt, str) else alone.message["content"]), (prompt, options)
     return Counter(kind for kind, _ in outcomes)

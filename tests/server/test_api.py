@@ -68,7 +68,7 @@ def test_content_parts_developer_role_and_a_returned_message(api, pipe):
         ({"frequency_penalty": -2}, {"frequency_penalty": -2}),
         ({"repetition_penalty": 0.5}, {"repetition_penalty": 0.5}),
         ({"logit_bias": {"70": 9}}, {"logit_bias": {70: 9}}),
-        ({"seed": -1}, {"seed": 2**64 - 1}),
+        ({"seed": -2}, {"seed": 2**64 - 2}),
         ({"response_format": {"type": "json_object"}}, {"response_format": {"type": "json_object"}}),
     ],
 )

@@ -219,7 +219,7 @@ UNIQUE = {"type": "array", "uniqueItems": True}
         (RESPONSES, {"previous_response_id": "resp_1"}, "Nothing is stored"),
         (RESPONSES, {"input": [{"type": "item_reference", "id": "a"}]}, "Nothing is stored"),
         (RESPONSES, {"input": [{"role": "user", "content": [{"type": "input_image", "image_url": "a"}]}]}, "text only"),
-        (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools[0].type"),
+        (RESPONSES, {"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "tool_choice"),
         (RESPONSES, {"text": {"format": {"type": "json_schema", "schema": UNIQUE}}}, '"text.format"'),
         (RESPONSES, {"input": "x" * 9000}, "context_length_exceeded"),
         (RESPONSES, {"reasoning": {"effort": "lots"}}, "reasoning.effort"),
@@ -227,7 +227,7 @@ UNIQUE = {"type": "array", "uniqueItems": True}
         (MESSAGES, {"messages": [IMAGE]}, "text only"),
         (MESSAGES, {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "tools[0].type"),
         (MESSAGES, {"tool_choice": {"type": "tool", "name": "other"}}, "not among"),
-        (CHAT, {"tools": [tool("f", object_of(a=UNIQUE))]}, '"tools"'),
+        (CHAT, {"tools": [tool("f", object_of(a=UNIQUE), strict=True)]}, '"tools"'),
     ],
 )
 def test_refusals_name_their_cause(api, path, fields, named):

@@ -52,14 +52,14 @@ def test_it_gets_the_answer_to_what_it_means(api, sent, meant):
 def with_template(serve, tiny, tmp_path):
     def start(template):
         folder = shutil.copytree(tiny("llama").folder, tmp_path / "model")
-        (folder / "chat_template.jinja").write_text(template)
+        (folder / "chat_template.jinja").write_text("{{ messages[0].content }}|" + template)
         api = serve(folder)
 
         def prompt_of(**body):
             answer = api.call(CHAT, {"messages": HELLO, "max_tokens": 0} | body)
             if answer.status != 200:
                 return answer.json["error"]["message"]
-            return api.service.model.tokenizer.decode(api.steps.seen[-1][0].token_ids)
+            return api.service.model.tokenizer.decode(api.steps.seen[-1][0].token_ids).partition("|")[2]
 
         run_plainly(api)
         return prompt_of

@@ -21,7 +21,9 @@ AGENT_TEMPLATE = (
 )
 
 
-def chat_checkpoint(folder, template=AGENT_TEMPLATE, added=THINK_AND_CALL, special=("<|turn|>",), ends=(), **settings):
+def chat_checkpoint(
+    folder, template=AGENT_TEMPLATE, added=THINK_AND_CALL, special=("<|turn|>",), ends=(), length=LENGTH, **settings
+):
     tokenizer = build_tokenizer()
     tokenizer.chat_template = template
     tokenizer.add_tokens([AddedToken(name, special=False, normalized=False) for name in added])
@@ -29,7 +31,7 @@ def chat_checkpoint(folder, template=AGENT_TEMPLATE, added=THINK_AND_CALL, speci
     for name, value in settings.items():
         setattr(tokenizer, name, value)
     end_ids = [tokenizer.eos_token_id, *tokenizer.convert_tokens_to_ids(list(ends))]
-    model = build_model("llama", vocab_size=352, max_position_embeddings=LENGTH, eos_token_id=end_ids)
+    model = build_model("llama", vocab_size=352, max_position_embeddings=length, eos_token_id=end_ids)
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
