@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find kernels -type f)
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: demo test test-full lint bench wheel
+.PHONY: demo test test-slow test-full lint bench wheel
 
 demo: $(VENV)/.runtime
 	$(BIN)/stillshape generate $(DEMO_MODEL) "def hello_world():" --max-new-tokens 48 --stats
@@ -13,7 +13,10 @@ demo: $(VENV)/.runtime
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
-test-full: test $(VENV)/.full
+test-slow: $(VENV)/.dev
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m 'slow and not full' $(ARGS)
+
+test-full: test test-slow $(VENV)/.full
 	$(BIN)/python -m pytest -m full $(ARGS)
 
 lint: $(VENV)/.dev
