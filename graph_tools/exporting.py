@@ -13,8 +13,8 @@ from stillshape.files import read_json
 from stillshape.folder import Manifest, ModelFolder, write_manifest
 from stillshape.graph_tools.fused.layout import OPERATOR_DOMAIN, describe_codes
 from stillshape.graph_tools.gguf_names import is_gguf
-from stillshape.graph_tools.kinds import CHECKPOINT, UNPATCHED, check_length, judge, no_kernels_for
 from stillshape.graph_tools.source import AdaptedSource, Source
+from stillshape.graph_tools.source_kinds import CHECKPOINT, UNPATCHED, check_length, classify, describe_unsupported
 from stillshape.graph_tools.weights.pack import COMPACT, SHIFTED
 from stillshape.identity import folder_identity
 from stillshape.parallel import working_threads
@@ -94,21 +94,21 @@ def quantize_to_cache(portable: ModelFolder, precision: str, *, on_kernels: bool
 
 def _fetch_if_convertible(source: Source, form: str, sequence_length: int | None) -> tuple[Path, str]:
     """The source's folder and its kind."""
-    from stillshape.graph_tools.foreign.optimum_export import optimum_prospects, require_optimum
+    from stillshape.graph_tools.foreign.optimum_export import describe_optimum_support, require_optimum
 
-    folder, kind = (outline := source.outline()).folder, judge(outline)
+    folder, kind = (outline := source.outline()).folder, classify(outline)
     if kind == CHECKPOINT:
         if not is_gguf(folder):
             architecture = patches.describe(read_json(folder / "config.json")).architecture
             check_length(sequence_length or 1, architecture.max_positions)
     elif isinstance(source, AdaptedSource):
-        raise StillshapeError(f"{no_kernels_for(folder)} For others, merge the adapter with PEFT first.")
+        raise StillshapeError(f"{describe_unsupported(folder)} For others, merge the adapter with PEFT first.")
     elif kind == UNPATCHED and form == "portable":
         require_optimum(folder)
     elif kind == UNPATCHED:
         raise StillshapeError(
-            f"{no_kernels_for(folder)} Others can take the portable form only (--form portable). "
-            f"{optimum_prospects(folder)}"
+            f"{describe_unsupported(folder)} Others can take the portable form only (--form portable). "
+            f"{describe_optimum_support(folder)}"
         )
     elif form != "portable":
         raise StillshapeError(
@@ -144,7 +144,7 @@ def write_checkpoint(
     """Writes all but the manifest. With no `precision`, codes are kept, and floats take the form's default."""
     from stillshape.graph_tools.compression.calibration import sample_windows
     from stillshape.graph_tools.compression.compressor import Compressor
-    from stillshape.graph_tools.compression.keeping import CodeKeeper
+    from stillshape.graph_tools.compression.kept_codes import CodeKeeper
 
     writer = find_writer(form)
     check_length(sequence_length or 1, checkpoint.architecture.max_positions)
@@ -168,8 +168,8 @@ def write_checkpoint(
 
 
 def open_to_calibrate(source: Source, form: str, sequence_length: int | None) -> "Checkpoint":
-    if (kind := judge(outline := source.outline())) != CHECKPOINT:
-        cause = no_kernels_for(outline.folder) if kind == UNPATCHED else f"{outline.folder} holds an ONNX export."
+    if (kind := classify(outline := source.outline())) != CHECKPOINT:
+        cause = describe_unsupported(outline.folder) if kind == UNPATCHED else f"{outline.folder} holds an ONNX export."
         raise StillshapeError(f"Calibration needs a checkpoint of a supported architecture. {cause}")
     return _open(source, _fetch_if_convertible(source, form, sequence_length)[0])
 

@@ -18,7 +18,7 @@ from stillshape.console import notice
 from stillshape.errors import StillshapeError
 from stillshape.folder import list_files
 from stillshape.graph_tools import gguf_names
-from stillshape.graph_tools.source import (
+from stillshape.graph_tools.source_files import (
     ADAPTER_CONFIG,
     ADAPTER_FILES,
     DECODER_FILES,

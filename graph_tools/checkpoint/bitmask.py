@@ -13,7 +13,7 @@ import numpy as np
 
 from stillshape.arrays import Array, Floats
 from stillshape.errors import StillshapeError
-from stillshape.graph_tools.checkpoint.stored import StoredTensor
+from stillshape.graph_tools.checkpoint.stored_tensor import StoredTensor
 
 _ONES_IN_BYTE = np.array([byte.bit_count() for byte in range(256)], np.uint8)
 

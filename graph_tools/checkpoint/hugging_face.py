@@ -11,12 +11,12 @@ from stillshape.files import read_json, refuse_lfs_pointer
 from stillshape.graph_tools.checkpoint import tokenizer_files
 from stillshape.graph_tools.checkpoint.bitmask import find_bitmask_tensors
 from stillshape.graph_tools.checkpoint.protocol import Tensor
-from stillshape.graph_tools.checkpoint.quantized.finding import find_quantized_tensors
+from stillshape.graph_tools.checkpoint.quantized.detection import find_quantized_tensors
 from stillshape.graph_tools.checkpoint.safetensors_file import list_safetensors
-from stillshape.graph_tools.checkpoint.stored import StoredTensor
+from stillshape.graph_tools.checkpoint.stored_tensor import StoredTensor
 from stillshape.graph_tools.checkpoint.torch_file import list_torch_tensors
 from stillshape.graph_tools.quantization_config import read_quantization
-from stillshape.graph_tools.source import checkpoint_files
+from stillshape.graph_tools.source_files import checkpoint_files
 
 
 def list_tensors(file: Path) -> dict[str, StoredTensor]:

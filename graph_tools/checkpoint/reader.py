@@ -10,7 +10,7 @@ import numpy as np
 from stillshape import patches
 from stillshape.arrays import Array, Floats
 from stillshape.errors import StillshapeError
-from stillshape.graph_tools.checkpoint.coded import CodedTensor, Codes
+from stillshape.graph_tools.checkpoint.coded_tensor import CodedTensor, Codes
 from stillshape.graph_tools.checkpoint.formats import open_reader
 from stillshape.graph_tools.checkpoint.protocol import Reader, Tensor
 from stillshape.parallel import in_parallel, pieces

@@ -6,7 +6,7 @@ from pathlib import Path
 import safetensors
 
 from stillshape.errors import StillshapeError
-from stillshape.graph_tools.checkpoint.stored import StoredTensor, contiguous_strides
+from stillshape.graph_tools.checkpoint.stored_tensor import StoredTensor, contiguous_strides
 
 _FLOAT_NAMES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 

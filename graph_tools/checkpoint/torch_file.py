@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from stillshape.errors import StillshapeError
-from stillshape.graph_tools.checkpoint.stored import StoredTensor
+from stillshape.graph_tools.checkpoint.stored_tensor import StoredTensor
 
 _OLD_LAYOUT_MAGIC = 0x1950A86A20F9469CFC6C
 _STORAGES = {

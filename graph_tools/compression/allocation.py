@@ -46,7 +46,7 @@ def _allocate_bits(checkpoint: Checkpoint, bits_per_weight: float | None, *, cal
     head: _Unit = (head_of(checkpoint.architecture).group,)
     layers = [_units(groups) for groups in layer_groups(checkpoint)]
     harm = {
-        unit: _harm(checkpoint, unit, index, len(layers))
+        unit: _sensitivity(checkpoint, unit, index, len(layers))
         for index, units in enumerate(layers)
         for unit in units
         if not any(_is_pruned(checkpoint, module) for group in unit for module in group)
@@ -80,7 +80,7 @@ def _allocate_bits(checkpoint: Checkpoint, bits_per_weight: float | None, *, cal
     return {group: coding for unit, coding in codings.items() if calibrated or unit != head for group in unit}
 
 
-def _harm(checkpoint: Checkpoint, unit: _Unit, index: int, layers: int) -> float:
+def _sensitivity(checkpoint: Checkpoint, unit: _Unit, index: int, layers: int) -> float:
     """A guess at what rounding it costs, in weights of a middle layer's feed-forward matrices.
 
     The shape follows the Fisher information of SmolLM2's matrices. docs/compression.md has what it gives for others.

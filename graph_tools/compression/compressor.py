@@ -11,9 +11,9 @@ from stillshape.graph_tools.checkpoint.reader import Checkpoint
 from stillshape.graph_tools.compression import fitting
 from stillshape.graph_tools.compression.allocation import choose_codings
 from stillshape.graph_tools.compression.columns import Columns
-from stillshape.graph_tools.compression.curvature import mean_product, token_weights
 from stillshape.graph_tools.compression.fitting import Compressed
 from stillshape.graph_tools.compression.forward import Forward, Group, Product, flat, layer_groups
+from stillshape.graph_tools.compression.hessian import mean_product, token_weights
 from stillshape.graph_tools.compression.options import CompressionOptions
 from stillshape.graph_tools.compression.progress import Progress
 from stillshape.graph_tools.compression.recipe import Recipe
@@ -175,7 +175,7 @@ class _Compressing(Forward):
         if not self._options:
             return fitting.fit_to_sizes(checkpoint, group, x, coding)
         if not (self._options.sparsity and self._exact):
-            return fitting.fit_to_products(checkpoint, group, x, coding)
+            return fitting.fit_to_hessian(checkpoint, group, x, coding)
         exact, weights = flat(self._exact.seen.pop(group)), token_weights(x, pruning=True)
         if residual is None:
             crossed = mean_product(x, exact, weights)

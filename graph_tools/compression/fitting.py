@@ -9,8 +9,8 @@ from stillshape.arrays import Floats
 from stillshape.errors import StillshapeError
 from stillshape.graph_tools.checkpoint.reader import Checkpoint
 from stillshape.graph_tools.compression.columns import Columns, column_sums, common_row, mean_squares, row_sums
-from stillshape.graph_tools.compression.curvature import DAMPING, Curvature, mean_product, token_weights
 from stillshape.graph_tools.compression.forward import Group, Product
+from stillshape.graph_tools.compression.hessian import DAMPING, Hessian, mean_product, token_weights
 from stillshape.graph_tools.compression.prune import Sparsity, prune
 from stillshape.graph_tools.compression.rounding import Coding, NearestRounder, Rounder, SweepingRounder
 from stillshape.graph_tools.weights.pack import PANEL, PackedBand, pack_band
@@ -66,7 +66,7 @@ def fit_to_sizes(checkpoint: Checkpoint, group: Group, x: Floats, coding: Coding
     return _round(checkpoint, group, NearestRounder(squares, len(x), mean_squares(sums), coding), coding, sums)
 
 
-def fit_to_products(checkpoint: Checkpoint, group: Group, x: Floats, coding: Coding) -> Compressed:
+def fit_to_hessian(checkpoint: Checkpoint, group: Group, x: Floats, coding: Coding) -> Compressed:
     sums = checkpoint.map_bands(column_sums, group)
     rounder = SweepingRounder(_products(x, group), len(x), mean_squares(sums), coding)
     return _round(checkpoint, group, rounder, coding, sums)
@@ -86,15 +86,15 @@ def fit_pruned(
 ) -> Compressed:
     """`wanted` is [inputs, outputs]: the mean product of x with what the float model gives here."""
     products = _products(x, group, pruning=True)
-    curvature = Curvature(products, len(x), together=sparsity.run)
+    hessian = Hessian(products, len(x), together=sparsity.run)
     matrix = np.concatenate([checkpoint.read(f"{module}.weight") for module in group])
     bands = pieces(len(matrix), _SWEPT_ROWS)
 
     def prune_band(rows: slice) -> Floats:
-        columns = matrix[rows].T[curvature.order]
+        columns = matrix[rows].T[hessian.order]
         # The dense matrix that best gives the float model's outputs from the compressed model's inputs.
-        target = curvature.solve(wanted[curvature.order, rows] + curvature.ridge[:, None] * columns)
-        matrix[rows] = prune(target, columns == 0, curvature, sparsity)[curvature.restore].T
+        target = hessian.solve(wanted[hessian.order, rows] + hessian.ridge[:, None] * columns)
+        matrix[rows] = prune(target, columns == 0, hessian, sparsity)[hessian.restore].T
         return column_sums(matrix[rows])
 
     rounder = SweepingRounder(products, len(x), mean_squares(in_parallel(prune_band, bands)), coding)

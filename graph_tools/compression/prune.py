@@ -7,7 +7,7 @@ import numpy as np
 
 from stillshape.arrays import Array, Floats
 from stillshape.errors import StillshapeError
-from stillshape.graph_tools.compression.curvature import SWEEP_COLUMNS, Curvature
+from stillshape.graph_tools.compression.hessian import SWEEP_COLUMNS, Hessian
 
 _REFINING_STEPS = 8
 
@@ -34,14 +34,14 @@ class Sparsity:
         return "2:4" if self.run > 1 else f"{self.share:g}"
 
 
-def prune(target: Floats, zeros: Array, curvature: Curvature, sparsity: Sparsity) -> Floats:
+def prune(target: Floats, zeros: Array, hessian: Hessian, sparsity: Sparsity) -> Floats:
     """A sparse matrix that acts like `target`, and is zero wherever `zeros` is set. All are in sweep order."""
     columns, dropped = target.copy(), zeros.copy()
     wanted = math.ceil(sparsity.share * len(columns) - 1e-6)
 
     def saliency(start: int, values: Floats) -> Floats:
         rows = slice(start, start + len(values))
-        return np.where(zeros[rows], np.float32(-1), np.square(values) * curvature.costs[rows, None])
+        return np.where(zeros[rows], np.float32(-1), np.square(values) * hessian.costs[rows, None])
 
     def settle(k: int, current: Floats) -> Floats:
         if len(current) > 1:
@@ -49,12 +49,12 @@ def prune(target: Floats, zeros: Array, curvature: Curvature, sparsity: Sparsity
             dropped[k : k + len(current)] |= ranks < sparsity.share * len(current)
         return np.where(dropped[k], np.float32(0), current[0])
 
-    for start in curvature.sweep(columns, settle, sparsity.run):
+    for start in hessian.sweep(columns, settle, sparsity.run):
         if sparsity.run == 1:
             # Each row's remaining zeros go to its cheapest remaining weights. Only the next few are settled on.
             missing = wanted - dropped[:start].sum(0)
             dropped[start : start + SWEEP_COLUMNS] |= _among_least(saliency(start, columns[start:]), missing)
-    return _refine(columns, target, ~dropped, curvature.hessian)
+    return _refine(columns, target, ~dropped, hessian.hessian)
 
 
 def _among_least(scores: Floats, counts: Array) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 
 from stillshape import kernel_library
 from stillshape.arrays import Array, Floats
-from stillshape.graph_tools.compression.curvature import DAMPING, SWEEP_COLUMNS, factor_upper, ridge_for
+from stillshape.graph_tools.compression.hessian import DAMPING, SWEEP_COLUMNS, factor_upper, ridge_for
 from stillshape.graph_tools.weights.quantize import (
     BLOCK,
     PEAK_CODES,

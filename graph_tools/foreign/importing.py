@@ -7,14 +7,14 @@ from stillshape.console import notice
 from stillshape.errors import StillshapeError
 from stillshape.files import read_json, write_json
 from stillshape.folder import open_folder
-from stillshape.graph_tools.foreign.faster_route import faster_route
-from stillshape.graph_tools.foreign.finding import OnnxExport, check_fits, open_export
-from stillshape.graph_tools.foreign.old_config import old_rope_fields
+from stillshape.graph_tools.foreign.liftable import lift_command
+from stillshape.graph_tools.foreign.onnx_export import OnnxExport, check_fits, open_export
 from stillshape.graph_tools.foreign.optimum_export import export_with_optimum
 from stillshape.graph_tools.foreign.rewriting import write_rewritten
+from stillshape.graph_tools.foreign.transformers_4 import old_rope_fields
 from stillshape.graph_tools.portable.quantizing import write_quantized
 from stillshape.graph_tools.portable.writer import check_precision
-from stillshape.graph_tools.source import has_checkpoint
+from stillshape.graph_tools.source_files import has_checkpoint
 
 
 def write_imported(origin: Path, name: str, folder: Path, precision: str | None, sequence_length: int | None) -> None:
@@ -38,7 +38,7 @@ def write_imported(origin: Path, name: str, folder: Path, precision: str | None,
             (quantized := Path(scratch, "quantized")).mkdir()
             write_quantized(open_folder(rewritten), quantized, precision, on_kernels=False)
             rewritten = quantized
-        if not has_checkpoint(origin) and (command := faster_route(origin, export.config)):
+        if not has_checkpoint(origin) and (command := lift_command(origin, export.config)):
             notice(f"{name} runs faster with its weights lifted onto Stillshape's kernels: {command}")
         for path in list(rewritten.iterdir()):
             path.rename(folder / path.name)

@@ -10,7 +10,7 @@ from pathlib import Path
 from stillshape.console import notice
 from stillshape.errors import StillshapeError, install_hint
 from stillshape.files import read_json
-from stillshape.graph_tools.kinds import no_kernels_for
+from stillshape.graph_tools.source_kinds import describe_unsupported
 from stillshape.resources import usable_cores
 
 # Those that are tested to come out right. optimum is asked for any other too, and the self-check has the last word.
@@ -29,7 +29,7 @@ TESTED_MODEL_TYPES = (
 )
 
 
-def optimum_prospects(checkpoint: Path) -> str:
+def describe_optimum_support(checkpoint: Path) -> str:
     if read_json(checkpoint / "config.json").get("model_type") in TESTED_MODEL_TYPES:
         return "This one runs more slowly through optimum."
     return "optimum can be tried, but is not known to export this one."
@@ -39,7 +39,7 @@ def require_optimum(checkpoint: Path) -> list[str]:
     """The command that runs it."""
     if (command := _find_optimum()) is None:
         raise StillshapeError(
-            f"{no_kernels_for(checkpoint)} {optimum_prospects(checkpoint)} "
+            f"{describe_unsupported(checkpoint)} {describe_optimum_support(checkpoint)} "
             f"{install_hint('optimum')}, or put the optimum-cli of another environment on the PATH."
         )
     return command

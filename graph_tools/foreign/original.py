@@ -9,8 +9,8 @@ import onnxruntime
 
 from stillshape.arrays import Array
 from stillshape.errors import StillshapeError
-from stillshape.graph_tools.foreign.finding import OnnxExport, head_size
-from stillshape.graph_tools.onnx_files.reading import blaming_the_graph, read_graph, serialize_in_place
+from stillshape.graph_tools.foreign.onnx_export import OnnxExport, head_size
+from stillshape.graph_tools.onnx_files.reading import read_graph, reporting_graph_errors, serialize_in_place
 from stillshape.graph_tools.onnx_files.static_graph import (
     ATTENTION_MASK,
     CACHE_AXIS,
@@ -21,10 +21,10 @@ from stillshape.graph_tools.onnx_files.static_graph import (
     present_name,
 )
 from stillshape.graph_tools.passes.cache_branch import SWITCH, drop_cache_branch
+from stillshape.graph_tools.passes.float_activations import unround_activations
 from stillshape.graph_tools.passes.genai_options import declare_head_size
 from stillshape.graph_tools.passes.sparseml_inputs import CAUSAL_MASK, POSITIONS
-from stillshape.graph_tools.passes.unrounding import unround_activations
-from stillshape.graph_tools.running.session import CPU_PROVIDER, explained, frugal_options, lend_files
+from stillshape.graph_tools.running.session import CPU_PROVIDER, explained, low_memory_options, map_external_weights
 
 _NUMPY_TYPES = {"tensor(float)": "float32", "tensor(double)": "float64"}
 
@@ -36,7 +36,7 @@ class Original:
         """`unrounded` takes the rounding of activations out, where there is any: see passes/unrounding.py."""
         self._name = export.graph.name
         graph = read_graph(export.graph)
-        with blaming_the_graph(export.graph):
+        with reporting_graph_errors(export.graph):
             drop_cache_branch(graph)
             declare_head_size(graph, head_size(export.config))
             self.was_unrounded = unrounded and bool(unround_activations(graph).count)
@@ -86,10 +86,10 @@ class Original:
 
     def _open(self, path: Path, graph: gs.Graph, *, edited: bool) -> None:
         # MatMulNBits rounds its input only if it may keep a packed copy of its weights.
-        options = frugal_options(prepack=any(node.attrs.get("accuracy_level") for node in graph.nodes))
+        options = low_memory_options(prepack=any(node.attrs.get("accuracy_level") for node in graph.nodes))
         options.enable_mem_reuse = False  # it goes by the exporter's notes on shapes, and some are wrong
         model, files = serialize_in_place(graph) if edited else (str(path), [])
-        self._mapped = lend_files(options, files)  # they must outlive the session
+        self._mapped = map_external_weights(options, files)  # they must outlive the session
         self._session = onnxruntime.InferenceSession(model, options, [CPU_PROVIDER])
 
 

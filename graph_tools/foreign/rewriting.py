@@ -11,7 +11,7 @@ from stillshape.console import notice
 from stillshape.errors import StillshapeError, check_integer
 from stillshape.folder import Manifest, is_model_folder, write_manifest
 from stillshape.graph_tools.checkpoint.tokenizer_files import write_tokenizer
-from stillshape.graph_tools.foreign.finding import (
+from stillshape.graph_tools.foreign.onnx_export import (
     OnnxExport,
     check_fits,
     head_size,
@@ -22,8 +22,7 @@ from stillshape.graph_tools.foreign.finding import (
 from stillshape.graph_tools.foreign.original import Original
 from stillshape.graph_tools.foreign.precision import precision_of
 from stillshape.graph_tools.foreign.self_check import Mismatch, SelfCheck
-from stillshape.graph_tools.kinds import check_length
-from stillshape.graph_tools.onnx_files.reading import blaming_the_graph, read_graph, serialize_in_place
+from stillshape.graph_tools.onnx_files.reading import read_graph, reporting_graph_errors, serialize_in_place
 from stillshape.graph_tools.onnx_files.saving import ExternalDataFile, save
 from stillshape.graph_tools.onnx_files.static_graph import (
     DECODE_FILE,
@@ -36,6 +35,7 @@ from stillshape.graph_tools.onnx_files.static_graph import (
 from stillshape.graph_tools.passes.cache_branch import drop_cache_branch
 from stillshape.graph_tools.passes.cache_outputs import trim_cache_outputs
 from stillshape.graph_tools.passes.editing import Change, as_constant
+from stillshape.graph_tools.passes.float_activations import unround_activations
 from stillshape.graph_tools.passes.fused_attention import expand_fused_attention, rotary_table_shape
 from stillshape.graph_tools.passes.genai_options import declare_head_size, keep_short_rotation, restore_all_logits
 from stillshape.graph_tools.passes.interface import read_interface
@@ -43,8 +43,8 @@ from stillshape.graph_tools.passes.outer_products import multiply_outer_products
 from stillshape.graph_tools.passes.position_offsets import inject_positions
 from stillshape.graph_tools.passes.sparseml_inputs import adopt_sparseml_inputs
 from stillshape.graph_tools.passes.static_shapes import fix_shapes
-from stillshape.graph_tools.passes.unrounding import unround_activations
 from stillshape.graph_tools.source import ModelPath, find_source
+from stillshape.graph_tools.source_kinds import check_length
 from stillshape.publishing import publishing
 from stillshape.resources import using_threads
 
@@ -110,7 +110,7 @@ def write_rewritten(
     check_fits(export.config, sequence_length or 1)
     report(f"read {export.graph.parent.name}/{export.graph.name}")
     graph = read_graph(export.graph)
-    with blaming_the_graph(export.graph):
+    with reporting_graph_errors(export.graph):
         declare_head_size(graph, head_size(export.config))
         changes = [(apply, apply(graph)) for apply in PASSES]
         declared, limit = max_positions(export.config), position_limit(graph, export.config)
@@ -129,7 +129,7 @@ def write_rewritten(
 
     written = PortableGraph(folder / DECODE_FILE)
     check = SelfCheck(original, _unrounded(written) if original.was_unrounded else written)
-    lengths = _prove(check, lengths, chunk_length is not None, export.graph.name, shares_scales)
+    lengths = _run_self_check(check, lengths, chunk_length is not None, export.graph.name, shares_scales)
     (folder / PREFILL_FILE).write_bytes(written.bind(lengths))
     report(
         f"self-check: chunks of {lengths.tokens} and decode steps match the original under padding, "
@@ -175,7 +175,9 @@ def _unrounded(written: PortableGraph) -> PortableGraph:
     return unrounded
 
 
-def _prove(check: SelfCheck, lengths: Lengths, chunk_was_chosen: bool, name: str, shares_scales: bool) -> Lengths:
+def _run_self_check(
+    check: SelfCheck, lengths: Lengths, chunk_was_chosen: bool, name: str, shares_scales: bool
+) -> Lengths:
     """Check one thing more at a time, so that a refusal names what fails. Returns the lengths that hold."""
     remedy = ""
     try:

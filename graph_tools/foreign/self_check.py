@@ -9,7 +9,7 @@ from stillshape.console import format_bytes
 from stillshape.errors import StillshapeError
 from stillshape.graph_tools.foreign.original import Original
 from stillshape.graph_tools.onnx_files.static_graph import Lengths, PortableGraph
-from stillshape.graph_tools.running.session import SessionRuntime, frugal_options
+from stillshape.graph_tools.running.session import SessionRuntime, low_memory_options
 from stillshape.graph_tools.running.stepping import Step, copy_rows
 from stillshape.resources import usable_memory
 
@@ -25,7 +25,7 @@ class Mismatch(StillshapeError):
 class SelfCheck:
     def __init__(self, original: Original, graph: PortableGraph) -> None:
         self._original, self._graph = original, graph
-        self._runtime = SessionRuntime(graph, lambda _: frugal_options())
+        self._runtime = SessionRuntime(graph, lambda _: low_memory_options())
         self.largest_error = 0.0
 
     def compare(self, lengths: Lengths) -> None:

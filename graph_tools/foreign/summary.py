@@ -9,11 +9,17 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from stillshape.errors import StillshapeError
-from stillshape.graph_tools.foreign.faster_route import faster_route
-from stillshape.graph_tools.foreign.finding import head_size, sliding_window
+from stillshape.graph_tools.foreign.liftable import lift_command
+from stillshape.graph_tools.foreign.onnx_export import head_size, sliding_window
 from stillshape.graph_tools.foreign.precision import count_parameters, precision_of
 from stillshape.graph_tools.foreign.rewriting import PASSES, position_limit
-from stillshape.graph_tools.onnx_files.reading import blaming_the_graph, import_graph, read_model, stored_at, tensors_of
+from stillshape.graph_tools.onnx_files.reading import (
+    import_graph,
+    read_model,
+    reporting_graph_errors,
+    stored_at,
+    tensors_of,
+)
 from stillshape.graph_tools.passes.cache_branch import drop_cache_branch
 from stillshape.graph_tools.passes.fused_attention import GROUPED_ATTENTION
 from stillshape.graph_tools.passes.genai_options import declare_head_size
@@ -44,10 +50,10 @@ def summarize_export(path: Path, config: dict[str, Any]) -> dict[str, Any]:
     }
     graph = import_graph(model, path)
     declare_head_size(graph, head_size(config))
-    faster = {"faster": command} if (command := faster_route(path.parent, config)) else {}
+    faster = {"faster": command} if (command := lift_command(path.parent, config)) else {}
     report |= {"merged": False, "precision": None, "positions": None, "sliding_window": sliding_window(config)}
     try:
-        with blaming_the_graph(path):
+        with reporting_graph_errors(path):
             report["merged"] = bool(drop_cache_branch(graph).count)
             report["precision"] = precision_of(graph)
             report["positions"] = position_origin(graph)

@@ -13,7 +13,7 @@ from stillshape.errors import StillshapeError
 from stillshape.graph_tools.checkpoint.reader import Checkpoint
 from stillshape.graph_tools.compression.columns import Columns
 from stillshape.graph_tools.compression.compressor import Compressor
-from stillshape.graph_tools.compression.keeping import CodeKeeper
+from stillshape.graph_tools.compression.kept_codes import CodeKeeper
 from stillshape.graph_tools.compression.recipe import Recipe
 from stillshape.graph_tools.compression.rounding import Coding
 from stillshape.graph_tools.fused.graph import build_graph

@@ -9,7 +9,7 @@ from stillshape.console import track
 from stillshape.errors import StillshapeError
 from stillshape.graph_tools.checkpoint.reader import Checkpoint
 from stillshape.graph_tools.compression.forward import Forward
-from stillshape.graph_tools.foreign.finding import OnnxExport
+from stillshape.graph_tools.foreign.onnx_export import OnnxExport
 from stillshape.graph_tools.foreign.original import Original
 from stillshape.graph_tools.lifting.reader import AS_IT_IS
 

@@ -35,7 +35,7 @@ class Stored(NamedTuple):
         return Stored(shape, self.bits, lambda: self.load().reshape(shape))
 
 
-def held(values: Floats) -> Stored:
+def from_array(values: Floats) -> Stored:
     return Stored(values.shape, None, lambda: values)
 
 

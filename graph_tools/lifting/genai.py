@@ -7,7 +7,7 @@ import onnx_graphsurgeon as gs
 
 from stillshape import patches
 from stillshape.errors import StillshapeError
-from stillshape.graph_tools.foreign.faster_route import GENAI_TYPES
+from stillshape.graph_tools.foreign.liftable import GENAI_TYPES
 from stillshape.graph_tools.lifting.constants import find_stored
 from stillshape.graph_tools.lifting.operations import Norm, Operations, only_reader, vector_operand
 from stillshape.graph_tools.lifting.rotary_tables import read_rope_parameters
@@ -30,7 +30,7 @@ class _Settings(NamedTuple):
     positions: int | None  # that its rotary tables have
 
 
-def work_out_config(operations: Operations, skeleton: Skeleton, given: dict[str, Any]) -> dict[str, Any]:
+def infer_config(operations: Operations, skeleton: Skeleton, given: dict[str, Any]) -> dict[str, Any]:
     """`given` is what genai_config.json says. A patch takes the fields that it knows, and ignores the others."""
     first, head_size = skeleton.layers[0], given["head_dim"]
     layers = [_read_settings(operations, layer, head_size) for layer in skeleton.layers]

@@ -10,8 +10,8 @@ import onnx_graphsurgeon as gs
 
 from stillshape.arrays import Array, Floats
 from stillshape.errors import StillshapeError
-from stillshape.graph_tools.checkpoint.coded import CodedTensor, Codes
-from stillshape.graph_tools.lifting.constants import Stored, find_stored, held, unpack_codes
+from stillshape.graph_tools.checkpoint.coded_tensor import CodedTensor, Codes
+from stillshape.graph_tools.lifting.constants import Stored, find_stored, from_array, unpack_codes
 from stillshape.graph_tools.passes.editing import COPIES, operand, producer
 
 
@@ -88,7 +88,7 @@ def linear_codes(
         table = (part.transposed() if by_input and block else part).reshaped(-(-outputs // rows_a_scale), groups)
         return lambda rows: np.asarray(table.load()[rows // rows_a_scale], np.float32)
 
-    scales_of, zeros_of = arranged(scales), arranged(zeros or held(np.zeros(1, np.float32)))
+    scales_of, zeros_of = arranged(scales), arranged(zeros or from_array(np.zeros(1, np.float32)))
 
     def read(rows: Array) -> Codes:
         return Codes(_take(oriented, rows), scales_of(rows), zeros_of(rows), group)

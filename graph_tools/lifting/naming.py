@@ -7,7 +7,7 @@ import numpy as np
 from stillshape.errors import StillshapeError
 from stillshape.graph_tools.lifting.matrices import Matrix, flipped, in_memory, stacked
 from stillshape.graph_tools.lifting.operations import Norm, Operations, Product, Table
-from stillshape.graph_tools.lifting.skeleton import Skeleton, the_one
+from stillshape.graph_tools.lifting.skeleton import Skeleton, exactly_one
 from stillshape.patches import steps, wiring
 from stillshape.patches.architecture import Architecture
 from stillshape.patches.description import Description, Part
@@ -21,14 +21,14 @@ def name_tensors(operations: Operations, skeleton: Skeleton, description: Descri
         (part,) = wanted["positions.weight"]
         tables = [table for table in operations.of_kind(Table) if not table.by_token]
         fitting = [table for table in tables if table.matrix.shape == part.shape]
-        tensors[part.name] = the_one(fitting, f"tables of positions of shape {list(part.shape)}").matrix
+        tensors[part.name] = exactly_one(fitting, f"tables of positions of shape {list(part.shape)}").matrix
 
     for modules, found in products.items():
         weights = [part for module in modules for part in wanted[f"{module}.weight"]]
-        tensors |= _share_out([product.matrix for product in found], weights)
+        tensors |= _split_rows([product.matrix for product in found], weights)
         biases = [np.zeros(each.matrix.shape[0], np.float32) if each.bias is None else each.bias for each in found]
         if parts := [part for module in modules for part in wanted.get(f"{module}.bias", [])]:
-            tensors |= _share_out([in_memory(path, bias) for bias in biases], parts)
+            tensors |= _split_rows([in_memory(path, bias) for bias in biases], parts)
         elif any(bias.any() for bias in biases):
             raise StillshapeError(f"It adds a bias in {modules[0]}, and its architecture has none there.")
 
@@ -77,13 +77,13 @@ def _name_norms(
             case steps.Norm():
                 candidates[step.name] = [first_after[by_module[step.x]]] if by_module[step.x] in first_after else []
     return {
-        module: the_one(found, f"norms in the place of {module}")
+        module: exactly_one(found, f"norms in the place of {module}")
         for module, found in candidates.items()
         if module and description.tensors[f"{module}.weight"][0].fill is None
     }
 
 
-def _share_out(found: Sequence[Matrix], parts: Sequence[Part]) -> dict[str, Matrix]:
+def _split_rows(found: Sequence[Matrix], parts: Sequence[Part]) -> dict[str, Matrix]:
     """The rows that the graph has, cut into the tensors that a checkpoint would have."""
     tensors = list({part.name: part for part in parts}.values())
     sizes = [part.shape[0] for part in tensors]

@@ -11,7 +11,7 @@ import onnx_graphsurgeon as gs
 
 from stillshape.arrays import Floats
 from stillshape.errors import StillshapeError
-from stillshape.graph_tools.lifting.constants import Stored, find_stored, find_vector, held
+from stillshape.graph_tools.lifting.constants import Stored, find_stored, find_vector, from_array
 from stillshape.graph_tools.lifting.matrices import Matrix, dequantized_by, find_matrix, linear_codes, packed_codes
 from stillshape.graph_tools.onnx_files.static_graph import INPUT_IDS
 from stillshape.graph_tools.passes.editing import COPIES, operand, producer
@@ -118,7 +118,7 @@ class Operations:
         elif data and data.bits and (after := only_reader(y)) and after.op == "DequantizeLinear":
             matrix, y = dequantized_by(self.path, after, data, by_input=False), after.outputs[0]
         elif data and data.bits and len(data.shape) == 2 and (after := only_reader(y)) and after.op == "MatMulInteger":
-            scale, zero = held(np.array([_ANY_SCALE], np.float32)), find_stored(operand(after, 2))
+            scale, zero = from_array(np.array([_ANY_SCALE], np.float32)), find_stored(operand(after, 2))
             matrix = linear_codes(self.path, data, scale, zero, axis=0, by_input=False)
         else:
             matrix = find_matrix(self.path, node.inputs[0], by_input=False)
@@ -170,7 +170,7 @@ class Operations:
         rescale = next((vector for vector in map(find_vector, factors) if vector is not None), None)
         if rescaling is None or rescale is None or input_scale is None or not (input_scale > 0).all():
             raise StillshapeError(f"The scales of {node.name} were not found, so its weights cannot be lifted.")
-        scales, zeros = held(rescale / input_scale), find_stored(operand(node, 3))
+        scales, zeros = from_array(rescale / input_scale), find_stored(operand(node, 3))
         matrix = linear_codes(self.path, codes, scales, zeros, axis=1, by_input=True)
         y, bias = rescaling.outputs[0], None if counts is None else counts * rescale
         if bias is None:

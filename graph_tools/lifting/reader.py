@@ -10,14 +10,14 @@ from stillshape.errors import StillshapeError
 from stillshape.files import write_json
 from stillshape.graph_tools.checkpoint import tokenizer_files
 from stillshape.graph_tools.checkpoint.protocol import Tensor
-from stillshape.graph_tools.foreign.faster_route import check_liftable
-from stillshape.graph_tools.foreign.finding import OnnxExport
 from stillshape.graph_tools.foreign.genai_config import is_genai
-from stillshape.graph_tools.lifting.genai import work_out_config
+from stillshape.graph_tools.foreign.liftable import check_liftable
+from stillshape.graph_tools.foreign.onnx_export import OnnxExport
+from stillshape.graph_tools.lifting.genai import infer_config
 from stillshape.graph_tools.lifting.naming import name_tensors
 from stillshape.graph_tools.lifting.operations import Operations
 from stillshape.graph_tools.lifting.skeleton import Skeleton, find_skeleton
-from stillshape.graph_tools.onnx_files.reading import blaming_the_graph, read_graph
+from stillshape.graph_tools.onnx_files.reading import read_graph, reporting_graph_errors
 from stillshape.graph_tools.passes.cache_branch import drop_cache_branch
 from stillshape.graph_tools.passes.genai_options import keep_short_rotation
 from stillshape.patches.config import LAYER_FIELDS
@@ -31,14 +31,14 @@ class OnnxReader:
     def __init__(self, export: OnnxExport) -> None:
         self._export = export
         graph = read_graph(export.graph)
-        with blaming_the_graph(export.graph), _refusing(export.graph):
+        with reporting_graph_errors(export.graph), _refusing(export.graph):
             check_liftable(export.config)
             drop_cache_branch(graph)
             keep_short_rotation(graph)
             operations = Operations(graph, export.graph)
             skeleton = find_skeleton(operations)
             if is_genai(export.config):
-                self._config = work_out_config(operations, skeleton, export.config)
+                self._config = infer_config(operations, skeleton, export.config)
             else:
                 self._config = _as_exported(export.config, operations, skeleton)
             self._tensors = name_tensors(operations, skeleton, patches.describe(self._config))

@@ -29,14 +29,14 @@ class Skeleton:
 
 def find_skeleton(operations: Operations) -> Skeleton:
     products, attentions = operations.of_kind(Product), operations.of_kind(Attention)
-    embedding = the_one([table for table in operations.of_kind(Table) if table.by_token], "tables of tokens")
+    embedding = exactly_one([table for table in operations.of_kind(Table) if table.by_token], "tables of tokens")
     if not attentions:
         raise StillshapeError("No attention was found in it.")
     readers: dict[Attention, list[Product]] = {attention: [] for attention in attentions}
     for product in products:
         for attention in operations.sources(product.node.inputs[:1], Attention, Product, Table):
             readers[attention].append(product)
-    outs = [the_one(readers[each], f"matrices after attention {index}") for index, each in enumerate(attentions)]
+    outs = [exactly_one(readers[each], f"matrices after attention {index}") for index, each in enumerate(attentions)]
     qkvs = [_find_qkv(operations, attention, index) for index, attention in enumerate(attentions)]
 
     taken = {*outs, *(product for qkv in qkvs for product in qkv)}
@@ -59,7 +59,7 @@ def activation_nodes(operations: Operations, down: Product) -> list[gs.Node]:
     return [node for node in operations.nodes_before(down.node.inputs[0]) if node.op in ACTIVATIONS]
 
 
-def the_one(found: list[Kind], what: str) -> Kind:
+def exactly_one(found: list[Kind], what: str) -> Kind:
     if len(found) != 1:
         raise StillshapeError(f"It has {len(found) or 'no'} {what}, where one was expected.")
     return found[0]
@@ -67,7 +67,7 @@ def the_one(found: list[Kind], what: str) -> Kind:
 
 def _find_qkv(operations: Operations, attention: Attention, index: int) -> list[Product]:
     found = [
-        the_one(operations.sources([tensor], Product), f"matrices for the {name} of layer {index}")
+        exactly_one(operations.sources([tensor], Product), f"matrices for the {name} of layer {index}")
         for tensor, name in zip(attention.operands, ("queries", "keys", "values"), strict=True)
     ]
     return list(dict.fromkeys(found))

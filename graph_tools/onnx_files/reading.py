@@ -53,7 +53,7 @@ def import_graph(model: onnx.ModelProto, path: Path) -> gs.Graph:
 
 
 @contextlib.contextmanager
-def blaming_the_graph(path: Path) -> Iterator[None]:
+def reporting_graph_errors(path: Path) -> Iterator[None]:
     """Around code that takes each operator to have the operands and attributes that ONNX demands."""
     try:
         yield

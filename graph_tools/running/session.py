@@ -23,7 +23,7 @@ def quiet_options() -> Any:
     return options
 
 
-def frugal_options(*, prepack: bool = False) -> Any:
+def low_memory_options(*, prepack: bool = False) -> Any:
     """For checks: run the graph as written, with weights mapped from disk, and copied only to `prepack` them."""
     options = quiet_options()
     options.intra_op_num_threads = usable_cores()
@@ -34,7 +34,7 @@ def frugal_options(*, prepack: bool = False) -> Any:
     return options
 
 
-def lend_files(options: Any, files: Sequence[Path]) -> list[Array]:
+def map_external_weights(options: Any, files: Sequence[Path]) -> list[Array]:
     """Have a graph that is given as bytes find its weights in these. The maps must outlive the session."""
     maps: list[Array] = [np.memmap(file, np.uint8, "r") for file in files]
     if maps:
@@ -104,4 +104,4 @@ class SessionRuntime:
             )
             return
         # A graph given as bytes may not follow links, which are what the Hugging Face cache holds.
-        self._mapped += lend_files(options, [weights])
+        self._mapped += map_external_weights(options, [weights])

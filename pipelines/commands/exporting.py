@@ -20,8 +20,8 @@ from stillshape.graph_tools.exporting import (
     write_checkpoint,
     write_folder,
 )
-from stillshape.graph_tools.kinds import CHECKPOINT, ONNX_EXPORT, check_length, source_kind
 from stillshape.graph_tools.source import ModelPath, Source, find_source
+from stillshape.graph_tools.source_kinds import CHECKPOINT, ONNX_EXPORT, check_length, source_kind
 from stillshape.pipelines.quality.appraisal import appraise, appraise_if_lossy
 from stillshape.publishing import publishing
 from stillshape.resources import using_threads

@@ -8,13 +8,14 @@ from typing import Any
 
 from stillshape.errors import StillshapeError, check_choice
 from stillshape.folder import ModelFolder, is_model_folder
-from stillshape.graph_tools.foreign.finding import find_graph, find_home, read_config
+from stillshape.graph_tools.foreign.onnx_export import find_graph, find_home, read_config
 from stillshape.graph_tools.fused.layout import OPERATOR_DOMAIN, FusedLayout, describe_codes
 from stillshape.graph_tools.fused.opening import map_weights, read_graph
-from stillshape.graph_tools.kinds import ONNX_EXPORT, source_kind
 from stillshape.graph_tools.onnx_files.static_graph import Lengths
 from stillshape.graph_tools.ports import describe_ports
-from stillshape.graph_tools.source import LocalSource, ModelPath, find_source, has_checkpoint
+from stillshape.graph_tools.source import LocalSource, ModelPath, find_source
+from stillshape.graph_tools.source_files import has_checkpoint
+from stillshape.graph_tools.source_kinds import ONNX_EXPORT, source_kind
 from stillshape.graph_tools.weights.pack import VECTOR
 from stillshape.pipelines.engines import DEFAULT_ENGINE, ENGINE_TYPES, engines_for, native, padded
 from stillshape.pipelines.engines.protocol import EngineSettings

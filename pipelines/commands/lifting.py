@@ -8,11 +8,11 @@ from stillshape.console import notice
 from stillshape.errors import StillshapeError
 from stillshape.folder import ModelFolder
 from stillshape.graph_tools.checkpoint.reader import Checkpoint
-from stillshape.graph_tools.foreign.finding import OnnxExport, open_export
-from stillshape.graph_tools.kinds import check_length
+from stillshape.graph_tools.foreign.onnx_export import OnnxExport, open_export
 from stillshape.graph_tools.lifting.check import Decoded, check_weights, decode_original
 from stillshape.graph_tools.lifting.reader import OnnxReader
 from stillshape.graph_tools.source import Source
+from stillshape.graph_tools.source_kinds import check_length
 from stillshape.pipelines.commands.verification import ALLOWED_ERROR, relative_error
 from stillshape.pipelines.engines import DEFAULT_ENGINE
 from stillshape.pipelines.engines.protocol import Segment

@@ -10,7 +10,7 @@ import numpy as np
 from stillshape.arrays import Floats
 from stillshape.folder import Manifest, ModelFolder, list_files
 from stillshape.graph_tools.checkpoint.tokenizer_files import write_tokenizer
-from stillshape.graph_tools.foreign.finding import max_positions, open_export
+from stillshape.graph_tools.foreign.onnx_export import max_positions, open_export
 from stillshape.graph_tools.foreign.original import Original
 from stillshape.graph_tools.foreign.precision import precision_of
 from stillshape.graph_tools.onnx_files.reading import read_graph

@@ -15,8 +15,8 @@ from stillshape.console import track
 from stillshape.errors import StillshapeError
 from stillshape.folder import TOKENIZER_FILE, ModelFolder, folder_bytes, is_model_folder
 from stillshape.graph_tools.compression.calibration import read_corpus
-from stillshape.graph_tools.kinds import ONNX_EXPORT, check_length, source_kind
 from stillshape.graph_tools.source import LocalSource, ModelPath, find_source
+from stillshape.graph_tools.source_kinds import ONNX_EXPORT, check_length, source_kind
 from stillshape.pipelines.engines import DEFAULT_ENGINE, engine_to_check
 from stillshape.pipelines.engines.protocol import Engine, Segment
 from stillshape.pipelines.opening.loading import check_requests, choose_settings, find_folder

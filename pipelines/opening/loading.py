@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 from stillshape.errors import StillshapeError, check_choice, check_integer
 from stillshape.folder import PRECISIONS, ModelFolder, is_model_folder, open_folder
 from stillshape.graph_tools.exporting import export_to_cache, quantize_to_cache
-from stillshape.graph_tools.foreign.finding import check_fits, find_home, read_config
+from stillshape.graph_tools.foreign.onnx_export import check_fits, find_home, read_config
 from stillshape.graph_tools.fused.layout import FusedLayout
-from stillshape.graph_tools.kinds import CHECKPOINT, ONNX_EXPORT, check_length, may_have_codes, source_kind
 from stillshape.graph_tools.onnx_files.static_graph import DEFAULT_SEQUENCE_LENGTH
 from stillshape.graph_tools.source import LocalSource, ModelPath, find_source
+from stillshape.graph_tools.source_kinds import CHECKPOINT, ONNX_EXPORT, check_length, may_have_codes, source_kind
 from stillshape.graph_tools.weights.quantize import CODE_BITS
 from stillshape.pipelines.engines import EngineType, find_engine_type
 from stillshape.pipelines.engines.cache_plan import FusedOptions, longest_sequence

@@ -8,7 +8,7 @@ import numpy as np
 
 from stillshape.arrays import Array, Floats
 from stillshape.folder import ModelFolder
-from stillshape.graph_tools.kinds import check_length
+from stillshape.graph_tools.source_kinds import check_length
 from stillshape.parallel import in_parallel, pieces
 from stillshape.pipelines.engines import open_engine_to_check
 from stillshape.pipelines.engines.protocol import Engine, EngineSettings, Segment

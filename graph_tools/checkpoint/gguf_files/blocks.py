@@ -14,7 +14,7 @@ import numpy as np
 
 from stillshape.arrays import Array, Floats
 from stillshape.errors import StillshapeError
-from stillshape.graph_tools.checkpoint.coded import CodedTensor, Codes, as_floats
+from stillshape.graph_tools.checkpoint.coded_tensor import CodedTensor, Codes, as_floats
 from stillshape.graph_tools.checkpoint.gguf_files.header import Entry
 
 GROUP = 32

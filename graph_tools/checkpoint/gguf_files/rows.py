@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from stillshape.arrays import Array, Floats
-from stillshape.graph_tools.checkpoint.coded import CodedTensor, Codes, as_floats
+from stillshape.graph_tools.checkpoint.coded_tensor import CodedTensor, Codes, as_floats
 
 
 def take_rows(matrix: CodedTensor, rows: Array) -> CodedTensor:

@@ -11,12 +11,12 @@ import numpy as np
 from stillshape import patches
 from stillshape.arrays import Array
 from stillshape.errors import StillshapeError
-from stillshape.graph_tools.checkpoint.coded import CodedTensor, as_floats
+from stillshape.graph_tools.checkpoint.coded_tensor import CodedTensor, as_floats
 from stillshape.graph_tools.checkpoint.gguf_files.blocks import FLOAT_TYPES, open_rows, take_columns
 from stillshape.graph_tools.checkpoint.gguf_files.metadata import Metadata
 from stillshape.graph_tools.checkpoint.gguf_files.rows import alternate, change_rows, take_rows
 from stillshape.graph_tools.checkpoint.protocol import Tensor
-from stillshape.graph_tools.checkpoint.small import SmallTensor
+from stillshape.graph_tools.checkpoint.small_tensor import SmallTensor
 from stillshape.patches.description import Part
 from stillshape.patches.rotary import half_split_rows
 

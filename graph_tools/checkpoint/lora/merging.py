@@ -5,9 +5,9 @@ from collections.abc import Callable
 import numpy as np
 
 from stillshape.arrays import Array, Floats
-from stillshape.graph_tools.checkpoint.coded import CodedTensor
+from stillshape.graph_tools.checkpoint.coded_tensor import CodedTensor
 from stillshape.graph_tools.checkpoint.protocol import Tensor
-from stillshape.graph_tools.checkpoint.small import SmallTensor
+from stillshape.graph_tools.checkpoint.small_tensor import SmallTensor
 
 
 def whole(tensor: Tensor, *, transposed: bool = False) -> Floats:

@@ -14,7 +14,7 @@ from stillshape.graph_tools.checkpoint.hugging_face import list_tensors
 from stillshape.graph_tools.checkpoint.lora import merging
 from stillshape.graph_tools.checkpoint.lora.settings import AdapterSettings
 from stillshape.graph_tools.checkpoint.protocol import Reader, Tensor
-from stillshape.graph_tools.source import ADAPTER_FILES
+from stillshape.graph_tools.source_files import ADAPTER_FILES
 from stillshape.patches.wrappers import text_name
 
 _HEAD = "lm_head.weight"

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from stillshape.errors import StillshapeError
 from stillshape.files import read_json
-from stillshape.graph_tools.source import ADAPTER_CONFIG
+from stillshape.graph_tools.source_files import ADAPTER_CONFIG
 
 # The tensors in the file show what these chose. PEFT overrides fan_in_fan_out by the kind of layer, and so do we.
 _SHOWN_BY_TENSORS = (

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from stillshape.arrays import Array
-from stillshape.graph_tools.checkpoint.coded import CodedTensor, Codes
+from stillshape.graph_tools.checkpoint.coded_tensor import CodedTensor, Codes
 from stillshape.graph_tools.checkpoint.quantized.parts import WORDS, Parts, group_size
-from stillshape.graph_tools.checkpoint.stored import StoredTensor
+from stillshape.graph_tools.checkpoint.stored_tensor import StoredTensor
 
 
 def open_matrix(parts: Parts, settings: dict[str, Any]) -> CodedTensor:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from stillshape.arrays import Array
-from stillshape.graph_tools.checkpoint.coded import CodedTensor, Codes
+from stillshape.graph_tools.checkpoint.coded_tensor import CodedTensor, Codes
 from stillshape.graph_tools.checkpoint.quantized.parts import (
     WORDS,
     Parts,

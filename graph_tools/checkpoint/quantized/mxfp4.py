@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 
 from stillshape.arrays import Array
-from stillshape.graph_tools.checkpoint.coded import CodedTensor, Codes
+from stillshape.graph_tools.checkpoint.coded_tensor import CodedTensor, Codes
 from stillshape.graph_tools.checkpoint.quantized.parts import Parts, unpack_bits
 
 _GROUP = 32

@@ -8,7 +8,7 @@ import numpy as np
 
 from stillshape.arrays import Array
 from stillshape.errors import StillshapeError
-from stillshape.graph_tools.checkpoint.stored import StoredTensor
+from stillshape.graph_tools.checkpoint.stored_tensor import StoredTensor
 
 WORDS = ("I32", "int32")
 

@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from stillshape.arrays import Array, Floats
-from stillshape.graph_tools.checkpoint.coded import CodedTensor, Codes
+from stillshape.graph_tools.checkpoint.coded_tensor import CodedTensor, Codes
 from stillshape.graph_tools.checkpoint.protocol import Tensor
 from stillshape.graph_tools.checkpoint.quantized.parts import (
     WORDS,
@@ -21,7 +21,7 @@ from stillshape.graph_tools.checkpoint.quantized.parts import (
     unpack_bits,
     word_count,
 )
-from stillshape.graph_tools.checkpoint.stored import StoredTensor
+from stillshape.graph_tools.checkpoint.stored_tensor import StoredTensor
 
 _LARGEST_FP8 = 448
 

@@ -17,7 +17,7 @@ from stillshape.graph_tools.checkpoint.gguf_files.blocks import open_rows
 from stillshape.graph_tools.checkpoint.gguf_files.header import read_header
 from stillshape.graph_tools.checkpoint.gguf_files.tokenizer import GgufTokenizer
 from stillshape.graph_tools.checkpoint.reader import Checkpoint
-from stillshape.graph_tools.compression.keeping import CodeKeeper
+from stillshape.graph_tools.compression.kept_codes import CodeKeeper
 from stillshape.graph_tools.gguf_names import choose_model
 from tests.graph_tools.checkpoint.gguf_samples.make import CHANGES, HERE, SCORED, TOKEN_IDS, TYPES
 from tests.support import tiny

@@ -5,7 +5,7 @@ import pytest
 
 from stillshape import StillshapeError
 from stillshape.graph_tools.compression.columns import column_sums, mean_squares
-from stillshape.graph_tools.compression.curvature import Curvature, factor_upper, mean_product, token_weights
+from stillshape.graph_tools.compression.hessian import Hessian, factor_upper, mean_product, token_weights
 from stillshape.graph_tools.compression.prune import Sparsity, prune
 from stillshape.graph_tools.compression.rounding import Coding, NearestRounder, SweepingRounder
 from stillshape.graph_tools.weights.quantize import quantize
@@ -19,17 +19,17 @@ def problem(seed, inputs, outputs=24, together=1):
     mixing = random.standard_normal((inputs, inputs)) / np.arange(1, inputs + 1)[:, None] ** 0.5
     x = (random.standard_normal((4000, inputs)) @ mixing * random.lognormal(0, 0.5, inputs)).astype(np.float32)
     x[:, 3] = 0
-    curvature = Curvature(mean_product(x, x, token_weights(x)), len(x), together=together)
-    return x, random.standard_normal((outputs, inputs)).astype(np.float32), curvature
+    hessian = Hessian(mean_product(x, x, token_weights(x)), len(x), together=together)
+    return x, random.standard_normal((outputs, inputs)).astype(np.float32), hessian
 
 
 def loss(x, matrix, changed):
     return np.square(x @ (matrix - changed).T).mean()
 
 
-def pruned(matrix, curvature, sparsity):
-    columns = matrix.T[curvature.order]
-    return prune(columns, columns == 0, curvature, Sparsity.parse(sparsity))[curvature.restore].T
+def pruned(matrix, hessian, sparsity):
+    columns = matrix.T[hessian.order]
+    return prune(columns, columns == 0, hessian, Sparsity.parse(sparsity))[hessian.restore].T
 
 
 def products_of(x):
@@ -77,37 +77,37 @@ def test_every_instruction_set_sweeps_alike(monkeypatch, compact):
 
 
 def test_the_sweep_makes_the_best_move_after_an_error():
-    _, matrix, curvature = problem(0, 300)
+    _, matrix, hessian = problem(0, 300)
     before = matrix.T.copy()
     after = before.copy()
-    list(curvature.sweep(after, lambda k, current: current[0] * (k >= 140)))
-    hessian = curvature.hessian.astype(np.float64)
+    list(hessian.sweep(after, lambda k, current: current[0] * (k >= 140)))
+    hessian = hessian.hessian.astype(np.float64)
     expected = before[140:] + np.linalg.solve(hessian[140:, 140:], hessian[140:, :140] @ before[:140])
     np.testing.assert_allclose(after[140:], expected, atol=2e-3)
-    np.testing.assert_allclose(curvature.solve(before), np.linalg.solve(hessian, before), rtol=1e-2, atol=2e-2)
+    np.testing.assert_allclose(hessian.solve(before), np.linalg.solve(hessian, before), rtol=1e-2, atol=2e-2)
 
 
 @pytest.mark.parametrize(("inputs", "share"), [(37, 0.5), (200, 0.5), (300, 0.7), (129, 0.1), (260, 0.95)])
 def test_pruning_reaches_its_share_in_every_row_and_beats_magnitude(inputs, share):
-    x, matrix, curvature = problem(inputs, inputs)
-    sparse = pruned(matrix, curvature, share)
+    x, matrix, hessian = problem(inputs, inputs)
+    sparse = pruned(matrix, hessian, share)
     assert ((sparse == 0).sum(1) == np.ceil(share * inputs - 1e-6)).all()
     by_magnitude = matrix * (np.abs(matrix) > np.quantile(np.abs(matrix), share))
     assert loss(x, matrix, sparse) < 0.6 * loss(x, matrix, by_magnitude)
 
 
 def test_kept_weights_are_close_to_the_best_for_their_pattern():
-    _, matrix, curvature = problem(1, 200)
-    hessian = curvature.hessian[curvature.restore][:, curvature.restore].astype(np.float64)
-    for row, sparse in zip(matrix, pruned(matrix, curvature, 0.5), strict=True):
+    _, matrix, hessian = problem(1, 200)
+    hessian = hessian.hessian[hessian.restore][:, hessian.restore].astype(np.float64)
+    for row, sparse in zip(matrix, pruned(matrix, hessian, 0.5), strict=True):
         kept, best = sparse != 0, np.zeros(len(row))
         best[kept] = np.linalg.solve(hessian[kept][:, kept], hessian[kept] @ row)
         assert (row - sparse) @ hessian @ (row - sparse) < 1.1 * (row - best) @ hessian @ (row - best)
 
 
 def test_two_of_every_four_neighbours_are_zero():
-    x, matrix, curvature = problem(2, 268, together=4)
-    sparse = pruned(matrix, curvature, "2:4")
+    x, matrix, hessian = problem(2, 268, together=4)
+    sparse = pruned(matrix, hessian, "2:4")
     assert ((sparse.reshape(-1, 4) == 0).sum(1) == 2).all()
     by_magnitude = matrix * (np.abs(matrix).reshape(-1, 4).argsort().argsort() >= 2).reshape(matrix.shape)
     assert loss(x, matrix, sparse) < 0.5 * loss(x, matrix, by_magnitude)
@@ -123,12 +123,12 @@ def test_rounding_beats_uncalibrated(bits, compact, inputs):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_a_zero_stays_zero(seed):
-    x, matrix, curvature = problem(seed, 140, together=4)
+    x, matrix, hessian = problem(seed, 140, together=4)
     random = np.random.default_rng(seed)
     matrix *= random.random(matrix.shape) < random.random((len(matrix), 1))
     matrix[5] = matrix[:, 7] = 0
     results = [rounded(matrix, x, 4), rounded(matrix, x, 4, compact=True), rounded(matrix, x, 8)]
-    for result in *results, pruned(matrix, curvature, 0.3), pruned(matrix, curvature, "2:4"):
+    for result in *results, pruned(matrix, hessian, 0.3), pruned(matrix, hessian, "2:4"):
         assert np.isfinite(result).all()
         assert not result[matrix == 0].any()
 
@@ -150,6 +150,6 @@ def test_pruning_keeps_what_a_few_loud_tokens_give(seed):
     random = np.random.default_rng(seed)
     x, matrix = random.standard_normal((4000, 128), np.float32), random.standard_normal((24, 128), np.float32)
     x[::1000] = 200 * x[0]
-    result = pruned(matrix, Curvature(mean_product(x, x, token_weights(x, pruning=True)), len(x)), 0.7)
+    result = pruned(matrix, Hessian(mean_product(x, x, token_weights(x, pruning=True)), len(x)), 0.7)
     loud, others = (loss(rows, matrix, result) / loss(rows, matrix, 0) for rows in (x[:1], x[1:1000]))
     assert loud < 0.01 * others

@@ -9,7 +9,7 @@ import huggingface_hub
 import pytest
 
 import stillshape
-from stillshape.graph_tools.foreign.old_config import old_rope_fields
+from stillshape.graph_tools.foreign.transformers_4 import old_rope_fields
 from tests.support import tiny
 from tests.support.exports import (
     assert_expected,

@@ -12,7 +12,7 @@ from onnxruntime.quantization import quantize_dynamic
 import stillshape
 from stillshape import StillshapeError
 from stillshape.graph_tools.checkpoint.reader import Checkpoint
-from stillshape.graph_tools.foreign.finding import open_export
+from stillshape.graph_tools.foreign.onnx_export import open_export
 from stillshape.graph_tools.lifting import skeleton
 from stillshape.graph_tools.lifting.reader import OnnxReader
 from stillshape.pipelines.commands import exporting

@@ -5,11 +5,11 @@ import re
 from collections.abc import Mapping
 
 from stillshape.errors import StillshapeError
-from stillshape.graph_tools.checkpoint.coded import CodedTensor
+from stillshape.graph_tools.checkpoint.coded_tensor import CodedTensor
 from stillshape.graph_tools.checkpoint.protocol import Tensor
 from stillshape.graph_tools.checkpoint.quantized import awq, gptq, mxfp4, scaled
 from stillshape.graph_tools.checkpoint.quantized.parts import Parts
-from stillshape.graph_tools.checkpoint.stored import StoredTensor
+from stillshape.graph_tools.checkpoint.stored_tensor import StoredTensor
 from stillshape.graph_tools.quantization_config import AWQ, GPTQ, MXFP4, Quantization
 
 _CONV1D = re.compile(r"\.(c_attn|c_proj|c_fc)\.qweight$")  # GPT-2's, which are [inputs, outputs] as floats

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stillshape.arrays import Array, Floats
-from stillshape.graph_tools.checkpoint.coded import CodedTensor, Codes, as_floats
+from stillshape.graph_tools.checkpoint.coded_tensor import CodedTensor, Codes, as_floats
 from stillshape.graph_tools.checkpoint.reader import Checkpoint
 from stillshape.graph_tools.weights.quantize import BLOCK, CODE_BITS, Quantized, join_rows, quantize, to_float16
 from stillshape.patches import steps, wiring

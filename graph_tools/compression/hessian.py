@@ -81,7 +81,7 @@ def factor_upper(products: Floats, ridge: Floats, order: Array) -> Floats:
     return upper
 
 
-class Curvature:
+class Hessian:
     """For pruning. All is in sweep order: the inputs that matter most go first, while most columns can still move."""
 
     def __init__(self, products: Floats, tokens: int, *, together: int = 1) -> None:

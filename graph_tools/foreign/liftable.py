@@ -33,7 +33,7 @@ def check_liftable(config: dict[str, Any]) -> None:
         raise StillshapeError(f"The layers of {model_type} are more than attention and one MLP. Give the checkpoint.")
 
 
-def faster_route(folder: Path, config: dict[str, Any]) -> str | None:
+def lift_command(folder: Path, config: dict[str, Any]) -> str | None:
     """The command, if it is likely to work."""
     try:
         check_liftable(config)

@@ -9,14 +9,15 @@ from stillshape.files import read_json
 from stillshape.folder import is_model_folder
 from stillshape.graph_tools.gguf_names import is_gguf
 from stillshape.graph_tools.quantization_config import read_quantization
-from stillshape.graph_tools.source import LocalSource, Outline, Source, require_config
+from stillshape.graph_tools.source import LocalSource, Source
+from stillshape.graph_tools.source_files import Outline, require_config
 
 # The kinds of source. Only the first can be written in every form; the others become portable folders.
 CHECKPOINT, UNPATCHED, ONNX_EXPORT = "checkpoint", "checkpoint of another architecture", "ONNX export"
 
 
 def source_kind(source: Source) -> str:
-    return _remembered("kind", source, judge)
+    return _remembered("kind", source, classify)
 
 
 def may_have_codes(source: Source) -> bool:
@@ -38,7 +39,7 @@ def _remembered(question: str, source: Source, answer: Callable[[Outline], str])
     return known
 
 
-def no_kernels_for(checkpoint: Path) -> str:
+def describe_unsupported(checkpoint: Path) -> str:
     name = read_json(checkpoint / "config.json").get("model_type")
     supported = ", ".join(patches.MODEL_TYPES)
     return f"The architecture {name!r} is not supported by Stillshape's kernels, which run {supported}."
@@ -51,7 +52,7 @@ def check_length(sequence_length: int, max_positions: int) -> None:
         )
 
 
-def judge(outline: Outline) -> str:
+def classify(outline: Outline) -> str:
     """The kind of source, or its refusal. Neither needs the weights, which may be a long download."""
     folder = outline.folder
     if is_gguf(folder):

@@ -9,10 +9,10 @@ from typing import Any
 from stillshape.errors import StillshapeError
 from stillshape.files import read_json
 from stillshape.graph_tools.foreign.genai_config import GENAI_CONFIG_FILE, is_genai, read_genai_config
-from stillshape.graph_tools.foreign.old_config import check_rope_was_read
-from stillshape.graph_tools.kinds import check_length
+from stillshape.graph_tools.foreign.transformers_4 import check_rope_was_read
 from stillshape.graph_tools.onnx_files import wire
-from stillshape.graph_tools.source import DECODER_FILES, ONNX_FOLDERS, require_config
+from stillshape.graph_tools.source_files import DECODER_FILES, ONNX_FOLDERS, require_config
+from stillshape.graph_tools.source_kinds import check_length
 
 _LIMIT_FIELDS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length", "seq_length", "n_ctx")
 _WINDOW_FIELDS = ("sliding_window", "window_size", "attention_chunk_size", "attention_window_size")
