@@ -9,9 +9,8 @@ INLINE bool stays_short(int bits) { return bits <= 5; }
 
 INLINE void quantize_blocks(const float *values, size_t count, InputBlock *blocks, size_t stride, Encoding encoding) {
   const int bits = code_bits(encoding);
-  /* Four products of 6-bit codes fit as they are: 4 * 63 * 127 < 2^15. INT5 and INT6 leave more room than they need,
-   * and must go on doing so, or their models' logits would change. */
-  const int together = bits == 4 || is_compact(encoding) ? 1 : encoding == FINE_INT8 ? 2 : 4;
+  /* Four products of codes up to 6 bits fit as they are: 4 * 63 * 127 < 2^15. Only 8-bit codes need room made for them. */
+  const int together = bits <= 6 ? 1 : encoding == FINE_INT8 ? 2 : 4;
   quantize_with_avx2(values, count, blocks, stride, bits, together, stays_short(bits));
 }
 

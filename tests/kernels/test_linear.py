@@ -76,7 +76,10 @@ def test_extreme_codes_do_not_saturate(run, bits, compact, rows):
 
 @pytest.mark.parametrize("encoding", NARROW_ENCODINGS)
 def test_each_half_of_a_lane_holds_its_extremes(run, encoding):
-    """Without VNNI, inputs 0 and 1 of every four are summed in one int16, and inputs 2 and 3 in another."""
+    """Without VNNI, inputs 0 and 1 of every four are summed in one int16, and inputs 2 and 3 in another.
+
+    Inputs of 1 and -1 become the largest codes, with no loss, so a sum that saturates or a coarser rounding shows.
+    """
     bits = int(encoding[-1])
     half = 1 << bits - 1
     x = np.tile(np.array([*itertools.product((-1, 0, 1), repeat=4)], np.float32), 8)
@@ -88,8 +91,9 @@ def test_each_half_of_a_lane_holds_its_extremes(run, encoding):
         quantized = quantized._replace(zero_points=np.full((16, 1), 3, np.float16))
     weights, outputs, written = packed(quantized, bits, False)
     assert written == encoding
-    actual = linear(run, x, weights, outputs, encoding)
-    np.testing.assert_allclose(actual, x @ quantized.dequantize(32).T, rtol=0.01, atol=0.01)
+    for rows in x, x[:1], x[-1:]:  # tiles, and the single row's own loop
+        actual = linear(run, rows, weights, outputs, encoding)
+        np.testing.assert_allclose(actual, rows @ quantized.dequantize(32).T, rtol=1e-5, atol=1e-4)
 
 
 @pytest.mark.parametrize("encoding", [*NARROW_ENCODINGS, "int8", "sparse_int8", "sparse_int4"])
