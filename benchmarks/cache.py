@@ -52,7 +52,7 @@ def run(*command: str | Path) -> None:
 def locked(path: Path) -> Iterator[None]:
     """Keep two benchmark processes from building `path` at once."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with publishing.locked(path.with_name(f".{path.name}.lock")):
+    with publishing.locked(path):
         yield
 
 

@@ -1,6 +1,7 @@
 """Peak memory and time to calibrate layers of a 7B model's size: python -m benchmarks.calibration_memory"""
 
 import argparse
+import math
 import shutil
 import tempfile
 import time
@@ -28,7 +29,9 @@ def main() -> None:
         shutil.copy(checkpoint(HEADLINE_MODEL).path / "tokenizer.json", source)
         Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
         began = time.process_time()
-        stillshape.export(source, Path(home, "out"), sparsity=arguments.sparsity, calibration=arguments.calibration)
+        stillshape.export(
+            source, Path(home, "out"), sparsity=arguments.sparsity, calibration=arguments.calibration, max_kl=math.inf
+        )
     print(f"peak {status_bytes('VmHWM') / 1e9:.1f} GB, {(time.process_time() - began) / 60:.1f} minutes of one core")
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import time
 from dataclasses import asdict
 from pathlib import Path
@@ -49,7 +50,7 @@ def prepare(model: str, name: str, text: Path, calibration: Path) -> tuple[Path,
 
     def export(home: Path) -> None:
         began = time.perf_counter()
-        stillshape.export(source.path, home / "model", **options)
+        stillshape.export(source.path, home / "model", max_kl=math.inf, **options)  # ruinous rows too
         seconds = time.perf_counter() - began
         with stillshape.TextGenerationPipeline(home / "model", sequence_length=quality.WINDOW_TOKENS, slots=1) as pipe:
             scores = {

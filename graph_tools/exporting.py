@@ -10,15 +10,14 @@ from stillshape import cache, patches
 from stillshape.console import notice
 from stillshape.errors import StillshapeError, check_choice
 from stillshape.files import read_json
-from stillshape.folder import Manifest, ModelFolder, write_manifest
+from stillshape.folder import GENERATION_CONFIG_FILE, Manifest, ModelFolder, write_manifest
+from stillshape.graph_tools.checkpoint.generation_config import write_generation_config
 from stillshape.graph_tools.fused.layout import OPERATOR_DOMAIN, describe_codes
 from stillshape.graph_tools.gguf_names import is_gguf
 from stillshape.graph_tools.source import AdaptedSource, Source
 from stillshape.graph_tools.source_kinds import CHECKPOINT, UNPATCHED, check_length, classify, describe_unsupported
-from stillshape.graph_tools.weights.pack import COMPACT, SHIFTED
 from stillshape.identity import folder_identity
 from stillshape.parallel import working_threads
-from stillshape.patches.architecture import Architecture
 
 if TYPE_CHECKING:  # opening a converted model must not pay for these
     from stillshape.arrays import Array
@@ -37,8 +36,6 @@ _WRITERS = {
     "portable": "stillshape.graph_tools.portable.writer",
     "coreml": "stillshape.graph_tools.coreml.writer",
 }
-_KEPT_CODES_VERSION = 4  # of the format: zero points, and columns in an order of their own
-_COMPACT_VERSION = 5
 _TO_KEEP_CODES = "The fused form with no precision given keeps its codes"
 
 
@@ -84,6 +81,7 @@ def quantize_to_cache(portable: ModelFolder, precision: str, *, on_kernels: bool
 
     key = [
         folder_identity(portable),
+        read_json(portable.path / GENERATION_CONFIG_FILE, optional=True),
         portable.manifest.max_positions,
         portable.manifest.sequence_length,
         precision,
@@ -148,7 +146,7 @@ def write_checkpoint(
 
     writer = find_writer(form)
     check_length(sequence_length or 1, checkpoint.architecture.max_positions)
-    checkpoint.reader.write_tokenizer(folder)
+    write_text_files(checkpoint, folder)
     keeper = CodeKeeper(checkpoint)
     if keeper.has_codes and form == "fused" and precision in (None, f"int{keeper.usual_bits}"):
         details = writer.write(checkpoint, folder, writer.DEFAULT_PRECISION, sequence_length, keeper=keeper)
@@ -167,6 +165,12 @@ def write_checkpoint(
     return _manifest(checkpoint, form, precision, sequence_length, details)
 
 
+def write_text_files(checkpoint: "Checkpoint", folder: Path) -> None:
+    """The tokenizer, the chat template and the generation settings, which are the same in every form."""
+    checkpoint.reader.write_tokenizer(folder)
+    write_generation_config(checkpoint.reader.generation_config(), folder)
+
+
 def open_to_calibrate(source: Source, form: str, sequence_length: int | None) -> "Checkpoint":
     if (kind := classify(outline := source.outline())) != CHECKPOINT:
         cause = describe_unsupported(outline.folder) if kind == UNPATCHED else f"{outline.folder} holds an ONNX export."
@@ -183,7 +187,7 @@ def write_calibrated(
     windows: "Array",
     progress: "Progress",
 ) -> Manifest:
-    """Writes all but the tokenizer and the manifest."""
+    """Writes all but the text files and the manifest."""
     from stillshape.graph_tools.compression.compressor import Compressor
 
     with working_threads():
@@ -218,14 +222,4 @@ def _manifest(
         end_token_ids=checkpoint.reader.end_token_ids(architecture.vocabulary),
         checksums=details.pop("checksums", {}),
         details=details,
-        format_version=_format_version(architecture, details),
     )
-
-
-def _format_version(architecture: Architecture, details: dict[str, Any]) -> int:
-    tensors = details.get("tensors", {}).items()
-    if any(tensor["encoding"].startswith(COMPACT) for _, tensor in tensors):
-        return _COMPACT_VERSION
-    if any(tensor["encoding"].startswith(SHIFTED) or name.endswith(".column_order") for name, tensor in tensors):
-        return _KEPT_CODES_VERSION
-    return architecture.format_version if "architecture" in details else 1

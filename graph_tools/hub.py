@@ -14,15 +14,16 @@ import huggingface_hub
 from huggingface_hub import constants
 
 from stillshape import cache
-from stillshape.console import notice
 from stillshape.errors import StillshapeError
-from stillshape.folder import list_files
+from stillshape.files import read_json
+from stillshape.folder import GENERATION_CONFIG_FILE, list_files
 from stillshape.graph_tools import gguf_names
 from stillshape.graph_tools.source_files import (
     ADAPTER_CONFIG,
     ADAPTER_FILES,
     DECODER_FILES,
     ONNX_FOLDERS,
+    SMALL_FILES,
     WEIGHT_FILES,
     Outline,
     holds_only_gguf,
@@ -30,15 +31,11 @@ from stillshape.graph_tools.source_files import (
 )
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
-_SMALL_FILES = (
-    *("config.json", "onnx/config.json", "genai_config.json", "generation_config.json", ADAPTER_CONFIG),
-    *("deployment/config.json", "quantize_config.json", "quant_config.json"),
-    *("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt"),
-    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/tool_use.jinja"),
-    *(name for name in WEIGHT_FILES if name.endswith(".json")),
-)
 _SLOW_FAILURE_SECONDS, _QUIET_SECONDS = 5, 24 * 3600
+_TO_COMPLETE = "Try again when the hub can be reached."
+_CONFIGS = ("config.json", "genai_config.json")
+# What tokenizer_config.json leaves out may be in a file of its own.
+_FILES_FOR_FIELDS = {"chat_template": "chat_template.jinja", "eos_token": "special_tokens_map.json"}
 _GRAPHS = [Path(place, name).as_posix() for place in ONNX_FOLDERS for name in DECODER_FILES]
 
 
@@ -61,18 +58,20 @@ class HubSource:
     def file_names(self) -> list[str]:
         return list_files(self._snapshot) if self._listing is None else self._listing
 
+    def local_paths(self) -> list[Path]:
+        return []
+
     def outline(self) -> Outline:
         if gguf := self._choose_gguf(files := self.file_names()):
             return Outline(self._snapshot / gguf, True, False)
-        self._download([name for name in _SMALL_FILES if name in files])
+        if self._listing is None:
+            self._refuse_gaps(files)
+        self._download([name for name in _small_files(files) if name in files])
         return Outline(self._snapshot, any(name in files for name in WEIGHT_FILES), any(g in files for g in _GRAPHS))
 
     def fetch(self, *, onnx: bool = False) -> Path:
         folder = self.outline().folder
-        if self._listing is None:
-            if folder.is_dir() and (folder / "config.json").exists():
-                self._warn_of_gaps()
-        else:
+        if self._listing is not None:
             self._download(self._weight_files(self._snapshot, self._listing, onnx))
             cache.remember(["commit", self._repository, self._revision], self._commit)
             cache.remember(["downloaded", self._repository, self._commit], "yes")
@@ -113,15 +112,22 @@ class HubSource:
 
     @functools.cached_property
     def _listing(self) -> list[str] | None:
-        """The commit's files. None if the hub cannot be asked, and another library has downloaded the weights."""
+        """The commit's files. None if nothing can tell them, and another library has downloaded the weights."""
         if noted := cache.recall(["files", self._repository, self._commit]):
             return list(json.loads(noted))
         try:
             return self._ask_hub(self._commit, can_do_without=self._has_weights(self._commit))[1]
         except StillshapeError:
             if self._has_weights(self._commit):
-                return None
+                return self._clients_listing()
             raise
+
+    def _clients_listing(self) -> list[str] | None:
+        """Newer hub clients keep the list of a commit's files when they download a snapshot."""
+        read = getattr(huggingface_hub, "get_cached_repo_tree", None)
+        with contextlib.suppress(Exception):  # it has none; the exception's class is as new as the function
+            return [file.path for file in read(self._repository, revision=self._commit)] if read else None
+        return None
 
     def _read_ref(self) -> str | None:
         with contextlib.suppress(OSError):
@@ -170,23 +176,33 @@ class HubSource:
             return [name for name in names if not (self._snapshot / name).exists()]
 
         if wanted := missing():
-            with self._explained(f"Cannot get {wanted[0]} of {self.name}:"):
+            with self._explained(f"Cannot get {wanted[0]} of {self.name}:", f" {_TO_COMPLETE}"):
                 patterns = list(map(glob.escape, wanted))
                 huggingface_hub.snapshot_download(self._repository, revision=self._commit, allow_patterns=patterns)
         if wanted := missing():  # with no network, the client returns whatever it has
-            raise StillshapeError(f"Cannot get {wanted[0]} of {self.name} from the Hugging Face hub. Try again.")
+            raise StillshapeError(f"Cannot get {wanted[0]} of {self.name} from the Hugging Face hub. {_TO_COMPLETE}")
 
-    def _warn_of_gaps(self) -> None:
-        present = {*list_files(self._snapshot), *list_files(self._local / ".no_exist" / self._commit)}
-        usual = "generation_config.json", "tokenizer.json", "tokenizer_config.json"
-        if gaps := [name for name in usual if name not in present]:
-            notice(
-                f"warning: this machine's copy of {self.name} has no {' or '.join(gaps)}, and the hub cannot be asked "
-                "whether it should. It will be completed and converted again when the hub can be reached"
+    def _refuse_gaps(self, files: list[str]) -> None:
+        """With no list of the commit's files, each that shapes the text must be here, or on record as not existing."""
+        home = _config_folder(files)
+        here = {name for name in SMALL_FILES if (self._snapshot / home / name).exists()}
+        absent = list_files(self._local / ".no_exist" / self._commit / home)
+        needed = ["tokenizer_config.json", "tokenizer.json"]
+        if "genai_config.json" not in here:
+            needed += [GENERATION_CONFIG_FILE, *([] if ADAPTER_CONFIG in here else ["config.json"])]
+        settings = read_json(self._snapshot / home / "tokenizer_config.json", optional=True)
+        needed += [name for field, name in _FILES_FOR_FIELDS.items() if settings and not settings.get(field)]
+        if "tokenizer.json" in absent and here & {"vocab.json", "merges.txt"}:
+            needed += ["vocab.json", "merges.txt", "added_tokens.json"]
+        if gaps := [name for name in needed if name not in here and name not in absent]:
+            raise StillshapeError(
+                f"This machine's copy of {self.name} may be incomplete: it has no {' or '.join(gaps)}, and the hub "
+                f"cannot be asked whether it should. Run `hf download {self._repository}` where the hub can be "
+                f"reached. If the model has no such file, give its folder instead: {self._snapshot}"
             )
 
     @contextlib.contextmanager
-    def _explained(self, opening: str = "") -> Iterator[None]:
+    def _explained(self, opening: str = "", remedy: str = "") -> Iterator[None]:
         from huggingface_hub import errors
 
         try:
@@ -204,7 +220,17 @@ class HubSource:
             else:
                 cause = f"it could not be downloaded from the Hugging Face hub ({str(error).partition(chr(10))[0]})"
             opening = opening or f"Model not found: {self.name} is not a folder here, and"
-            raise StillshapeError(f"{opening} {cause}.") from None
+            raise StillshapeError(f"{opening} {cause}.{remedy}") from None
+
+
+def _config_folder(files: list[str]) -> str:
+    """Where a repository keeps its config and its tokenizer: at its top, or else beside its ONNX graph."""
+    homes = (place for place in ONNX_FOLDERS for name in _CONFIGS if Path(place, name).as_posix() in files)
+    return next(homes, "")
+
+
+def _small_files(files: list[str]) -> list[str]:
+    return [*SMALL_FILES, *(Path(_config_folder(files), name).as_posix() for name in SMALL_FILES)]
 
 
 def _model_files(snapshot: Path, files: list[str], onnx: bool) -> list[str]:

@@ -14,6 +14,7 @@ from stillshape.graph_tools.source_files import (
     ADAPTER_CONFIG,
     ADAPTER_FILES,
     ONNX_FOLDERS,
+    SMALL_FILES,
     WEIGHT_FILES,
     Outline,
     checkpoint_files,
@@ -41,6 +42,9 @@ class Source(Protocol):
 
     def file_names(self) -> list[str]: ...
 
+    def local_paths(self) -> list[Path]:
+        """The user's files and folders that it is read from. Their permissions say how private it is."""
+
     def outline(self) -> Outline: ...
 
     def fetch(self, *, onnx: bool = False) -> Path:
@@ -56,6 +60,14 @@ class LocalSource:
         return self.folder.resolve().name
 
     def identity(self) -> str:
+        return files_identity(*self._files())
+
+    def local_paths(self) -> list[Path]:
+        files = self._files()[1]
+        return [self.folder, *{file.parent for file in files}, *files]
+
+    def _files(self) -> tuple[Path, list[Path]]:
+        """A folder, and the files under it that a conversion may read."""
         folder = self.folder
         if has_checkpoint(folder) or (folder / ADAPTER_CONFIG).exists():
             files = [path for path in folder.glob("*") if path.suffix in _SMALL_FILE_SUFFIXES]
@@ -66,12 +78,15 @@ class LocalSource:
             if folder.name in ONNX_FOLDERS:
                 folder = folder.parent
                 files += [path for path in folder.glob("*") if path.suffix in _SMALL_FILE_SUFFIXES]
-        return files_identity(folder, filter(Path.is_file, files))
+        return folder, [file for file in files if file.is_file()]
 
     def file_names(self) -> list[str]:
         return [path.name for path in self.folder.glob("*")]
 
     def outline(self) -> Outline:
+        for path in map(self.folder.joinpath, SMALL_FILES):
+            if path.is_symlink() and not path.exists():  # it would pass for a file that the model does not have
+                raise StillshapeError(f"{path} is a link to a file that is missing. Download the model again.")
         return Outline(self.folder, has_checkpoint(self.folder), has_onnx(self.folder))
 
     def fetch(self, *, onnx: bool = False) -> Path:
@@ -93,6 +108,9 @@ class GgufSource:
 
     def file_names(self) -> list[str]:
         return gguf_names.part_names(self.file.name)
+
+    def local_paths(self) -> list[Path]:
+        return [self.file.parent, *map(self.file.with_name, self.file_names())]
 
     def outline(self) -> Outline:
         return Outline(self.file, True, False)
@@ -117,6 +135,9 @@ class AdaptedSource:
 
     def file_names(self) -> list[str]:
         return self.base.file_names()
+
+    def local_paths(self) -> list[Path]:
+        return [*self.base.local_paths(), *self.adapter.local_paths()]
 
     def outline(self) -> Outline:
         outline = self.base.outline()

@@ -9,9 +9,8 @@ from stillshape.patches.layers import Activation, Attention, Convolution, Layer,
 
 Block = Literal["sequential", "parallel", "shared_norm", "post_norm", "sandwich", "output_norm"]
 
-# The format version that brought each. A manifest leaves out the fields that it does not use.
-_FIELD_VERSIONS = {"window_rotary": 2, "embedding_scale": 2, "logit_cap": 3, "own_layers": 3}
-_BLOCK_VERSIONS = {"sandwich": 2, "output_norm": 3}
+# A manifest leaves these out at their defaults. A model's identity hashes that record, so a new field belongs here.
+_OPTIONAL_FIELDS = ("window_rotary", "embedding_scale", "logit_cap", "own_layers")
 _LAYER_PARTS = {kind.__name__: kind for kind in (Attention, Convolution, Recurrence, Mlp, Mixture)}
 
 
@@ -74,16 +73,11 @@ class Architecture:
     def with_feeds(self, feed_at: Callable[[int], Mlp | Mixture]) -> "Architecture":
         return self.with_layers(lambda index: dataclasses.replace(self.layer(index), feed=feed_at(index)))
 
-    @property
-    def format_version(self) -> int:
-        """The lowest that can hold it, so that older releases open whatever they can run."""
-        return max(_BLOCK_VERSIONS.get(self.block, 1), *(_FIELD_VERSIONS.get(name, 1) for name in self.to_json()))
-
     def to_json(self) -> dict[str, Any]:
         content = dataclasses.asdict(self)
         for layer, entry in zip(self.own_layers, content["own_layers"], strict=True):
             entry["mixer"]["kind"], entry["feed"]["kind"] = type(layer.mixer).__name__, type(layer.feed).__name__
-        unused = [name for name in _FIELD_VERSIONS if getattr(self, name) == getattr(Architecture, name)]
+        unused = [name for name in _OPTIONAL_FIELDS if getattr(self, name) == getattr(Architecture, name)]
         return {name: value for name, value in content.items() if name not in unused}
 
     @classmethod

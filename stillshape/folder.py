@@ -1,6 +1,8 @@
 """The model folder format: a manifest beside the weights, the graph and the tokenizer. See docs/model-format.md."""
 
 import dataclasses
+import hashlib
+import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,12 +11,13 @@ from typing import Any
 from stillshape.errors import StillshapeError
 from stillshape.files import read_json, refuse_lfs_pointer, sha256_of, write_json
 
-FORMAT_VERSION = 5  # the newest that this release reads
+FORMAT_VERSION = 5  # this one is written, and every earlier one is read
 MANIFEST_FILE = "stillshape.json"
 TOKENIZER_FILE = "tokenizer.json"
 TOKENIZER_CONFIG_FILE = "tokenizer_config.json"
 CHAT_TEMPLATE_FILE = "chat_template.jinja"
 TOKENIZER_FILES = (TOKENIZER_FILE, TOKENIZER_CONFIG_FILE, CHAT_TEMPLATE_FILE)
+GENERATION_CONFIG_FILE = "generation_config.json"
 FUSED_GRAPH_FILE = "model.onnx"
 PRECISIONS = ("int8", "int4", "float16", "float32")
 
@@ -31,12 +34,14 @@ class Manifest:
     details: dict[str, Any]  # belongs to the form
     files: list[str] = dataclasses.field(default_factory=list)  # all that was written, so that nothing else is replaced
     checksums: dict[str, str] = dataclasses.field(default_factory=dict)  # SHA-256 of each weight file, if recorded
-    format_version: int = 1
+    # The same of the other files and of the manifest itself. A user may edit these, so a difference is not damage.
+    editable_checksums: dict[str, str] = dataclasses.field(default_factory=dict)
+    format_version: int = FORMAT_VERSION
 
     @property
     def weight_files(self) -> list[str]:
         """What an engine reads: the weights, and the graphs that cannot be derived again."""
-        others = MANIFEST_FILE, *TOKENIZER_FILES, FUSED_GRAPH_FILE, "config.json", "generation_config.json"
+        others = MANIFEST_FILE, *TOKENIZER_FILES, FUSED_GRAPH_FILE, "config.json", GENERATION_CONFIG_FILE
         return [name for name in self.files if name not in others]
 
 
@@ -65,7 +70,9 @@ def is_model_folder(path: Path) -> bool:
 
 
 def list_files(path: Path) -> list[str]:
-    return sorted(entry.relative_to(path).as_posix() for entry in path.rglob("*") if not entry.is_dir())
+    """A link counts as a file, whatever it points to."""
+    files = (entry for entry in path.rglob("*") if entry.is_symlink() or not entry.is_dir())
+    return sorted(entry.relative_to(path).as_posix() for entry in files)
 
 
 def folder_bytes(path: Path) -> int:
@@ -76,14 +83,23 @@ def write_manifest(path: Path, manifest: Manifest) -> None:
     """The last step of writing a folder: it records the files that are there, and the checksums that are missing."""
     complete = dataclasses.replace(manifest, files=sorted({*list_files(path), MANIFEST_FILE}))
     checksums = {name: manifest.checksums.get(name) or sha256_of(path / name) for name in complete.weight_files}
-    complete = dataclasses.replace(complete, checksums=checksums)
-    write_json(path / MANIFEST_FILE, {"format_version": manifest.format_version} | dataclasses.asdict(complete))
+    editable = {name: sha256_of(path / name) for name in complete.files if name not in (*checksums, MANIFEST_FILE)}
+    complete = dataclasses.replace(complete, checksums=checksums, editable_checksums=editable)
+    content: dict[str, Any] = dataclasses.asdict(complete) | {"format_version": FORMAT_VERSION}
+    content["editable_checksums"][MANIFEST_FILE] = manifest_checksum(content)
+    write_json(path / MANIFEST_FILE, {"format_version": FORMAT_VERSION} | content)  # the version comes first
+
+
+def manifest_checksum(content: dict[str, Any]) -> str:
+    """Of all but the field that holds it."""
+    return hashlib.sha256(json.dumps(content | {"editable_checksums": None}, sort_keys=True).encode()).hexdigest()
 
 
 def open_folder(path: Path) -> ModelFolder:
     file = path / MANIFEST_FILE
     content = read_json(file)
-    content.setdefault("checksums", {})
+    for name in "checksums", "editable_checksums":  # older folders lack these
+        content.setdefault(name, {})
     version = content.get("format_version")
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise StillshapeError(
@@ -117,4 +133,5 @@ _FIELD_CHECKS: dict[str, Callable[[Any], bool]] = {
     "details": lambda value: isinstance(value, dict),
     "files": lambda value: isinstance(value, list) and all(map(_is_inside, value)),
     "checksums": lambda value: isinstance(value, dict) and all(map(_is_inside, value)),
+    "editable_checksums": lambda value: isinstance(value, dict) and all(map(_is_inside, value)),
 }

@@ -1,64 +1,56 @@
-"""Making a model folder appear whole or not at all."""
+"""Making a model folder appear whole or not at all, at no loss of what was there."""
 
 import contextlib
 import ctypes
 import fcntl
 import os
 import shutil
-from collections.abc import Callable, Iterator
+import stat
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+from stillshape import edits
+from stillshape.console import notice
 from stillshape.errors import StillshapeError
-from stillshape.folder import is_model_folder, list_files, open_folder
+from stillshape.folder import ModelFolder, is_model_folder, list_files, open_folder
+from stillshape.privacy import OWNER_ONLY, restrict, restrict_one, shared_permissions
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 @contextlib.contextmanager
-def publishing(destination: Path) -> Iterator[Path]:
-    """An empty folder to fill, which then moves to `destination` in one step.
+def publishing(destination: Path, sources: Iterable[Path]) -> Iterator[Path]:
+    """An empty folder to write a model into, which then moves to `destination` in one step.
 
-    An earlier export there is replaced, provided that the folder holds nothing else.
+    An earlier export there is replaced, provided that nothing in it was added or edited. The result is readable only
+    by those who can read both `sources` and what it replaces.
     """
-    with _turn_to_write(destination := destination.resolve()), _staging(destination) as staging:
-        yield staging
+    with _turn_to_write(destination := destination.resolve()):
+        _replaceable_export(destination)
+        with _staging(destination) as (staging, usual_mode):
+            yield staging
+            if earlier := _replaceable_export(destination):  # again, since the export took time
+                _keep_what_may_be_edited(earlier, open_folder(staging))
+            replaced = [destination, *(destination / name for name in list_files(destination))]
+            allowed = shared_permissions([*sources, *replaced], staging.stat().st_gid)
+            restrict(staging, allowed)
+            with contextlib.suppress(OSError):  # a file system may have no permissions
+                staging.chmod(usual_mode & (allowed | stat.S_ISGID))
 
 
 def publish_once(destination: Path, write: Callable[[Path], None], remedy: str) -> None:
-    """A writer that finds the work done when its turn comes does nothing."""
+    """For its owner alone. A writer that finds the work done when its turn comes does nothing."""
     with _turn_to_write(destination := destination.resolve(), remedy):
         if not destination.exists():
-            with _staging(destination) as staging:
+            with _staging(destination) as (staging, _):
                 write(staging)
+                restrict(staging, OWNER_ONLY)
 
 
 @contextlib.contextmanager
-def _turn_to_write(destination: Path, remedy: str = "") -> Iterator[None]:
-    try:
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        with locked(destination.with_name(f".{destination.name}.lock")):
-            yield
-    except OSError as error:
-        raise StillshapeError(f"Cannot write {destination}: {error.strerror or error}.{remedy}") from error
-
-
-@contextlib.contextmanager
-def _staging(destination: Path) -> Iterator[Path]:
-    _check_replaceable(destination)
-    staging = destination.with_name(f".{destination.name}.partial")
-    shutil.rmtree(staging, ignore_errors=True)  # left by a writer that was killed
-    staging.mkdir()
-    try:
-        yield staging
-        _flush(staging)
-        _check_replaceable(destination)
-        _move_into_place(staging, destination)
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
-
-
-@contextlib.contextmanager
-def locked(path: Path) -> Iterator[None]:
+def locked(subject: Path) -> Iterator[None]:
+    """Waits until no other process holds the lock on this path, which need not exist."""
+    path = _beside(subject, "lock")
     while True:
         with path.open("a") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
@@ -72,18 +64,67 @@ def locked(path: Path) -> Iterator[None]:
             return
 
 
-def _check_replaceable(destination: Path) -> None:
+def _beside(destination: Path, role: str) -> Path:
+    """What has this name is deleted unasked, so it must be one that no user or other tool would choose."""
+    return destination.with_name(f".{destination.name}.stillshape-{role}")
+
+
+@contextlib.contextmanager
+def _turn_to_write(destination: Path, remedy: str = "") -> Iterator[None]:
+    try:
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        with locked(destination):
+            yield
+    except OSError as error:
+        raise StillshapeError(f"Cannot write {destination}: {error.strerror or error}.{remedy}") from error
+
+
+@contextlib.contextmanager
+def _staging(destination: Path) -> Iterator[tuple[Path, int]]:
+    """A folder that only its owner can enter, and the mode that a new folder gets there."""
+    staging = _beside(destination, "partial")
+    shutil.rmtree(staging, ignore_errors=True)  # left by a writer that was killed
+    staging.mkdir()
+    try:
+        usual_mode = stat.S_IMODE(staging.stat().st_mode)
+        restrict_one(staging, OWNER_ONLY)
+        yield staging, usual_mode
+        _flush(staging)
+        _move_into_place(staging, destination)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def _replaceable_export(destination: Path) -> ModelFolder | None:
+    """None if there is nothing to replace. A folder that holds a user's work is refused."""
     if not destination.exists():
-        return
+        return None
     if not destination.is_dir():
         raise StillshapeError(f"{destination} is a file. Give a new or empty folder.")
-    ours = open_folder(destination).manifest.files if is_model_folder(destination) else []
-    foreign = sorted(set(list_files(destination)) - set(ours))
-    if foreign:
+    try:
+        earlier = open_folder(destination) if is_model_folder(destination) else None
+    except StillshapeError as error:
         raise StillshapeError(
-            f"{destination} holds files that Stillshape did not write ({', '.join(foreign[:3])}). "
+            f"{destination} cannot be replaced, since its manifest does not tell which files are Stillshape's. "
+            f"Delete it, or give a new folder. ({error})"
+        ) from None
+    if added := edits.added_files(earlier) if earlier else list_files(destination):
+        raise StillshapeError(
+            f"{destination} holds files that Stillshape did not write ({', '.join(added[:3])}). "
             "Nothing was changed. Give a new or empty folder."
         )
+    if earlier and (edited := edits.edited_files(earlier)):
+        raise StillshapeError(
+            f"{destination} holds files that were edited after the export ({', '.join(edited)}). Nothing was changed. "
+            "Give a new folder, or copy out what you want to keep and delete this one."
+        )
+    return earlier
+
+
+def _keep_what_may_be_edited(earlier: ModelFolder, new: ModelFolder) -> None:
+    if names := edits.possibly_edited_files(earlier, new):
+        kept = edits.set_aside(earlier.path, names, earlier.path.with_name(f"{earlier.path.name}.kept"))
+        notice(f"the earlier export's {', '.join(names)} may have been edited, so a copy is in {kept}")
 
 
 def _flush(folder: Path) -> None:
@@ -102,7 +143,7 @@ def _move_into_place(staging: Path, destination: Path) -> None:
     if exchange and exchange(_AT_FDCWD, bytes(staging), _AT_FDCWD, bytes(destination), _RENAME_EXCHANGE) == 0:
         return
     # No atomic exchange here: for a moment the folder is absent, but it is never half-written.
-    replaced = destination.with_name(f".{destination.name}.replaced")
+    replaced = _beside(destination, "replaced")
     shutil.rmtree(replaced, ignore_errors=True)
     destination.rename(replaced)
     staging.rename(destination)

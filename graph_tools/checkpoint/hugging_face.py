@@ -10,6 +10,7 @@ from stillshape.errors import StillshapeError
 from stillshape.files import read_json, refuse_lfs_pointer
 from stillshape.graph_tools.checkpoint import tokenizer_files
 from stillshape.graph_tools.checkpoint.bitmask import find_bitmask_tensors
+from stillshape.graph_tools.checkpoint.generation_config import read_generation_config
 from stillshape.graph_tools.checkpoint.protocol import Tensor
 from stillshape.graph_tools.checkpoint.quantized.detection import find_quantized_tensors
 from stillshape.graph_tools.checkpoint.safetensors_file import list_safetensors
@@ -50,7 +51,8 @@ class HuggingFaceReader:
     def write_tokenizer(self, folder: Path) -> None:
         tokenizer_files.write_tokenizer(self.path, folder)
 
-    def write_configs(self, folder: Path) -> None:
-        for name in "config.json", "generation_config.json":
-            if (self.path / name).exists():
-                shutil.copyfile(self.path / name, folder / name)
+    def generation_config(self) -> dict[str, Any]:
+        return read_generation_config(self.path)
+
+    def write_config(self, folder: Path) -> None:
+        shutil.copyfile(self.path / "config.json", folder / "config.json")

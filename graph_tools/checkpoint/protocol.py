@@ -38,5 +38,8 @@ class Reader(Protocol):
     def write_tokenizer(self, folder: Path) -> None:
         """A model folder's tokenizer files, if the source has a tokenizer."""
 
-    def write_configs(self, folder: Path) -> None:
-        """config.json, and generation_config.json if there is one, for applications that read those."""
+    def generation_config(self) -> dict[str, Any]:
+        """As transformers' generation_config.json has it. Empty if the source has no such settings."""
+
+    def write_config(self, folder: Path) -> None:
+        """config.json, for applications that read it."""

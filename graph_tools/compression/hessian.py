@@ -92,8 +92,8 @@ class Hessian:
         self.restore: Array = np.argsort(self.order)
         ridge = ridge_for(energy, max(DAMPING, 0.25 * len(energy) / tokens))
         self.ridge: Floats = ridge[self.order]
-        self.hessian: Floats = products[self.order][:, self.order]
-        self.hessian[np.diag_indices(len(energy))] += self.ridge
+        self.matrix: Floats = products[self.order][:, self.order]
+        self.matrix[np.diag_indices(len(energy))] += self.ridge
         # Upper triangular, and factor.T @ factor is the Hessian's inverse.
         self._factor = _invert_upper(factor_upper(products, ridge, self.order))
         self.costs: Floats = self._factor.diagonal() ** -2  # of a unit error, once later columns have made up for it

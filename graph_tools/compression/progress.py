@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import re
 import shutil
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -14,6 +15,9 @@ import numpy as np
 from stillshape.arrays import Array
 from stillshape.cache import CONVERTER_REVISION
 from stillshape.console import notice
+from stillshape.privacy import OWNER_ONLY
+
+_FOLDER_NAME = re.compile(r"[0-9a-f]{20}")
 
 
 class Progress:
@@ -36,24 +40,33 @@ class Progress:
 
     def save(self, name: str, arrays: Mapping[str, Any]) -> None:
         """Those that are None are left out."""
-        self.folder.mkdir(parents=True, exist_ok=True)
         np.savez(partial := self.folder / "partial.npz", **{key: a for key, a in arrays.items() if a is not None})
         partial.replace(self.folder / f"{name}.npz")
 
 
 @contextlib.contextmanager
 def keeping_progress(destination: Path, key: object) -> Iterator[Progress]:
-    """Beside a folder that the caller has the turn to write. `key` is JSON-like: all that the result depends on."""
+    """Beside a folder that the caller has the turn to write. `key` is JSON-like: all that the result depends on.
+
+    The work for other keys stays until an export succeeds, so that a mistyped option does not cost it.
+    """
     home = destination.with_name(f".{destination.name}.progress")
     folder = home / hashlib.sha256(json.dumps([CONVERTER_REVISION, key]).encode()).hexdigest()[:20]
-    if not folder.exists():
-        shutil.rmtree(home, ignore_errors=True)
+    folder.mkdir(OWNER_ONLY, parents=True, exist_ok=True)  # it holds the model's weights
     try:
         yield Progress(folder)
     except BaseException:
         if any(folder.glob("*.npz")):
             notice(f"the work so far is kept in {home}, and the same command resumes it")
         else:
-            shutil.rmtree(home, ignore_errors=True)
+            _remove(home, [folder])
         raise
-    shutil.rmtree(home, ignore_errors=True)
+    _remove(home, [path for path in home.iterdir() if _FOLDER_NAME.fullmatch(path.name)])
+
+
+def _remove(home: Path, folders: list[Path]) -> None:
+    """`home` goes too, unless it holds anything else."""
+    for folder in folders:
+        shutil.rmtree(folder, ignore_errors=True)
+    with contextlib.suppress(OSError):
+        home.rmdir()

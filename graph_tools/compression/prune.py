@@ -54,7 +54,7 @@ def prune(target: Floats, zeros: Array, hessian: Hessian, sparsity: Sparsity) ->
             # Each row's remaining zeros go to its cheapest remaining weights. Only the next few are settled on.
             missing = wanted - dropped[:start].sum(0)
             dropped[start : start + SWEEP_COLUMNS] |= _among_least(saliency(start, columns[start:]), missing)
-    return _refine(columns, target, ~dropped, hessian.hessian)
+    return _refine(columns, target, ~dropped, hessian.matrix)
 
 
 def _among_least(scores: Floats, counts: Array) -> Array:

@@ -27,7 +27,7 @@ def write(checkpoint: Checkpoint, folder: Path, precision: str, sequence_length:
     program, widened = build_program(Weights(checkpoint, precision, ranges), ranges, length, min(_CHUNK, length))
     metadata = {SOURCE_KEY: checkpoint.name, "stillshape.version": __version__, "stillshape.precision": precision}
     save_package(program, folder, metadata | {"stillshape.sequence_length": str(length)})
-    checkpoint.reader.write_configs(folder)
+    checkpoint.reader.write_config(folder)
     if widened:
         notice(
             f"operators kept in float32 for their range: {', '.join(widened[:3])}"

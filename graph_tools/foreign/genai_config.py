@@ -8,6 +8,7 @@ from stillshape.files import read_json
 
 GENAI_CONFIG_FILE = "genai_config.json"
 _EXPORTER = "ONNX Runtime GenAI"
+_SAMPLING_FIELDS = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty")
 
 
 def is_genai(config: dict[str, Any]) -> bool:
@@ -43,3 +44,16 @@ def read_genai_config(home: Path) -> dict[str, Any]:
         "head_dim": count(decoder, "head_size"),
         "eos_token_id": ends,
     }
+
+
+def read_search_settings(home: Path) -> dict[str, Any]:
+    """Its sampling settings, which have transformers' names."""
+    search = read_json(path := home / GENAI_CONFIG_FILE).get("search", {})
+    if not isinstance(search, dict):
+        raise StillshapeError(f"{path} has search = {search!r:.80}, which is not a set of settings.")
+    settings = {name: search[name] for name in _SAMPLING_FIELDS if search.get(name) is not None}
+    if settings.get("top_k") == 1 and not settings.get("do_sample"):
+        del settings["top_k"]  # it only repeats that the default is greedy, and would keep every call from sampling
+    if settings.get("top_p") == 0:  # GenAI's way of turning it off
+        del settings["top_p"]
+    return settings

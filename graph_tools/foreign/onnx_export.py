@@ -8,7 +8,13 @@ from typing import Any
 
 from stillshape.errors import StillshapeError
 from stillshape.files import read_json
-from stillshape.graph_tools.foreign.genai_config import GENAI_CONFIG_FILE, is_genai, read_genai_config
+from stillshape.graph_tools.checkpoint.generation_config import read_generation_config
+from stillshape.graph_tools.foreign.genai_config import (
+    GENAI_CONFIG_FILE,
+    is_genai,
+    read_genai_config,
+    read_search_settings,
+)
 from stillshape.graph_tools.foreign.transformers_4 import check_rope_was_read
 from stillshape.graph_tools.onnx_files import wire
 from stillshape.graph_tools.source_files import DECODER_FILES, ONNX_FOLDERS, require_config
@@ -33,6 +39,12 @@ class OnnxExport:
 
         return read_end_token_ids(self.home, vocabulary)
 
+    def generation_config(self) -> dict[str, Any]:
+        settings = read_generation_config(self.home)
+        if is_genai(self.config) and (search := read_search_settings(self.home)):
+            return settings | search | {"eos_token_id": self.config["eos_token_id"]}
+        return settings
+
 
 def read_config(home: Path, *, optional: bool = False) -> dict[str, Any]:
     """A GenAI folder may hold its checkpoint's config.json too, but its own runtime never reads that."""
@@ -42,7 +54,20 @@ def read_config(home: Path, *, optional: bool = False) -> dict[str, Any]:
 
 
 def max_positions(config: dict[str, Any]) -> int:
-    return next(iter(_counts(config, _LIMIT_FIELDS)), _UNLIMITED)
+    declared = next(iter(_counts(config, _LIMIT_FIELDS)), _UNLIMITED)
+    return min(declared, _short_rotation_limit(config) or declared)
+
+
+def _short_rotation_limit(config: dict[str, Any]) -> int | None:
+    """LongRoPE changes its frequencies past the original length, and a traced graph holds only those before it.
+
+    It is told by its factors, since Phi-3's configs have named it longrope, su and yarn.
+    """
+    for rope in map(config.get, ("rope_scaling", "rope_parameters")):
+        if isinstance(rope, dict) and "long_factor" in rope:
+            field = ("original_max_position_embeddings",)
+            return next(iter(_counts(config, field) + _counts(rope, field)), None)
+    return None
 
 
 def head_size(config: dict[str, Any]) -> int | None:
@@ -60,6 +85,11 @@ def sliding_window(config: dict[str, Any]) -> int | None:
 
 
 def check_fits(config: dict[str, Any], sequence_length: int) -> None:
+    if (original := _short_rotation_limit(config)) and sequence_length > original:
+        raise StillshapeError(
+            f"This model's LongRoPE changes its rotation past {original} positions, which an ONNX graph with a cache "
+            f"cannot follow. Use a sequence_length of at most {original}."
+        )
     check_length(sequence_length, max_positions(config))
     if (window := sliding_window(config)) and sequence_length > window:
         raise StillshapeError(

@@ -10,6 +10,7 @@ import onnx_graphsurgeon as gs
 from stillshape.console import notice
 from stillshape.errors import StillshapeError, check_integer
 from stillshape.folder import Manifest, is_model_folder, write_manifest
+from stillshape.graph_tools.checkpoint.generation_config import write_generation_config
 from stillshape.graph_tools.checkpoint.tokenizer_files import write_tokenizer
 from stillshape.graph_tools.foreign.onnx_export import (
     OnnxExport,
@@ -93,7 +94,7 @@ def rewrite_reporting(
     if is_model_folder(origin):
         raise StillshapeError(f"{origin} is already converted. Rewrite the original export.")
     export = open_export(origin)
-    with publishing(destination) as folder:
+    with publishing(destination, source.local_paths()) as folder:
         write_rewritten(export, source.name, folder, length, chunk, batch, report)
     return destination
 
@@ -125,6 +126,7 @@ def write_rewritten(
     read_interface(graph).logits.shape = [None, None, original.vocabulary]
     report(f"fix_shapes: {fix_shapes(graph, length, batch_size=batch_size)}")
     write_tokenizer(export.home, folder)
+    write_generation_config(export.generation_config(), folder)
     save(graph, ExternalDataFile(folder), lengths)
 
     written = PortableGraph(folder / DECODE_FILE)

@@ -55,10 +55,11 @@ class OnnxReader:
     def write_tokenizer(self, folder: Path) -> None:
         tokenizer_files.write_tokenizer(self._export.home, folder)
 
-    def write_configs(self, folder: Path) -> None:
+    def generation_config(self) -> dict[str, Any]:
+        return self._export.generation_config()
+
+    def write_config(self, folder: Path) -> None:
         write_json(folder / "config.json", self._config)
-        if (generation := self._export.home / "generation_config.json").exists():
-            (folder / generation.name).write_bytes(generation.read_bytes())
 
 
 def _as_exported(config: dict[str, Any], operations: Operations, skeleton: Skeleton) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from stillshape.console import notice
 from stillshape.errors import StillshapeError
-from stillshape.folder import TOKENIZER_FILES, ModelFolder, write_manifest
+from stillshape.folder import GENERATION_CONFIG_FILE, TOKENIZER_FILES, ModelFolder, write_manifest
 from stillshape.graph_tools.onnx_files.reading import read_graph
 from stillshape.graph_tools.onnx_files.saving import ExternalDataFile, save
 from stillshape.graph_tools.onnx_files.static_graph import DECODE_FILE, PREFILL_FILE, PortableGraph
@@ -23,7 +23,7 @@ def write_quantized(source: ModelFolder, folder: Path, precision: str, *, on_ker
         raise StillshapeError(f"{source.manifest.source} has no weight that can be stored as {precision}: {change}.")
     notice(str(change))
     save(graph, weights, lengths)
-    for name in TOKENIZER_FILES:
+    for name in *TOKENIZER_FILES, GENERATION_CONFIG_FILE:
         if (source.path / name).exists():
             shutil.copyfile(source.path / name, folder / name)
     write_manifest(folder, dataclasses.replace(source.manifest, precision=precision, checksums={}))

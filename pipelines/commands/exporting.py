@@ -1,12 +1,14 @@
 """`stillshape.export`. It stands above the writers because a lossy export runs what they wrote, to measure it."""
 
 import dataclasses
+import functools
 from pathlib import Path
 
 import numpy as np
 
+from stillshape.arrays import Array
 from stillshape.errors import StillshapeError, check_choice, check_integer
-from stillshape.folder import PRECISIONS, ModelFolder, write_manifest
+from stillshape.folder import PRECISIONS, Manifest, ModelFolder, write_manifest
 from stillshape.graph_tools.checkpoint.reader import Checkpoint
 from stillshape.graph_tools.compression.allocation import choose_codings
 from stillshape.graph_tools.compression.calibration import cut_windows, require_tokenizer, tokens_needed
@@ -19,10 +21,12 @@ from stillshape.graph_tools.exporting import (
     write_calibrated,
     write_checkpoint,
     write_folder,
+    write_text_files,
 )
 from stillshape.graph_tools.source import ModelPath, Source, find_source
 from stillshape.graph_tools.source_kinds import CHECKPOINT, ONNX_EXPORT, check_length, source_kind
 from stillshape.pipelines.quality.appraisal import appraise, appraise_if_lossy
+from stillshape.pipelines.quality.scoring import check_max_kl
 from stillshape.publishing import publishing
 from stillshape.resources import using_threads
 
@@ -42,32 +46,43 @@ def export(
     num_threads: int | None = None,
     adapter: ModelPath | None = None,
     measure: bool | None = None,
+    max_kl: float | None = None,
 ) -> Path:
     """Convert a checkpoint folder or hub id into the model folder `out`, which appears whole or not at all.
 
     Of an ONNX export, the weights are lifted out and checked against its graph. See docs/lifting.md.
     `calibration` names a text file to fit the weights to, or is "self" for text that the model writes. With it,
     `sparsity` prunes (a share of zeros, or "2:4"), and `bits` sets an int4 model's size in bits a weight.
-    `measure` compares the result with its source: by default if it is int4 or calibrated. See docs/compression.md.
+    `measure` compares the result with its source: by default if it is int4 or calibrated. A result whose KL is past
+    `max_kl` is refused. That limit is 0.7 unless given, and giving it implies `measure`. See docs/compression.md.
     """
     find_writer(form)
     if precision is not None:
         check_choice("precision", precision, PRECISIONS)
     if not isinstance(measure, bool | None):
         raise StillshapeError(f"measure must be True, False or None, not {measure!r}.")
+    check_max_kl(max_kl)
+    if max_kl is not None:
+        if measure is False:
+            raise StillshapeError("max_kl limits the measured loss, so it cannot go with measure=False (--no-measure).")
+        measure = True
     length = None if sequence_length is None else check_integer("sequence_length", sequence_length)
     options = CompressionOptions.check(form, precision, sparsity, calibration, bits)
     source, destination = find_source(model, adapter), Path(out).expanduser()
-    appraisal: Appraise | None = {None: appraise_if_lossy, True: appraise, False: None}[measure]
-    with using_threads(num_threads), publishing(destination) as path:
+    limited = functools.partial(appraise, max_kl=max_kl)
+    appraisal: Appraise | None = appraise_if_lossy if measure is None else limited if measure else None
+    with using_threads(num_threads), publishing(destination, source.local_paths()) as path:
         if options:
             checkpoint = _open_to_calibrate(source, form, length)
             with keeping_progress(destination.resolve(), [source.identity(), dataclasses.astuple(options)]) as progress:
-                _calibrate(checkpoint, path, form, length, options, progress, measure=measure is not False)
+                manifest, held_out = _calibrate(checkpoint, path, form, length, options, progress)
+                if measure is not False:  # a refusal keeps the progress, so a higher limit needs no new calibration
+                    limited(ModelFolder(path, manifest), checkpoint, held_out)
+                write_manifest(path, manifest)
         elif form != "portable" and source_kind(source) == ONNX_EXPORT:
             _write_lifted(source, path, form, precision, length, appraisal)
         elif measure and source_kind(source) != CHECKPOINT:
-            raise StillshapeError("measure needs a checkpoint of a supported architecture. Use `stillshape verify`.")
+            raise StillshapeError("Measuring needs a checkpoint of a supported architecture. Use `stillshape verify`.")
         else:
             write_folder(source, path, form, precision, length, appraisal)
     return destination
@@ -102,20 +117,16 @@ def _calibrate(
     length: int | None,
     options: CompressionOptions,
     progress: Progress,
-    *,
-    measure: bool,
-) -> None:
+) -> tuple[Manifest, Array]:
+    """Writes all but the manifest. Returns that, and the windows of text that were held out."""
     model, pruning = checkpoint.architecture, options.sparsity is not None
     check_length(length or 1, model.max_positions)
     choose_codings(checkpoint, options)  # so that a refusal does not wait for the model to write its text
-    checkpoint.reader.write_tokenizer(path)
+    write_text_files(checkpoint, path)
     require_tokenizer(path)
     corpus = options.corpus or _own_text(checkpoint, tokens_needed(model, pruning=pruning), progress)
     windows = cut_windows(corpus, path, model, pruning=pruning)
-    manifest = write_calibrated(checkpoint, path, form, length, options, windows.fitted, progress)
-    if measure:
-        appraise(ModelFolder(path, manifest), checkpoint, windows.held_out)
-    write_manifest(path, manifest)
+    return write_calibrated(checkpoint, path, form, length, options, windows.fitted, progress), windows.held_out
 
 
 def _own_text(checkpoint: Checkpoint, tokens: int, progress: Progress) -> str:

@@ -62,7 +62,12 @@ def write_graph(model: ModelPath, precision: str | None, out: Path) -> None:
         raise StillshapeError("--graph is for fused models. This one's own files have a node for each operator.")
     if out.resolve().is_relative_to(folder.path.resolve()):
         raise StillshapeError(f"{out} is inside the model's folder. Give a file elsewhere.")
-    out.write_bytes(build_graph_of_steps(FusedLayout.of(folder)))
+    graph = build_graph_of_steps(FusedLayout.of(folder))
+    if not out.is_file() or (size := out.stat().st_size) == 0:
+        with out.open("ab") as file:  # appending can overwrite nothing, and serves a pipe too
+            file.write(graph)
+    elif size != len(graph) or out.read_bytes() != graph:
+        raise StillshapeError(f"{out} exists, and is not this graph. Give a new name, or delete it.")
 
 
 def _find_onnx(model: ModelPath) -> Path | None:

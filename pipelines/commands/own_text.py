@@ -7,7 +7,7 @@ from pathlib import Path
 
 from stillshape.console import notice
 from stillshape.errors import StillshapeError
-from stillshape.folder import write_manifest
+from stillshape.folder import GENERATION_CONFIG_FILE, write_manifest
 from stillshape.graph_tools.checkpoint.reader import Checkpoint
 from stillshape.graph_tools.exporting import write_checkpoint
 from stillshape.pipelines.text_generation import TextGenerationPipeline
@@ -53,7 +53,9 @@ def write_own_text(checkpoint: Checkpoint, tokens: int, scratch: Path) -> str:
     shutil.rmtree(scratch, ignore_errors=True)
     scratch.mkdir(parents=True)
     try:
-        write_manifest(scratch, write_checkpoint(checkpoint, scratch, "fused", "int4", None))
+        manifest = write_checkpoint(checkpoint, scratch, "fused", "int4", None)
+        (scratch / GENERATION_CONFIG_FILE).unlink(missing_ok=True)  # its top_k and the like would narrow the text
+        write_manifest(scratch, manifest)
         notice(f"{checkpoint.name} is writing {tokens:,} tokens of calibration text")
         length = min(2 * _PIECE_TOKENS, checkpoint.architecture.max_positions)
         with TextGenerationPipeline(scratch, sequence_length=length, speculate=False) as pipe:

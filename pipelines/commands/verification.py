@@ -20,7 +20,15 @@ from stillshape.graph_tools.source_kinds import ONNX_EXPORT, check_length, sourc
 from stillshape.pipelines.engines import DEFAULT_ENGINE, engine_to_check
 from stillshape.pipelines.engines.protocol import Engine, Segment
 from stillshape.pipelines.opening.loading import check_requests, choose_settings, find_folder
-from stillshape.pipelines.quality.scoring import RUINED_KL, agreement, opened, read_logits, score, scored_logits
+from stillshape.pipelines.quality.scoring import (
+    RUINED_KL,
+    agreement,
+    check_max_kl,
+    opened,
+    read_logits,
+    score,
+    scored_logits,
+)
 from stillshape.pipelines.text.tokenizer import Tokenizer
 from stillshape.resources import using_threads
 
@@ -67,8 +75,7 @@ def verify(
     The KL must be at most `max_kl`, which for a text or a pruned model is 0.7 unless given.
     """
     check_requests(sequence_length, num_threads, None, None)
-    if max_kl is not None and (isinstance(max_kl, bool) or not isinstance(max_kl, int | float) or not max_kl >= 0):
-        raise StillshapeError(f"max_kl must be a number, not negative, not {max_kl!r}.")
+    check_max_kl(max_kl)
     if reference is None and (text is not None or max_kl is not None):
         raise StillshapeError("A text and a KL limit are for comparing two models. Give a reference too.")
     corpus = (

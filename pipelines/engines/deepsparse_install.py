@@ -51,7 +51,7 @@ def install(python: str | None = None) -> Path:
     chosen = None if python is None else _check_chosen(python)
     try:
         home.parent.mkdir(parents=True, exist_ok=True)
-        with locked(home.with_name(f".{home.name}.lock")):
+        with locked(home):
             if problem() is None and _run(interpreter(), "-I", "-c", "import deepsparse").returncode == 0:
                 return home
             _build(home, chosen or find_python())

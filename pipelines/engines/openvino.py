@@ -57,8 +57,7 @@ class OpenVinoRuntime:
         self._file = _without_links(graph) if graph.weights.is_symlink() else graph.path
         if keep:
             with contextlib.suppress(OSError):  # without the cache, loading is only slower
-                (folder := cache.entry_path("openvino-compiled", "openvino")).mkdir(parents=True, exist_ok=True)
-                self._config["CACHE_DIR"] = str(folder)
+                self._config["CACHE_DIR"] = str(cache.open_entry("openvino-compiled", "openvino"))
         self._compiled: dict[Lengths, Any] = {}
 
     def bind(self, lengths: Lengths) -> Binding:

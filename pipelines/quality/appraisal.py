@@ -1,5 +1,9 @@
-"""Saying what an export lost: a short comparison with its source, printed and kept in the manifest."""
+"""Saying what an export lost: a short comparison with its source, printed and kept in the manifest.
 
+An export that lost too much is refused.
+"""
+
+import math
 from typing import Any
 
 from stillshape.arrays import Array
@@ -26,19 +30,21 @@ def appraise_if_lossy(folder: ModelFolder, checkpoint: Checkpoint) -> None:
         appraise(folder, checkpoint)
 
 
-def appraise(folder: ModelFolder, checkpoint: Checkpoint, held_out: Array | None = None) -> None:
+def appraise(
+    folder: ModelFolder, checkpoint: Checkpoint, held_out: Array | None = None, *, max_kl: float | None = None
+) -> None:
     """On windows of text that the weights did not see: by default a built-in one."""
     windows = built_in_windows("measured", folder.path, checkpoint.architecture) if held_out is None else held_out
     if windows is None:
-        return notice("the loss was not measured, since that needs the model's tokenizer")
+        return _report_unmeasured("that needs the model's tokenizer.", max_kl)
     windows = windows[:, : min(max(folder.manifest.sequence_length or _MOST_TOKENS, 4), _MOST_TOKENS // len(windows))]
     try:
         opening = opened(folder, DEFAULT_ENGINE, windows.shape[1])
     except StillshapeError as error:  # a model may be exported for a machine with more memory than this one
-        return notice(f"the loss was not measured, since the model cannot run here. {error}")
+        return _report_unmeasured(f"the model cannot run here. {error}", max_kl)
     with opening as engine, working_threads():
         quality = _measure(engine, checkpoint, windows)
-    if not quality["kl"] < float("inf"):
+    if not quality["kl"] < math.inf:
         raise StillshapeError("The compressed model's logits are not finite, so it was not saved. Use float32.")
     word = next((word for limit, word in _WORDS.items() if quality["kl"] <= limit), "ruinous")
     folder.manifest.details["quality"] = {"loss": word, **quality, "ruined": word == "ruinous"}
@@ -47,10 +53,19 @@ def appraise(folder: ModelFolder, checkpoint: Checkpoint, held_out: Array | None
         f"perplexity {quality['perplexity']:.2f} against {quality['reference_perplexity']:.2f}, "
         f"on {quality['tokens']:,} {'tokens of a built-in text' if held_out is None else 'held-out tokens'}"
     )
-    if word == "ruinous":
-        notice(f"WARNING: THIS MODEL IS RUINED. Its KL is past {RUINED_KL}, so expect broken text. {_remedy(folder)}")
-    elif word in ("noticeable", "heavy"):
+    if quality["kl"] > (limit := RUINED_KL if max_kl is None else max_kl):
+        raise StillshapeError(
+            f"The converted model's KL of {quality['kl']:.3g} is past the limit of {limit:g}, so it was not saved. "
+            f"{_remedy(folder)} To accept the loss, run `stillshape export` with a higher --max-kl."
+        )
+    if word in ("noticeable", "heavy", "ruinous"):
         notice(_remedy(folder))
+
+
+def _report_unmeasured(cause: str, max_kl: float | None) -> None:
+    if max_kl is not None and max_kl < math.inf:
+        raise StillshapeError(f"The loss cannot be held to max_kl, since {cause} Leave max_kl out.")
+    notice(f"the loss was not measured, since {cause}")
 
 
 def _remedy(folder: ModelFolder) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from stillshape.arrays import Array, Floats
+from stillshape.errors import StillshapeError
 from stillshape.folder import ModelFolder
 from stillshape.graph_tools.source_kinds import check_length
 from stillshape.parallel import in_parallel, pieces
@@ -16,6 +17,11 @@ from stillshape.resources import usable_cores
 
 RUINED_KL = 0.7  # nats a token: about what doubles perplexity
 _TASK_ROWS = 8
+
+
+def check_max_kl(max_kl: object) -> None:
+    if max_kl is not None and (isinstance(max_kl, bool) or not isinstance(max_kl, int | float) or not max_kl >= 0):
+        raise StillshapeError(f"max_kl must be a number, not negative, not {max_kl!r}.")
 
 
 def opened(folder: ModelFolder, engine_type: str, length: int) -> contextlib.closing[Engine]:

@@ -32,6 +32,9 @@ def export(
     measure: Annotated[
         bool | None, Option("--measure/--no-measure", help="Say what was lost. Default: if int4 or calibrated.")
     ] = None,
+    max_kl: Annotated[
+        float | None, Option("--max-kl", help="Measure, and write nothing if the KL is past this. Default: 0.7.")
+    ] = None,
     threads: arguments.Threads = None,
     adapter: arguments.Adapter = None,
 ) -> None:
@@ -48,5 +51,6 @@ def export(
         num_threads=threads,
         adapter=adapter,
         measure=measure,
+        max_kl=max_kl,
     )
     print(f"Wrote {folder} ({format_bytes(folder_bytes(folder))})")

@@ -7,13 +7,18 @@ import os
 import re
 import shutil
 import threading
+from unittest.mock import Mock
 
+import huggingface_hub
 import pytest
 
 import stillshape
+from stillshape import StillshapeError
+from stillshape.folder import list_files
 from tests.graph_tools.checkpoint import test_lora
 from tests.graph_tools.checkpoint.gguf_samples.make import HERE as GGUF_SAMPLES
-from tests.support.exports import edit_config, run_python, run_stillshape
+from tests.support.exports import copy_sample, edit_config, run_python, run_stillshape
+from tests.support.marks import slow_except
 from tests.support.tiny import assert_logits_close, save_checkpoint
 
 COMMITS = {"main": "a" * 40, "old": "b" * 40}
@@ -30,9 +35,8 @@ class Hub(http.server.BaseHTTPRequestHandler):
             return self.answer(401, b"{}", {"X-Error-Code": "GatedRepo" if name == "gated" else "RepoNotFound"})
         if commit not in self.server.folders:
             return self.answer(404, b"{}", {"X-Error-Code": "RevisionNotFound"})
-        files = {
-            path.name: path.read_bytes() for path in self.server.others.get(name, self.server.folders[commit]).iterdir()
-        }
+        folder = self.server.others.get(name, self.server.folders[commit])
+        files = {name: (folder / name).read_bytes() for name in list_files(folder)}
         files |= {"pytorch_model.bin": b"not needed"} if name == "tiny" else {}
         ids = {name: hashlib.sha1(data).hexdigest() for name, data in files.items()}
         if kind == "resolve" and file in self.server.withheld:
@@ -65,6 +69,7 @@ def hub(tiny, tmp_path):
         variables = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
         variables |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path / "hub")}
         variables |= {"STILLSHAPE_CACHE": str(tmp_path / "cache"), "NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}
+        server.variables = variables
         server.inspect = lambda model, *flags: run_stillshape("inspect", model, "--json", *flags, env=variables)
         server.offline = lambda model: run_stillshape(
             "inspect", model, "--json", env=variables | {"HF_HUB_OFFLINE": "1"}
@@ -118,7 +123,9 @@ def published(hub, tiny, tmp_path):
     return tmp_path / "published"
 
 
-@pytest.mark.parametrize("name", ["generation_config.json", "tokenizer.json", "model.safetensors"])
+@pytest.mark.parametrize(
+    "name", slow_except(["tokenizer.json"], ["generation_config.json", "tokenizer.json", "model.safetensors"])
+)
 def test_a_download_that_was_cut_short_is_never_converted(hub, name):
     hub.withheld = {name}
     for done in hub.inspect("org/tiny"), hub.offline("org/tiny"):
@@ -127,13 +134,72 @@ def test_a_download_that_was_cut_short_is_never_converted(hub, name):
     assert "tokenizer.json" in converted_files(hub.inspect("org/tiny"))
 
 
-def test_another_librarys_partial_download_serves_offline_with_a_warning_and_not_for_ever(hub):
+def test_another_librarys_partial_download_is_refused_offline_and_completed_online(hub):
     hub.download("config.json", "model.safetensors")
     done = hub.offline("org/tiny")
-    assert "tokenizer.json" not in converted_files(done) and "has no generation_config.json or tokenizer" in done.stderr
+    assert done.returncode == 1 and "has no tokenizer_config.json or tokenizer.json or generation_config" in done.stderr
     assert "tokenizer.json" in converted_files(hub.inspect("org/tiny"))
 
 
+@pytest.fixture
+def snapshot(tiny, tmp_path, monkeypatch):
+    """Another library's whole download of org/tiny, on a machine from which the hub cannot be asked."""
+    home = tmp_path / "models--org--tiny"
+    (home / "refs").mkdir(parents=True)
+    (home / "refs" / "main").write_text(COMMITS["main"])
+    monkeypatch.setenv("STILLSHAPE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.model_info", Mock(side_effect=TimeoutError))
+    return shutil.copytree(tiny("llama").folder, home / "snapshots" / COMMITS["main"])
+
+
+@pytest.mark.parametrize(
+    "name", ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
+)
+def test_offline_a_missing_file_is_refused_with_a_remedy(snapshot, tmp_path, name):
+    (snapshot / name).unlink()
+    for command in stillshape.inspect, lambda model: stillshape.export(model, tmp_path / "out"):
+        with pytest.raises(StillshapeError, match=f"has no {name}, .*hf download org/tiny.*{snapshot}"):
+            command("org/tiny")
+    (snapshot / name).symlink_to(tmp_path / "a blob that was deleted")
+    for model in "org/tiny", snapshot:
+        with pytest.raises(StillshapeError, match=name):
+            stillshape.inspect(model)
+
+
+def test_offline_a_file_that_the_model_never_had_is_not_missed(snapshot):
+    (record := snapshot.parents[1] / ".no_exist" / snapshot.name).mkdir(parents=True)
+    (snapshot / "generation_config.json").rename(record / "generation_config.json")
+    assert stillshape.inspect("org/tiny")["architecture"] == "llama"
+
+
+def test_offline_an_adapter_needs_its_tokenizer_too(snapshot, tiny):
+    shutil.rmtree(snapshot)
+    test_lora.save_adapter(tiny("llama").folder, snapshot)
+    with pytest.raises(StillshapeError, match=r"has no tokenizer_config\.json"):
+        stillshape.inspect("org/tiny")
+
+
+@pytest.mark.skipif(not hasattr(huggingface_hub, "get_cached_repo_tree"), reason="this hub client keeps no list")
+def test_offline_the_hub_clients_list_of_files_settles_what_is_missing(hub, published, tmp_path):
+    (published / "generation_config.json").unlink()
+    run_python("-c", "import huggingface_hub as hub; hub.snapshot_download('org/tiny')", env=hub.variables)
+    assert architecture(hub.offline("org/tiny")) == "llama"
+    next((tmp_path / "hub").rglob("chat_template.jinja")).unlink()
+    shutil.rmtree(tmp_path / "cache")
+    assert "Cannot get chat_template.jinja" in hub.offline("org/tiny").stderr
+
+
+def test_the_files_beside_a_graph_in_a_subfolder_are_downloaded(hub, tmp_path):
+    hub.others["graph"] = tmp_path / "graph"
+    (copy_sample("legacy-gpt2", tmp_path / "graph" / "onnx") / "generation_config.json").write_text('{"top_k": 3}')
+    assert {"tokenizer.json", "generation_config.json"} <= converted_files(
+        hub.inspect("org/graph", "--precision", "int8")
+    )
+
+
+@pytest.mark.slow
 def test_a_ref_that_another_library_left_is_not_trusted_but_a_download_moves_the_model(hub):
     hub.commits["main"] = COMMITS["old"]
     hub.download("config.json")
@@ -171,6 +237,7 @@ def test_what_the_config_rules_out_is_refused_before_its_weights_are_downloaded(
     assert not [path for path in hub.requests if "safetensors" in path]
 
 
+@pytest.mark.slow
 def test_a_tag_downloads_its_own_gguf_files_and_no_others(hub, tmp_path):
     (folder := tmp_path / "files").mkdir()
     hub.others["files"] = folder
@@ -198,7 +265,7 @@ def test_an_adapter_on_the_hub_brings_its_base(hub, tiny, tmp_path):
 
 
 def test_a_sparsezoo_name_gets_our_spelling():
-    with pytest.raises(stillshape.StillshapeError, match="deployment folder"):
+    with pytest.raises(StillshapeError, match="deployment folder"):
         stillshape.TextGenerationPipeline("zoo:mpt-7b-dolly_mpt_pretrain-pruned50_quantized")
 
 
@@ -207,20 +274,9 @@ def test_a_sentencepiece_file_alone_is_not_mistaken_for_no_tokenizer(hub, publis
     assert "only a SentencePiece tokenizer.model" in hub.inspect("org/tiny").stderr
 
 
-def test_a_silent_hub_is_not_waited_for_again_by_a_model_that_is_here(tiny, tmp_path, monkeypatch):
-    home, asked = tmp_path / "models--org--tiny", []
-    shutil.copytree(tiny("llama").folder, home / "snapshots" / COMMITS["main"])
-    (home / "refs").mkdir()
-    (home / "refs" / "main").write_text(COMMITS["main"])
-
-    def time_out(*arguments, **options):
-        asked.append(arguments)
-        raise TimeoutError
-
-    monkeypatch.setenv("STILLSHAPE_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr("huggingface_hub.model_info", time_out)
+def test_a_silent_hub_is_not_waited_for_again_by_a_model_that_is_here(snapshot, monkeypatch):
     monkeypatch.setattr("stillshape.graph_tools.hub._SLOW_FAILURE_SECONDS", -1)
-    assert [stillshape.inspect("org/tiny")["architecture"] for _ in range(2)] == ["llama"] * 2 and len(asked) == 1
-    with pytest.raises(stillshape.StillshapeError, match="could not be downloaded"):
+    assert [stillshape.inspect("org/tiny")["architecture"] for _ in range(2)] == ["llama"] * 2
+    assert huggingface_hub.model_info.call_count == 1
+    with pytest.raises(StillshapeError, match="could not be downloaded"):
         stillshape.inspect("org/other")

@@ -1,21 +1,20 @@
 """float32 against transformers, for every architecture and every config field that changes the maths."""
 
-import json
 import shutil
 
+import numpy as np
 import pytest
 import transformers
 
-import stillshape
 from stillshape import StillshapeError, TextGenerationPipeline, patches
-from tests.support.exports import KEPT, edit_config
+from tests.support.exports import edit_config
 from tests.support.tiny import (
     ARCHITECTURES,
+    END_TOKEN_ID,
     MAX_POSITIONS,
     MODELS,
     assert_logits_close,
     random_ids,
-    reference_greedy,
     reference_logits,
 )
 
@@ -37,7 +36,10 @@ def test_logits_and_greedy_tokens_match(tiny, name):
         assert_logits_close(pipe.logits(ids), reference_logits(model, ids), tolerance=1e-4)
     for length in 1, CHUNK + 1, MAX_POSITIONS - 12:
         ids = random_ids(length)
-        assert pipe(ids, num_tokens_to_generate=12).generations[0].token_ids == reference_greedy(model, ids, 12)
+        written = list(pipe(ids, num_tokens_to_generate=12).generations[0].token_ids)
+        logits = reference_logits(model, ids + written[:11])[length - 1 :]  # one pass shows each token to be the best
+        logits[:, END_TOKEN_ID] = -np.inf
+        assert len(written) == 12 and written == logits.argmax(-1).tolist()
 
 
 def test_gemma_3_as_transformers_4_wrote_its_config(tiny, tmp_path):
@@ -72,23 +74,3 @@ def test_gemma_3_as_transformers_4_wrote_its_config(tiny, tmp_path):
 def test_what_cannot_be_honoured_is_refused_by_name(tiny, name, field, value):
     with pytest.raises(StillshapeError, match=f"config.json has {field} = "):
         patches.describe(tiny(name).model.config.to_dict() | {field: value})
-
-
-@pytest.mark.parametrize(
-    ("name", "form", "version"),
-    [
-        ("llama", "fused", 1),
-        ("granite", "fused", 2),
-        ("gemma3_text", "fused", 2),
-        ("gemma3_text", "portable", 1),
-        ("gemma2", "fused", 3),
-        ("lfm2", "fused", 3),
-    ],
-)
-def test_a_folder_has_the_lowest_format_version_that_holds_it(tiny, tmp_path, name, form, version):
-    folder = stillshape.export(tiny(name).folder, tmp_path / "model", form=form)
-    manifest = json.loads((folder / "stillshape.json").read_text())
-    assert stillshape.inspect(folder)["format_version"] == manifest["format_version"] == version
-    if (name, form) == ("llama", "fused"):  # version 1 refuses any other field
-        released = json.loads((KEPT.parent / "fused-format-1" / "int8" / "stillshape.json").read_text())
-        assert manifest["details"]["architecture"].keys() == released["details"]["architecture"].keys()

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import stillshape
 from stillshape import TextGenerationPipeline
 from stillshape.folder import PRECISIONS
 from tests.support.tiny import ARCHITECTURES, VOCABULARY, random_ids
@@ -26,9 +27,11 @@ CASES = [(name, each) for name in [*ARCHITECTURES, "opt-350m", "gemma4-experts"]
     params=[pytest.param(case, marks=() if case in QUICK else pytest.mark.full) for case in CASES],
     ids=str,
 )
-def load(request, tiny):
+def load(request, tiny, tmp_path_factory):
     name, precision = request.param
-    return lambda **options: TextGenerationPipeline(tiny(name).folder, precision=precision, **ALONE | options)
+    # Unmeasured, since int4 ruins some of these random models, and their bits must agree all the same.
+    folder = stillshape.export(tiny(name).folder, tmp_path_factory.mktemp(name), precision=precision, measure=False)
+    return lambda **options: TextGenerationPipeline(folder, **ALONE | options)
 
 
 def test_chunks_threads_and_lengths(load):

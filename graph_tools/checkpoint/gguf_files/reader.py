@@ -10,6 +10,7 @@ from stillshape.files import write_json
 from stillshape.graph_tools.checkpoint.gguf_files.config import read_config
 from stillshape.graph_tools.checkpoint.gguf_files.header import read_header
 from stillshape.graph_tools.checkpoint.gguf_files.metadata import Metadata
+from stillshape.graph_tools.checkpoint.gguf_files.sampling import read_sampling
 from stillshape.graph_tools.checkpoint.gguf_files.tensors import TensorFinder
 from stillshape.graph_tools.checkpoint.gguf_files.tokenizer import GgufTokenizer
 from stillshape.graph_tools.checkpoint.protocol import Tensor
@@ -24,7 +25,7 @@ class GgufReader:
         if rotated := next((key for key in header.metadata if "hadamard" in key), None):
             raise StillshapeError(f"{path} has rotated weights ({rotated}), which are not supported.")
         self._file, self._tokenizer = Metadata(path, header), GgufTokenizer(path, header.metadata)
-        self._config = read_config(self._file)
+        self._metadata, self._config = header.metadata, read_config(self._file)
         try:
             patches.describe(self._config)
         except StillshapeError as error:
@@ -42,6 +43,11 @@ class GgufReader:
     def write_tokenizer(self, folder: Path) -> None:
         self._tokenizer.write(folder)
 
-    def write_configs(self, folder: Path) -> None:
+    def generation_config(self) -> dict[str, Any]:
+        vocabulary = self._config["vocab_size"]
+        settings = read_sampling(self._file.path, self._metadata, vocabulary)
+        return settings | {"eos_token_id": self.end_token_ids(vocabulary)} if settings else {}
+
+    def write_config(self, folder: Path) -> None:
         ends = self.end_token_ids(self._config["vocab_size"])
         write_json(folder / "config.json", self._config | {"eos_token_id": ends})

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from stillshape import patches
 from stillshape.errors import StillshapeError
 from stillshape.files import read_json, write_json
-from stillshape.folder import TOKENIZER_FILE
+from stillshape.folder import GENERATION_CONFIG_FILE, TOKENIZER_FILE
 from stillshape.graph_tools.checkpoint import tokenizer_files
 from stillshape.graph_tools.checkpoint.hugging_face import list_tensors
 from stillshape.graph_tools.checkpoint.lora import merging
@@ -67,8 +67,10 @@ class AdaptedReader:
             return tokenizer_files.write_tokenizer(self._folder, folder)
         self._base.write_tokenizer(folder)
 
-    def write_configs(self, folder: Path) -> None:
-        self._base.write_configs(folder)
+    def generation_config(self) -> dict[str, Any]:
+        return self._base.generation_config() | read_json(self._folder / GENERATION_CONFIG_FILE, optional=True)
+
+    def write_config(self, folder: Path) -> None:
         write_json(folder / "config.json", self.config())
 
     def _read_changes(self) -> dict[str, Changes]:

@@ -109,7 +109,6 @@ def test_every_type_is_read_as_the_gguf_package_reads_it(name, tmp_path, capsys)
     for role, (encoding, most) in ENCODINGS[name].items():
         found, values = stored_matrix(kept, f"layers.0.{role}")
         assert found == encoding and relative_error(values, expected[f"layers.0.{role}"]) <= most, role
-    assert manifest_of(kept)["format_version"] == (1 if name == "others" else 4)
     logits = [TextGenerationPipeline(each).logits(TOKEN_IDS[:1]) for each in (kept, floats)]
     tiny.assert_logits_close(*logits, 0.05 + 2 * max(most for _, most in ENCODINGS[name].values()))
 

@@ -7,7 +7,7 @@ import torch
 from typer.testing import CliRunner
 
 import stillshape
-from stillshape import StillshapeError, TextGenerationPipeline
+from stillshape import StillshapeError, TextGenerationPipeline, cache
 from stillshape.cli import build_app
 from stillshape.pipelines.quality import appraisal
 from tests.support.exports import KEPT
@@ -42,7 +42,8 @@ def test_the_figures_are_those_against_transformers(tiny, tmp_path, capsys, name
 def test_each_loss_has_a_word(tiny, tmp_path, monkeypatch, capsys, kl, word, advised):
     measure = appraisal._measure
     monkeypatch.setattr(appraisal, "_measure", lambda *arguments: measure(*arguments) | {"kl": kl})
-    quality = stillshape.inspect(stillshape.export(tiny("llama").folder, tmp_path / "out", precision="int4"))["quality"]
+    out = stillshape.export(tiny("llama").folder, tmp_path / "out", precision="int4", max_kl=2)
+    quality = stillshape.inspect(out)["quality"]
     assert (quality["loss"], quality["ruined"]) == (word, word == "ruinous")
     assert ("--calibration self" in capsys.readouterr().err) == advised
 
@@ -52,6 +53,7 @@ def test_each_loss_has_a_word(tiny, tmp_path, monkeypatch, capsys, kl, word, adv
     [
         ("", False),
         ("--measure", True),
+        ("--max-kl 0.5", True),
         ("--precision int4", True),
         ("--precision int4 --no-measure", False),
         ("--precision int8 --calibration TEXT", True),
@@ -83,10 +85,39 @@ def test_what_cannot_be_measured_is_still_exported(tiny, tmp_path, capsys, monke
         outs.append(stillshape.export(tiny("llama").folder, tmp_path / "b", precision="int4"))
     assert "not measured, since the model cannot run here" in capsys.readouterr().err
     assert not any("quality" in stillshape.inspect(out) for out in outs)
+    with pytest.raises(StillshapeError, match="cannot be held to max_kl"):
+        stillshape.export(tmp_path / "bare", tmp_path / "c", max_kl=1)
 
 
 def test_what_measure_cannot_mean_is_refused(tiny, tmp_path):
     with pytest.raises(StillshapeError, match="True, False or None"):
         stillshape.export(tiny("llama").folder, tmp_path / "out", measure="no")
-    with pytest.raises(StillshapeError, match="measure needs a checkpoint"):
+    for options in {"max_kl": -1}, {"max_kl": float("nan")}, {"max_kl": "2"}, {"max_kl": 1, "measure": False}:
+        with pytest.raises(StillshapeError, match="max_kl"):
+            stillshape.export(tiny("llama").folder, tmp_path / "out", **options)
+    with pytest.raises(StillshapeError, match="Measuring needs a checkpoint"):
         stillshape.export(KEPT / "legacy-gpt2", tmp_path / "out", form="portable", measure=True)
+
+
+@pytest.mark.parametrize("route", ["int4", "calibrated", "portable", "lifted"])
+def test_a_ruinous_export_replaces_nothing_unless_it_is_allowed(tiny, tmp_path, corpus, monkeypatch, route):
+    source, options = {
+        "int4": (tiny("llama").folder, {"precision": "int4"}),
+        "calibrated": (tiny("llama").folder, {"calibration": corpus}),
+        "portable": (tiny("llama").folder, {"form": "portable", "measure": True}),
+        "lifted": (KEPT / "current-llama", {"measure": True}),
+    }[route]
+    out, measure = stillshape.export(source, tmp_path / "out", precision="float16"), appraisal._measure
+    monkeypatch.setattr(appraisal, "_measure", lambda *arguments: measure(*arguments) | {"kl": 0.71})
+    for limit in None, 0.7:
+        with pytest.raises(StillshapeError, match=r"KL of 0.71 is past the limit of 0.7,.*--max-kl"):
+            stillshape.export(source, out, max_kl=limit, **options)
+    assert stillshape.inspect(out)["precision"] == "float16"
+    assert stillshape.inspect(stillshape.export(source, out, max_kl=0.71, **options))["quality"]["loss"] == "ruinous"
+
+
+def test_a_ruinous_conversion_is_neither_run_nor_cached(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("STILLSHAPE_CACHE", str(tmp_path))
+    with pytest.raises(StillshapeError, match=r"past the limit of 0.7.*use int8.*stillshape export"):
+        TextGenerationPipeline(tiny("qwen3_5_text").folder, precision="int4")  # its random scans amplify any error
+    assert not cache.entries()

@@ -13,6 +13,7 @@ from typer.testing import CliRunner
 import stillshape
 from stillshape import StillshapeError, TextGenerationPipeline
 from stillshape.cli import build_app
+from tests.support.marks import slow_except
 from tests.support.tiny import ARCHITECTURES, build_model, build_tokenizer, reference_logits, save_checkpoint
 
 # One model for each way in which a layer's matrices are joined.
@@ -41,16 +42,16 @@ def prune_by_magnitude(name, share):
     return model
 
 
-@pytest.mark.parametrize("name", [*ARCHITECTURES, "opt-350m"])
+@pytest.mark.parametrize("name", slow_except(["llama", *BLOCKS[1:]], [*ARCHITECTURES, "opt-350m"]))
 def test_calibrated_int4_beats_plain_int4(tiny, tmp_path, corpus, unseen, name):
     folder, model = tiny(name)
-    plain = stillshape.export(folder, tmp_path / "plain", precision="int4")
-    calibrated = stillshape.export(folder, tmp_path / "calibrated", calibration=corpus)
+    plain = stillshape.export(folder, tmp_path / "plain", precision="int4", max_kl=math.inf)
+    calibrated = stillshape.export(folder, tmp_path / "calibrated", calibration=corpus, max_kl=math.inf)
     assert divergence(calibrated, model, unseen) < 0.85 * divergence(plain, model, unseen)
     assert stillshape.inspect(calibrated)["precision"] == "int4"
 
 
-@pytest.mark.parametrize("name", BLOCKS)
+@pytest.mark.parametrize("name", slow_except(BLOCKS[:2], BLOCKS))
 def test_pruning_beats_pruning_by_magnitude(tiny, tmp_path, corpus, unseen, name):
     folder, model = tiny(name)
     ours = stillshape.export(folder, tmp_path / "ours", sparsity=0.5, calibration=corpus)
@@ -155,8 +156,10 @@ def test_the_export_measures_itself_and_verify_agrees(tiny, tmp_path, corpus, sp
         return CliRunner().invoke(build_app(), [str(word) for word in words])
 
     folder, out = tiny("llama").folder, tmp_path / "out"
-    exported = run("export", folder, out, "--sparsity", sparsity, "--calibration", corpus)
-    assert exported.exit_code == 0 and ("RUINED" in exported.stderr) == ruined
+    export = "export", folder, out, "--sparsity", sparsity, "--calibration", corpus
+    assert bool(run(*export).exit_code) == ruined != out.exists()
+    if ruined:
+        assert "resuming an interrupted calibration after layer 2 of 2" in run(*export, "--max-kl", 9).stderr
     recorded = json.loads(run("inspect", out, "--json").stdout)["quality"]
     assert recorded["ruined"] == ruined and "perplexity" in run("inspect", out).stdout
 

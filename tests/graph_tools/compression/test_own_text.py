@@ -13,6 +13,7 @@ from stillshape.pipelines.commands.own_text import write_own_text
 from tests.support.tiny import build_model, build_tokenizer, save_checkpoint
 
 
+@pytest.mark.slow
 def test_the_same_command_gives_the_same_folder_with_any_threads(tiny, tmp_path):
     first, second = (
         stillshape.export(tiny("llama").folder, tmp_path / str(threads), calibration="self", num_threads=threads)
@@ -39,6 +40,7 @@ def test_a_model_with_few_positions_writes_shorter_pieces(tmp_path):
     assert len(write_own_text(Checkpoint(folder), 400, tmp_path / "scratch")) > 200
 
 
+@pytest.mark.slow
 def test_a_file_named_self_is_dot_slash_self(tiny, tmp_path, corpus, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("self").write_text(corpus.read_text())

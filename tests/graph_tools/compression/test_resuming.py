@@ -89,6 +89,14 @@ def test_work_that_no_longer_holds_is_not_used(tmp_path, corpus, layers_run, cha
     assert not list(tmp_path.glob(".*"))
 
 
+def test_a_run_with_other_options_does_not_cost_the_work_so_far(tiny, tmp_path, corpus, layers_run):
+    arguments = tiny("llama").folder, tmp_path / "out"
+    interrupt(layers_run, 1, *arguments, calibration=corpus)
+    interrupt(layers_run, 0, *arguments, calibration=corpus, bits=9)
+    stillshape.export(*arguments, calibration=corpus)
+    assert layers_run == [1]
+
+
 def test_the_models_own_text_is_written_once(tiny, tmp_path, layers_run, monkeypatch):
     texts, write = [], own_text.write_own_text
 

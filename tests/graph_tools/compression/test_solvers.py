@@ -81,10 +81,10 @@ def test_the_sweep_makes_the_best_move_after_an_error():
     before = matrix.T.copy()
     after = before.copy()
     list(hessian.sweep(after, lambda k, current: current[0] * (k >= 140)))
-    hessian = hessian.hessian.astype(np.float64)
-    expected = before[140:] + np.linalg.solve(hessian[140:, 140:], hessian[140:, :140] @ before[:140])
+    h = hessian.matrix.astype(np.float64)
+    expected = before[140:] + np.linalg.solve(h[140:, 140:], h[140:, :140] @ before[:140])
     np.testing.assert_allclose(after[140:], expected, atol=2e-3)
-    np.testing.assert_allclose(hessian.solve(before), np.linalg.solve(hessian, before), rtol=1e-2, atol=2e-2)
+    np.testing.assert_allclose(hessian.solve(before), np.linalg.solve(h, before), rtol=1e-2, atol=2e-2)
 
 
 @pytest.mark.parametrize(("inputs", "share"), [(37, 0.5), (200, 0.5), (300, 0.7), (129, 0.1), (260, 0.95)])
@@ -98,11 +98,11 @@ def test_pruning_reaches_its_share_in_every_row_and_beats_magnitude(inputs, shar
 
 def test_kept_weights_are_close_to_the_best_for_their_pattern():
     _, matrix, hessian = problem(1, 200)
-    hessian = hessian.hessian[hessian.restore][:, hessian.restore].astype(np.float64)
+    h = hessian.matrix[hessian.restore][:, hessian.restore].astype(np.float64)
     for row, sparse in zip(matrix, pruned(matrix, hessian, 0.5), strict=True):
         kept, best = sparse != 0, np.zeros(len(row))
-        best[kept] = np.linalg.solve(hessian[kept][:, kept], hessian[kept] @ row)
-        assert (row - sparse) @ hessian @ (row - sparse) < 1.1 * (row - best) @ hessian @ (row - best)
+        best[kept] = np.linalg.solve(h[kept][:, kept], h[kept] @ row)
+        assert (row - sparse) @ h @ (row - sparse) < 1.1 * (row - best) @ h @ (row - best)
 
 
 def test_two_of_every_four_neighbours_are_zero():

@@ -14,6 +14,7 @@ from stillshape.graph_tools.coreml.ranges import Ranges
 from stillshape.graph_tools.coreml.weights import Weights
 from stillshape.pipelines.engines.protocol import Segment
 from tests.support import coreml
+from tests.support.marks import slow_except
 from tests.support.tiny import assert_logits_close, build_model, random_ids, reference_logits, save_checkpoint
 
 IDS, ROWS = random_ids(80), 10
@@ -63,7 +64,7 @@ def test_plain_conversion_overflows_and_ours_does_not(tmp_path, capsys):
     assert_logits_close(coreml.last_logits(plain, IDS, ROWS), expected, 5e-3)
 
 
-@pytest.mark.parametrize("case", OVERFLOWS)
+@pytest.mark.parametrize("case", slow_except(["weights"], OVERFLOWS))
 def test_each_kind_of_overflow_is_found(tmp_path, monkeypatch, case):
     factors, operator = OVERFLOWS[case]
     checkpoint, expected = scaled_phi(factors, tmp_path / "phi")

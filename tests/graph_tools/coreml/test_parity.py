@@ -5,6 +5,7 @@ import pytest
 from stillshape import StillshapeError
 from stillshape.patches import MODEL_TYPES
 from tests.support import coreml
+from tests.support.marks import slow_except
 from tests.support.tiny import (
     ARCHITECTURES,
     END_TOKEN_ID,
@@ -16,6 +17,7 @@ from tests.support.tiny import (
     reference_logits,
 )
 
+QUICK = ("gpt2", "gpt_neox", "llama-biased", "mistral", "opt-350m", "phi", "qwen3")
 REFUSED = {
     **dict.fromkeys(("gemma2", "gemma3_text", "gemma3-scaled", "gemma4_text"), "scaled Lookup, which embedding needs"),
     **dict.fromkeys(("granite", "granite4-dense"), "scaled Lookup, which embedding needs"),
@@ -36,7 +38,7 @@ def test_other_steps_are_refused_by_name(tiny, tmp_path, name):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("name", [name for name in MODELS if name not in REFUSED])
+@pytest.mark.parametrize("name", slow_except(QUICK, [name for name in MODELS if name not in REFUSED]))
 def test_float32_gives_the_greedy_tokens_and_logits(tiny, tmp_path, name):
     checkpoint, model = tiny(name)
     folder = coreml.export(checkpoint, tmp_path / "out")
@@ -48,7 +50,10 @@ def test_float32_gives_the_greedy_tokens_and_logits(tiny, tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    "name", [*(name for name in ARCHITECTURES if name not in REFUSED), "opt-350m", "opt-bare", "llama-biased"]
+    "name",
+    slow_except(
+        QUICK, [*(name for name in ARCHITECTURES if name not in REFUSED), "opt-350m", "opt-bare", "llama-biased"]
+    ),
 )
 def test_float16_stays_close(tiny, tmp_path, name):
     checkpoint, model = tiny(name)

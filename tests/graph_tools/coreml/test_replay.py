@@ -60,6 +60,7 @@ def compare(folder, tolerance):
     return {op.op_type for op in program.functions["prefill"].operations}
 
 
+@pytest.mark.slow
 def test_replay_agrees_with_value_inference_on_every_operator(tiny, tmp_path):
     used = set()
     for name, precision, tolerance in CASES:

@@ -13,6 +13,7 @@ from tests.support import coreml
 from tests.support.tiny import assert_logits_close, build_model, random_ids, reference_logits, save_checkpoint
 
 
+@pytest.mark.slow
 def test_packages_are_a_half_a_quarter_and_a_seventh_of_float32(tmp_path):
     sizes = {"hidden_size": 384, "intermediate_size": 1024, "vocab_size": 8000}
     model = build_model("qwen2", **sizes)  # its embedding is tied

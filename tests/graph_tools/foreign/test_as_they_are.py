@@ -28,8 +28,9 @@ PRUNED = "sparseml-llama-pruned50-int8-used"
 def runs():
     for name in FOREIGN:
         for engine in ENGINES if name.startswith("sparseml") else ENGINES[:1]:
-            quick = engine == "onnxruntime" or name == PRUNED or (name, engine) == ("sparseml-opt-int8", "openvino")
-            yield pytest.param(name, engine, marks=() if quick else pytest.mark.full)
+            in_ci = name == PRUNED or (name, engine) == ("sparseml-opt-int8", "openvino")
+            marks = () if engine == "onnxruntime" else pytest.mark.slow if in_ci else pytest.mark.full
+            yield pytest.param(name, engine, marks=marks)
 
 
 @pytest.mark.parametrize(("name", "engine"), list(runs()))

@@ -94,6 +94,7 @@ def test_a_graph_with_no_cache_is_lifted_too(tmp_path):
     assert_expected(open_pipeline(lift(folder, tmp_path / "out", precision="float32")), folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("per_channel", [False, True])
 @pytest.mark.parametrize(
     ("name", "file"), [("current-llama", "model.onnx"), ("legacy-opt", "decoder_with_past_model.onnx")]

@@ -19,6 +19,7 @@ from tests.support.exports import (
     KEPT,
     cases_of,
     copy_sample,
+    edit_config,
     open_pipeline,
     optimum_python,
     run_python,
@@ -27,6 +28,7 @@ from tests.support.tiny import (
     END_TOKEN_ID,
     VOCABULARY,
     assert_logits_close,
+    build_model,
     random_ids,
     reference_greedy,
     reference_logits,
@@ -113,6 +115,20 @@ def test_an_architecture_with_no_patch_runs_through_optimum(optimum, model_type,
         assert list(pipe([ids], num_tokens_to_generate=9).generations[0].token_ids) == reference_greedy(model, ids, 9)
     if engine == "onnxruntime":
         assert open_pipeline(folder).precision == "int8"
+
+
+def test_a_longrope_export_is_right_up_to_its_limit(optimum, tmp_path):
+    factors = {"short_factor": [1.5] * 6, "long_factor": [8.0] * 6}
+    rope = {"rope_type": "longrope", "rope_theta": 500.0, **factors}
+    model = build_model("phi3", original_max_position_embeddings=32, rope_parameters=rope)
+    folder, exported, ids = save_checkpoint(model, tmp_path / "checkpoint"), tmp_path / "onnx", random_ids(32)
+    edit_config(folder, ["rope_parameters"], rope_theta=500.0, rope_scaling={"type": "longrope", **factors})
+    subprocess.run(
+        [optimum, "export", "onnx", "-m", folder, "--task", "text-generation-with-past", exported], check=True
+    )
+    with open_pipeline(exported) as pipe:
+        assert pipe.sequence_length == 32
+        assert_logits_close(pipe.logits(ids), reference_logits(model, ids), 1e-4)
 
 
 def test_the_codegen_example_on_a_tiny_codegen(optimum, tiny, tmp_path):

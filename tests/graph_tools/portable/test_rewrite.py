@@ -45,12 +45,14 @@ def rewritten(tmp_path_factory):
 
 
 def matrix():
-    """Every combination. The quick run has both lengths and both chunks for each sample, bar DeepSparse's slow ones."""
+    """Every combination. The other engines take long to compile a graph, so the quick run has few of theirs."""
     for engine in ENGINES:
         for name in SAMPLES:
             for length, chunk in (48, 8), (77, 1), (48, 1), (77, 8):
-                quick = (length, chunk) == (48, 8) or ((length, chunk) == (77, 1) and engine != "deepsparse")
-                yield pytest.param(engine, name, length, chunk, marks=() if quick else pytest.mark.full)
+                usual = (length, chunk) == (48, 8) or ((length, chunk) == (77, 1) and engine != "deepsparse")
+                quick = engine == "onnxruntime" or (chunk == 8 and name in ("current-llama", "legacy427-codegen"))
+                marks = pytest.mark.full if not usual else () if quick else pytest.mark.slow
+                yield pytest.param(engine, name, length, chunk, marks=marks)
 
 
 @pytest.mark.parametrize(("engine", "name", "length", "chunk"), list(matrix()))
@@ -356,3 +358,29 @@ def test_a_dynamically_quantized_export_is_told_why_it_gets_no_chunks(tmp_path, 
     for lengths in {"chunk_length": 8}, {"batch_size": 2}:
         with pytest.raises(StillshapeError, match="The cause: it is dynamically quantized"):
             stillshape.rewrite(folder, tmp_path / "out", 48, **lengths)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"rope_scaling": {"type": "longrope", "long_factor": [2]}, "original_max_position_embeddings": 32},
+        {"rope_scaling": {"type": "su", "long_factor": [2]}, "original_max_position_embeddings": 32},
+        {"rope_scaling": {"rope_type": "longrope", "long_factor": [2], "original_max_position_embeddings": 32}},
+        {"rope_parameters": {"rope_type": "longrope", "long_factor": [2], "original_max_position_embeddings": 32}},
+    ],
+)
+def test_a_longrope_export_ends_at_its_original_length(fields, tmp_path):
+    source = copy_sample("current-llama", tmp_path / "source")
+    edit_config(source, transformers_version="5.0.0", **fields)
+    with pytest.raises(StillshapeError, match=r"LongRoPE.*at most 32"):
+        stillshape.rewrite(source, tmp_path / "out", 33)
+    assert open_pipeline(source).sequence_length == 32
+    for model in source, stillshape.rewrite(source, tmp_path / "out", 16):
+        with pytest.raises(StillshapeError, match="32"):
+            open_pipeline(model, sequence_length=33)
+
+
+def test_a_scaling_that_is_the_same_at_every_length_sets_no_limit(tmp_path):
+    source = copy_sample("current-llama", tmp_path / "source")
+    edit_config(source, rope_scaling={"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 32})
+    assert open_pipeline(source).sequence_length > 32

@@ -17,14 +17,16 @@ from tests.support.tiny import (
     reference_logits,
 )
 
-QUICK_ON_DEEPSPARSE = ("gpt2", "qwen3")
+QUICK_ON_EVERY_ENGINE = ("gpt2", "qwen3")
 
 
 def matrix():
     for engine in ENGINES:
-        quick = {"onnxruntime": MODELS, "openvino": ARCHITECTURES, "deepsparse": QUICK_ON_DEEPSPARSE}[engine]
-        dense = [name for name in MODELS if name not in FUSED_ONLY]
-        yield from (pytest.param(engine, name, marks=() if name in quick else pytest.mark.full) for name in dense)
+        in_ci = {"onnxruntime": MODELS, "openvino": ARCHITECTURES, "deepsparse": QUICK_ON_EVERY_ENGINE}[engine]
+        for name in (name for name in MODELS if name not in FUSED_ONLY):
+            quick = engine == "onnxruntime" or name in QUICK_ON_EVERY_ENGINE
+            marks = pytest.mark.full if name not in in_ci else () if quick else pytest.mark.slow
+            yield pytest.param(engine, name, marks=marks)
 
 
 @pytest.mark.parametrize(("engine", "name"), list(matrix()))

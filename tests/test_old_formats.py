@@ -1,4 +1,4 @@
-"""Folders that the first release wrote must open in every later one."""
+"""Folders of every earlier format version open as they are. A new one has the current version."""
 
 import json
 import shutil
@@ -9,7 +9,9 @@ import pytest
 
 import stillshape
 from stillshape import StillshapeError, TextGenerationPipeline
+from stillshape.folder import FORMAT_VERSION
 from tests.support.tiny import assert_logits_close
+from tests.support.weights import manifest_of
 
 KEPT = Path(__file__).parent / "data" / "fused-format-1"
 FOLDERS = sorted(path.parent.name for path in KEPT.glob("*/stillshape.json"))
@@ -42,6 +44,39 @@ def test_it_opens_as_it_is_and_with_its_graph_derived_again(name, tmp_path):
 def test_every_encoding_is_kept():
     encodings = {encoding for name in FOLDERS for encoding in stillshape.inspect(KEPT / name)["matrices"]}
     assert encodings == {"float32", "float16", "int8", "int6", "int5", "int4", "sparse_int8", "sparse_int4"}
+
+
+@pytest.mark.parametrize("version", [2, 3, 4])
+def test_versions_2_to_4(version, monkeypatch):
+    monkeypatch.setenv("STILLSHAPE_ISA", "portable")  # so narrow a model feels how each set rounds its inputs
+    home, name = KEPT.with_name("fused-formats-2-to-4"), f"format-{version}"
+    report = stillshape.inspect(home / name)
+    assert (report["format_version"], report["damaged_files"]) == (version, [])
+    logits = TextGenerationPipeline(home / name).logits(list(range(3, 100, 6)))
+    assert_logits_close(logits, np.load(home / "released.npz")[name], 0.02)
+
+
+@pytest.mark.parametrize("name", ["plain", "mixture"])
+def test_version_5(name):
+    home = KEPT.with_name("fused-format-5")
+    report = stillshape.inspect(home / name)
+    assert {"compact_int4", "compact_int5", "compact_int6"} <= set(report["matrices"])
+    assert report["damaged_files"] == [] and report["quality"]["loss"] == "heavy"
+    logits = TextGenerationPipeline(home / name).logits("the old sea🦉 and the sand")
+    assert_logits_close(logits, np.load(home / "released.npz")[name], 0.02)  # an input may round the other way
+
+
+@pytest.mark.parametrize(("name", "released"), [("gemma3_text", "format-2"), ("lfm2", "format-3")])
+def test_a_new_export_is_the_same_model_as_the_released_one(tiny, tmp_path, name, released):
+    """Batch outputs are resumed by the model's identity, which hashes this record."""
+    old, new = KEPT.with_name("fused-formats-2-to-4") / released, stillshape.export(tiny(name).folder, tmp_path / "out")
+    assert manifest_of(new)["details"]["architecture"] == manifest_of(old)["details"]["architecture"]
+    assert manifest_of(new)["format_version"] == FORMAT_VERSION
+
+
+def test_a_copy_of_an_old_folder_has_the_current_version():
+    report = stillshape.inspect(KEPT.with_name("portable-format-1"), precision="int8")
+    assert report["format_version"] == FORMAT_VERSION
 
 
 def test_a_newer_format_says_to_upgrade(tmp_path):
