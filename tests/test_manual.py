@@ -1,4 +1,4 @@
-"""The manual's examples run as they are written, and its links and flags exist."""
+"""The manual's examples run as they are written, and its links, commands and flags exist."""
 
 import re
 import shlex
@@ -12,6 +12,8 @@ from tests.support.exports import CHECKOUT, KEPT, run_python, run_stillshape
 
 PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md")), *CHECKOUT.glob("examples/*/README.md")]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# The command where a shell would run it: first in a line or a pipe, after any variables, by its path or with `-m`.
+COMMAND_LINE = re.compile(r"(?:^|[|;&$(=] *|-m )(?:\w+=\S* +)*(?:\S*/)?stillshape +([^|;&#)]*)")
 
 
 def blocks(page, language):
@@ -32,6 +34,7 @@ def test_the_readme(tmp_path):
     assert "Paris" in generated and "Wrote smol-int4" in exported and "int4" in inspected
 
 
+@pytest.mark.slow
 def test_the_other_examples(tmp_path):
     assert "Paris" in output_of(run_python("-c", *blocks("docs/api.md", "python")))
     assert "fixed" in output_of(run_python("-c", *blocks("docs/rewrite.md", "python"), cwd=KEPT / "legacy-gpt2"))
@@ -42,14 +45,51 @@ def test_the_other_examples(tmp_path):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_and_flags_exist(page):
+def test_links_exist(page):
     text = page.read_text(encoding="utf-8")
     for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text):
         target = page.parent / path if path else page
         assert target.exists(), path
         titles = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.M) if anchor else [""]
         assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles], anchor
-    commands = typer.main.get_command(build_app()).commands
-    for name, rest in re.findall(r"\bstillshape ([a-z]+)([^`\n#]*)", "".join(blocks(page, "(?:console|sh)"))):
-        flags = {flag for parameter in getattr(commands.get(name), "params", ()) for flag in parameter.opts}
-        assert name not in commands or set(re.findall(r"--[\w-]+", rest)) <= flags, (name, rest)
+
+
+def unknown_words(text):
+    """The commands, subcommands and flags that a page's code blocks and inline code name, and that do not exist."""
+    parts = re.split(r"^```.*\n", text, flags=re.M)  # prose and code blocks, in turn
+    code = [line for block in parts[1::2] for line in block.replace("\\\n", " ").splitlines()]
+    code += [span.replace("\n", " ") for prose in parts[::2] for span in re.findall(r"`([^`]+)`", prose)]
+    root, unknown = typer.main.get_command(build_app()), []
+    for arguments in (found for line in code for found in COMMAND_LINE.findall(line)):
+        command, words = root, arguments.split()
+        while words and hasattr(command, "commands") and re.fullmatch(r"[a-z][\w-]*", words[0]):
+            if (name := words.pop(0)) not in command.commands:
+                unknown.append(name)
+                words.clear()
+            command = command.commands.get(name, command)
+        if not (words and hasattr(command, "commands") and words[0].isupper()):  # a placeholder, such as COMMAND
+            flags = {"-h", "--help", *(flag for each in command.params for flag in (*each.opts, *each.secondary_opts))}
+            unknown += [flag for flag in re.findall(r"(?<!\S)--?[a-z][\w-]*", " ".join(words)) if flag not in flags]
+    return unknown
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_commands_and_flags_exist(page):
+    assert unknown_words(page.read_text(encoding="utf-8")) == []
+
+
+@pytest.mark.parametrize(
+    ("text", "unknown"),
+    [
+        ("```console\nstillshape convert MODEL OUT\n```\n", ["convert"]),
+        (
+            "```sh\nA=1 .venv/bin/stillshape export M OUT \\\n  --bitz 3 --no-measure | tee --append x\n```\n",
+            ["--bitz"],
+        ),
+        ("Run `stillshape cache purge`, or `python -m stillshape\ninspect M --grpah x`.", ["purge", "--grpah"]),
+        ("`stillshape engines install deepsparse --yes -q` and `stillshape --verbose`", ["-q", "--verbose"]),
+        ("`stillshape COMMAND -h`, `from stillshape import export` and stillshape in prose", []),
+    ],
+)
+def test_that_check_finds_what_does_not_exist(text, unknown):
+    assert unknown_words(text) == unknown
