@@ -1,7 +1,10 @@
 """Other builds of the kernels: emulated, cross-compiled and sanitized."""
 
+import hashlib
 import shutil
 import subprocess
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -9,33 +12,54 @@ import pytest
 from onnx import helper
 
 from stillshape.graph_tools.fused.chain import INPUT_PORTS
+from stillshape.publishing import locked
+from stillshape.resources import usable_cores
 
 ROOT = Path(__file__).parents[2]
 KERNELS = ROOT / "kernels"
+BUILDS = ROOT / "build" / "emulated"
 AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mpopcnt"]
 BEYOND_AVX2 = ("avx_vnni", "avx512bw", "avx512", "avx512_vbmi2")
-HOST = [Path(__file__).with_name("host.c"), "-pthread", "-Wno-unused-result"]
+HOST_SOURCES, HOST = [Path(__file__).with_name("host.c")], ["-pthread", "-Wno-unused-result"]
 
 
 def require_program(name):
     return shutil.which(name) or pytest.skip(f"needs {name}")
 
 
-def compile_kernels(target, *flags, compiler="cc", without=(), instead=None):
+def compile_kernels(target, *flags, compiler="cc", extra=(), without=(), instead=None):
     """The instruction sets in `without` are left out, and the one named `instead` runs in their place."""
     aliases = [f"-D{name}_kernels={instead}_kernels" for name in without]
     sources = [path for path in KERNELS.rglob("*.c") if path.stem not in without]
     command = [require_program(compiler), "-O1", "-ffp-contract=off", "-fvisibility=hidden", "-I", KERNELS, *flags]
-    subprocess.run([*command, *aliases, *sources, "-o", target, "-lm"], check=True)
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(usable_cores()) as pool:
+
+        def compile_one(source):
+            made = Path(scratch, f"{source.parent.name}-{source.stem}.o")
+            subprocess.run([*command, *aliases, "-c", source, "-o", made], check=True)
+            return made
+
+        subprocess.run([*command, *pool.map(compile_one, [*sources, *extra]), "-o", target, "-lm"], check=True)
     return target
 
 
-def emulated_library(folder, *flags):
-    """The AVX-512 and VNNI paths compiled for AVX2. The other paths are left out, to build quickly."""
-    emulation = [*AVX2, "-Wno-psabi", "-include", Path(__file__).with_name("emulated_avx512.h"), "-DUNROLL="]
-    return compile_kernels(
-        folder / "kernels.so", "-shared", "-fPIC", *emulation, *flags, without=("avx2", "portable"), instead="avx512"
-    )
+def emulated_library():
+    """The AVX-512 and VNNI paths compiled for AVX2. The other paths are left out, to build quickly.
+
+    It takes most of a minute, so workers share one build, which is kept until a source or the compiler changes.
+    """
+    header = Path(__file__).with_name("emulated_avx512.h")
+    inputs = [path.read_bytes() for path in (*sorted(KERNELS.rglob("*.[ch]")), header, Path(__file__))]
+    inputs.append(subprocess.check_output([require_program("cc"), "--version"]))
+    library = BUILDS / f"{hashlib.sha256(b''.join(inputs)).hexdigest()[:20]}.so"
+    BUILDS.mkdir(parents=True, exist_ok=True)
+    with locked(BUILDS):
+        if not library.exists():
+            for stale in BUILDS.iterdir():
+                stale.unlink()
+            flags = ["-shared", "-fPIC", *AVX2, "-Wno-psabi", "-include", header, "-DUNROLL="]
+            compile_kernels(BUILDS / "partial", *flags, without=("avx2", "portable"), instead="avx512").rename(library)
+    return library
 
 
 def host_command(folder, kind):
@@ -44,7 +68,7 @@ def host_command(folder, kind):
         flags = [*HOST, "-O3", "-static", "-march=armv8.2-a+dotprod"]
         return [
             require_program("qemu-aarch64"),
-            compile_kernels(folder / "host", *flags, compiler="aarch64-linux-gnu-gcc"),
+            compile_kernels(folder / "host", *flags, extra=HOST_SOURCES, compiler="aarch64-linux-gnu-gcc"),
         ]
     vector = ("avx2", *BEYOND_AVX2)
     flags = [*HOST, "-fsanitize=thread", "-DUNROLL="]
@@ -52,7 +76,7 @@ def host_command(folder, kind):
     return [
         require_program("setarch"),
         "-R",
-        compile_kernels(folder / "host", *flags, without=vector, instead="portable"),
+        compile_kernels(folder / "host", *flags, extra=HOST_SOURCES, without=vector, instead="portable"),
     ]
 
 
@@ -60,7 +84,7 @@ def avx2_host(target, compiler):
     """That program with the AVX2 kernels alone, optimized as in a release."""
     others = (*BEYOND_AVX2, "portable")
     flags = [*HOST, *AVX2, "-mbmi", "-mbmi2", "-O3"]
-    return compile_kernels(target, *flags, compiler=compiler, without=others, instead="avx2")
+    return compile_kernels(target, *flags, compiler=compiler, extra=HOST_SOURCES, without=others, instead="avx2")
 
 
 def run_in_host(command, operator, inputs, attributes=None, *, threads=1, in_place=True):

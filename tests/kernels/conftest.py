@@ -8,10 +8,28 @@ from tests.kernels import building
 from tests.support.operators import OTHER_BUILD, run_operator
 
 USABLE = native.usable_kernels()
-EMULATED = ["avx512 emulated", "avx512 emulated without VBMI2", "avx512bw emulated", "avx_vnni emulated"]
+# What tests/kernels/emulated_avx512.h is told, by the name of each emulated processor.
+EMULATED = {
+    "avx512 emulated": {},
+    "avx512 emulated without VBMI2": {"STILLSHAPE_TEST_WITHOUT_VBMI2": "1"},
+    "avx512bw emulated": {},
+    "avx_vnni emulated": {},
+    "avx512 emulated as Zen 4": {"STILLSHAPE_TEST_PROCESSOR": "amd amdfam19h"},
+    "avx512 emulated as Zen 5": {"STILLSHAPE_TEST_PROCESSOR": "amd"},
+}
 if "avx2" not in USABLE or OTHER_BUILD:
-    EMULATED = []
+    EMULATED = {}
 HOSTED = [pytest.param(name, marks=pytest.mark.full) for name in ("neon under qemu", "portable under ThreadSanitizer")]
+
+
+def pytest_generate_tests(metafunc):
+    """Zen 4 and 5 differ from other processors only in how they read a matrix, so only products run as those."""
+    if "kernel_set" in metafunc.fixturenames:
+        multiplies = metafunc.module.__name__.endswith(("test_linear", "test_experts"))
+        emulated = [name for name in EMULATED if multiplies or "Zen" not in name]
+        repeated = [f"{name} emulated" for name in USABLE]  # this processor runs those itself
+        cases = [pytest.param(name, marks=pytest.mark.slow if name in repeated else ()) for name in emulated]
+        metafunc.parametrize("kernel_set", [*USABLE, *cases, *HOSTED], scope="module")
 
 
 @pytest.fixture(scope="session")
@@ -19,16 +37,15 @@ def build(tmp_path_factory):
     return functools.cache(lambda recipe, *arguments: recipe(tmp_path_factory.mktemp("build"), *arguments))
 
 
-@pytest.fixture(scope="module", params=USABLE + EMULATED + HOSTED)
-def run(request, build):
+@pytest.fixture(scope="module")
+def run(kernel_set, build):
     """run(operator, inputs, attributes), once for each instruction set."""
-    name, *how = request.param.split()
+    name, *how = kernel_set.split()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("STILLSHAPE_ISA", name)
-        if "without" in how:
-            patch.setenv("STILLSHAPE_TEST_WITHOUT_VBMI2", "1")
+        for variable, value in {"STILLSHAPE_ISA": name, **EMULATED.get(kernel_set, {})}.items():
+            patch.setenv(variable, value)
         if "under" in how:
             yield functools.partial(building.run_in_host, build(building.host_command, name))
         else:
-            library = build(building.emulated_library) if how else OTHER_BUILD or kernel_library.library_path()
+            library = building.emulated_library() if how else OTHER_BUILD or kernel_library.library_path()
             yield functools.partial(run_operator, library)

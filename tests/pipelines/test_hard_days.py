@@ -151,6 +151,7 @@ def test_a_signal_handler_can_close_a_pipeline_in_mid_call(folder):
     assert (done.stdout, done.stderr) == ("True\n" * 29, "")
 
 
+@pytest.mark.slow
 def test_pipelines_that_are_dropped_leave_nothing(folder):
     def use(count):
         for _ in range(count):

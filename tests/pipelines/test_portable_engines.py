@@ -170,6 +170,7 @@ def test_openvino_s_telemetry_is_never_loaded(single):
     assert run_python("-c", code, single).stdout == "[]\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "fate"), [(signal.SIGKILL, "worker was killed"), (signal.SIGABRT, "engine crashed")]
 )
@@ -184,6 +185,7 @@ def test_a_dead_worker_is_reported(single, number, fate):
     assert not Path(f"/proc/{pid}").exists()
 
 
+@pytest.mark.slow
 def test_the_worker_survives_ctrl_c_and_fork_and_ends_with_its_pipeline(single):
     gc.collect()
     descriptors = len(os.listdir("/proc/self/fd"))
@@ -218,6 +220,7 @@ def test_the_worker_survives_ctrl_c_and_fork_and_ends_with_its_pipeline(single):
     assert len(os.listdir("/proc/self/fd")) == descriptors
 
 
+@pytest.mark.slow
 def test_the_worker_ends_when_its_parent_is_killed(single):
     require_engine("deepsparse")
     code = (
@@ -235,6 +238,7 @@ def test_the_worker_ends_when_its_parent_is_killed(single):
     assert not is_running(pid)
 
 
+@pytest.mark.slow
 def test_a_graph_that_makes_deepsparse_exit_is_reported(tmp_path, monkeypatch):
     from stillshape.graph_tools.foreign import rewriting
 
@@ -245,6 +249,7 @@ def test_a_graph_that_makes_deepsparse_exit_is_reported(tmp_path, monkeypatch):
     assert not workers()
 
 
+@pytest.mark.slow
 def test_a_graph_that_deepsparse_barely_optimizes_draws_a_warning(single, monkeypatch, capsys):
     monkeypatch.setattr(deepsparse, "_WELL_OPTIMIZED", 1.01)
     open_pipeline(single, "deepsparse").close()

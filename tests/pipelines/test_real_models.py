@@ -8,6 +8,8 @@ from benchmarks import quality
 from stillshape import TextGenerationPipeline
 from tests.support.tiny import assert_logits_close, reference_logits
 
+pytestmark = pytest.mark.slow
+
 TEXT = (
     "The ferry left at six, as it had every morning since the bridge was closed. Most of the passengers worked in the "
     "cannery, and knew each other well enough not to talk. The captain checked the tide table twice, wrote the time in "
