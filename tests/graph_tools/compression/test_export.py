@@ -73,7 +73,7 @@ def test_memory_does_not_grow_with_the_layers(tmp_path, corpus, options, monkeyp
         folder = save_checkpoint(model, tmp_path / f"checkpoint-{len(peaks)}")
         tracemalloc.start()
         try:
-            stillshape.export(folder, tmp_path / "out", calibration=text, **options)
+            stillshape.export(folder, tmp_path / "out", calibration=text, max_kl=math.inf, **options)
             peaks.append(tracemalloc.get_traced_memory()[1])
         finally:
             tracemalloc.stop()
