@@ -12,7 +12,7 @@ import jsonschema
 import numpy as np
 
 from stillshape import TextGenerationPipeline
-from tests.replies.schemas import SCHEMAS
+from tests.chat.schemas import SCHEMAS
 
 MODEL = "ibm-granite/granite-4.0-350m"
 ASK = [{"role": "user", "content": "Call the tool, with plausible values of your own choosing."}]

@@ -2,18 +2,23 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from stillshape.errors import StillshapeError
+from stillshape.files import read_bytes
 
 _PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _TAG = re.compile(r"[-._]((?:[IT]?Q\d|B?F\d\d|MXFP4)\w*)$", re.IGNORECASE)
-_COMPANIONS = re.compile(r"mmproj|imatrix|(^|/)mtp-", re.IGNORECASE)  # an image encoder, statistics, a drafting head
+# An image encoder, statistics, and kinds of draft.
+_COMPANIONS = re.compile(r"mmproj|imatrix|(^|/)(mtp|dflash|eagle3|dspark)-", re.IGNORECASE)
 
 
 def is_gguf(path: Path) -> bool:
-    return path.suffix.lower() == ".gguf" and not os.path.isdir(path)
+    """By its name, or else by its content, since Ollama names a file by its hash."""
+    if path.suffix.lower() == ".gguf":
+        return not os.path.isdir(path)
+    return os.path.isfile(path) and read_bytes(path, 4) == b"GGUF"
 
 
 def part_names(name: str) -> list[str]:
@@ -25,16 +30,20 @@ def part_names(name: str) -> list[str]:
 
 
 def list_models(files: Iterable[str]) -> list[str]:
-    """The first file of each."""
-    found = (name for name in files if name.lower().endswith(".gguf") and not _COMPANIONS.search(name))
-    return sorted({part_names(name)[0] for name in found})
+    """The first file of each. One that is there both whole and split counts once."""
+    found = {part_names(name)[0] for name in files if name.lower().endswith(".gguf") and not _COMPANIONS.search(name)}
+    whole = {stem(Path(name).name).lower() for name in found if not _PART.search(name)}
+    return sorted(name for name in found if not (_PART.search(name) and stem(Path(name).name).lower() in whole))
 
 
-def choose_model(files: Iterable[str], tag: str | None, place: str, separator: str) -> str:
+def choose_model(files: Collection[str], tag: str | None, place: str, separator: str) -> str:
     """The first file of the one model that `tag` names. `place` + `separator` + a choice is what a user would type."""
-    models = list_models(files)
-    if not models:
-        raise StillshapeError(f"{place} has no GGUF file.")
+    if tag and tag in files and _PART.search(tag):
+        return part_names(tag)[0]
+    if not (models := list_models(files)):
+        others = [name for name in files if name.lower().endswith(".gguf")]
+        but = f" that is a model. {others[0]} only goes with one" if others else ""
+        raise StillshapeError(f"{place} has no GGUF file{but}.")
     ending = re.compile(rf"(^|[-._/]){re.escape(stem(tag or ''))}$", re.IGNORECASE)
     chosen = [name for name in models if tag is None or ending.search(stem(name))]
     if len(chosen) == 1:

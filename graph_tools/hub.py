@@ -24,6 +24,7 @@ from stillshape.graph_tools.source_files import (
     DECODER_FILES,
     ONNX_FOLDERS,
     SMALL_FILES,
+    TEKKEN_FILE,
     WEIGHT_FILES,
     Outline,
     holds_only_gguf,
@@ -230,7 +231,8 @@ def _config_folder(files: list[str]) -> str:
 
 
 def _small_files(files: list[str]) -> list[str]:
-    return [*SMALL_FILES, *(Path(_config_folder(files), name).as_posix() for name in SMALL_FILES)]
+    names = [name for name in SMALL_FILES if name != TEKKEN_FILE or "tokenizer.json" not in files]
+    return [*names, *(Path(_config_folder(files), name).as_posix() for name in names)]
 
 
 def _model_files(snapshot: Path, files: list[str], onnx: bool) -> list[str]:

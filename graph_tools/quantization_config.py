@@ -104,6 +104,7 @@ def _check_compressed_tensors(settings: Config) -> None:
         _require(group, "format", *_COMPRESSED_LAYOUTS)
         if not isinstance(weights := group.get("weights", {}), dict):
             _refuse("weights", weights, "it must be a set of settings")
+        _require(Config(weights), "type", "int", "float")
         _require(Config(weights), "strategy", "tensor", "channel", "group", "block")
         _require(Config(weights), "num_bits", *([8] if weights.get("type") == "float" else range(8, 1, -1)))
 

@@ -10,6 +10,7 @@ from stillshape.errors import StillshapeError
 from stillshape.files import read_json
 from stillshape.folder import is_model_folder
 from stillshape.graph_tools import gguf_names
+from stillshape.graph_tools.quantization_config import read_quantization
 from stillshape.graph_tools.source_files import (
     ADAPTER_CONFIG,
     ADAPTER_FILES,
@@ -29,6 +30,8 @@ ModelPath = str | os.PathLike[str]
 _HUB_ID = re.compile(
     r"(?P<repository>\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(?P<revision>\w[\w./-]*))?(?::(?P<tag>\w[\w./-]*))?", re.ASCII
 )
+_BITSANDBYTES_ENDING = re.compile(r"(-unsloth)?-bnb-[48]bit$")
+_AS_ADAPTER = "and this as its adapter, with --adapter or adapter=."
 _SMALL_FILE_SUFFIXES = (".json", ".txt", ".jinja", ".model")
 
 
@@ -125,6 +128,7 @@ class AdaptedSource:
 
     base: Source
     adapter: Source
+    adapter_named_base: bool = False
 
     @property
     def name(self) -> str:
@@ -143,6 +147,15 @@ class AdaptedSource:
         outline = self.base.outline()
         if is_model_folder(outline.folder) or (outline.has_onnx and not outline.has_checkpoint):
             raise StillshapeError(f"An adapter is merged into a checkpoint, and {self.base.name} is not one.")
+        if self.adapter_named_base and (outline.folder / "config.json").is_file():
+            try:
+                read_quantization(outline.folder)
+            except StillshapeError as error:
+                unquantized = _BITSANDBYTES_ENDING.sub("", self.base.name)
+                raise StillshapeError(
+                    f"{self.adapter.name} is an adapter for {self.base.name}. {error} Give "
+                    f"{unquantized if unquantized != self.base.name else 'that'} as the model, {_AS_ADAPTER}"
+                ) from None
         return outline
 
     def fetch(self, *, onnx: bool = False) -> Path:
@@ -172,7 +185,7 @@ def _locate(model: ModelPath, role: str) -> Source:
     if os.path.exists(path):
         if gguf_names.is_gguf(path):
             return GgufSource(path.absolute())
-        raise StillshapeError(f"{path} is a file. Give the folder that holds the {role}, or a .gguf file.")
+        raise StillshapeError(f"{path} is a file. Give the folder that holds the {role}, or a GGUF file.")
     if str(model).startswith("zoo:"):
         raise StillshapeError(
             f"{model} is a SparseZoo name, and SparseZoo has closed. Give the deployment folder that it downloaded, "
@@ -195,7 +208,7 @@ def _with_base(source: Source) -> Source:
     if any(name in names for name in WEIGHT_FILES):
         return AdaptedSource(source, source)
     folder = source.outline().folder
-    config, remedy = read_json(folder / ADAPTER_CONFIG), "Give the base as the model, and this as its adapter."
+    config, remedy = read_json(folder / ADAPTER_CONFIG), f"Give the base as the model, {_AS_ADAPTER}"
     if not isinstance(base := config.get("base_model_name_or_path"), str) or not base:
         raise StillshapeError(f"{source.name} is an adapter that does not name its base model. {remedy}")
     revision = f"@{config['revision']}" if config.get("revision") and not os.path.exists(base) else ""
@@ -205,4 +218,4 @@ def _with_base(source: Source) -> Source:
             raise StillshapeError("That is an adapter too.")
     except StillshapeError as error:
         raise StillshapeError(f"{source.name} is an adapter for {base}. {error} {remedy}") from None
-    return AdaptedSource(found, source)
+    return AdaptedSource(found, source, adapter_named_base=True)

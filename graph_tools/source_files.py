@@ -18,11 +18,12 @@ WEIGHT_FILES = (
 DECODER_FILES = ("model.onnx", "decoder_with_past_model.onnx", "decoder_model_merged.onnx", "decoder_model.onnx")
 ONNX_FOLDERS = ("", "onnx", "deployment")
 ADAPTER_CONFIG, ADAPTER_FILES = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
+TEKKEN_FILE = "tekken.json"
 # All that is read besides the weights.
 SMALL_FILES = (
     *("config.json", "genai_config.json", GENERATION_CONFIG_FILE, ADAPTER_CONFIG),
     *("quantize_config.json", "quant_config.json"),
-    *("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt"),
+    *("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", TEKKEN_FILE),
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/tool_use.jinja"),
     *(name for name in WEIGHT_FILES if name.endswith(".json")),

@@ -8,6 +8,8 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, 
 from stillshape.errors import StillshapeError
 from stillshape.files import read_json, read_text, refuse_lfs_pointer, write_json
 from stillshape.folder import CHAT_TEMPLATE_FILE, TOKENIZER_CONFIG_FILE, TOKENIZER_FILE
+from stillshape.graph_tools.checkpoint import tekken
+from stillshape.graph_tools.source_files import TEKKEN_FILE
 
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _CHAT_SETTINGS = ("sanitize_control_tokens", "chat_control_tokens", "response_template")
@@ -92,6 +94,9 @@ def _load(source: Path, settings: dict[str, Any]) -> Tokenizer | None:
             tokenizer = Tokenizer.from_str(read_text(whole))
         elif vocabulary.exists() and merges.exists():
             tokenizer = _build_byte_level(vocabulary, merges, settings)
+        elif (source / TEKKEN_FILE).exists():
+            tokenizer = tekken.read_tekken(source / TEKKEN_FILE)
+            settings |= tekken.NAMED_TOKENS | settings
         elif (source / "tokenizer.model").exists():
             raise StillshapeError(
                 f"{source} has only a SentencePiece tokenizer.model. Write its tokenizer.json with transformers: "

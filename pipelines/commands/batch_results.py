@@ -86,6 +86,7 @@ class ResultFile:
         ordered = self._path.with_name(f".{self._path.name}.partial")
         try:
             with ordered.open("wb") as file:
+                shutil.copymode(self._path, ordered)
                 for number, offset in sorted(self._offsets.items()):
                     self._file.seek(offset)
                     record = json.loads(text := self._file.readline())
@@ -93,7 +94,6 @@ class ResultFile:
                     file.write(text if own.items() <= record.items() else _encode(record | own))
                 file.flush()
                 os.fsync(file.fileno())
-            shutil.copymode(self._path, ordered)
             ordered.replace(self._path)
         finally:
             ordered.unlink(missing_ok=True)

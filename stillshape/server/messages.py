@@ -34,6 +34,7 @@ _DELTAS = {
     "call": ("input_json_delta", "partial_json"),
 }
 _SIGNATURE = "unsigned"  # clients send reasoning back only if it has one
+_PINGS_IN_A_ROW = 12
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 _NO_EDITS = [{}, {"edits": []}, {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}]
 
@@ -291,7 +292,11 @@ class _MessagesReply(BlockReply):
         yield {"type": "message_start", "message": message}
 
     def _still_working(self) -> Iterator[Json]:
+        """Claude Code gives up on ten minutes of pings alone, so now and then comes a change that changes nothing."""
         yield {"type": "ping"}
+        if self.events_sent % _PINGS_IN_A_ROW == 0:
+            unchanged = {"stop_reason": None, "stop_sequence": None}
+            yield {"type": "message_delta", "delta": unchanged, "usage": {"output_tokens": 0}}
 
     def _opening(self, block: Block) -> Iterator[Json]:
         yield {"type": "content_block_start", "index": block.index, "content_block": _content(block, "")}

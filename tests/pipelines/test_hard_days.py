@@ -127,6 +127,7 @@ print({os.waitpid(child, 0)[1] for child in children})
 """
 
 
+@pytest.mark.slow
 def test_a_child_forked_during_the_first_constrained_call_can_make_its_own(folder):
     done = run_python("-W", "ignore::DeprecationWarning", "-c", FORKS_BESIDE_CONSTRAINTS, folder, timeout=120)
     assert (done.stdout, done.stderr) == ("{0}\n", "")

@@ -130,6 +130,7 @@ def test_refusals(pipe, options, reason):
         pipe("x", **options)
 
 
+@pytest.mark.slow
 def test_the_deepest_schemas_allowed_do_not_overflow_the_compilers_stack(tiny):
     """In a process and a thread of its own, as the server compiles them: an overflow would end the process."""
 

@@ -52,6 +52,7 @@ def render(source):
     return ChatTemplate(source, {}).render(read_messages([{"role": "user", "content": "Hi"}]), {})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", TOO_LARGE)
 def test_no_operation_makes_a_huge_value(source, monkeypatch):
     monkeypatch.setattr(sandbox, "_MOST_SECONDS", 600)

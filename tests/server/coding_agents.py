@@ -5,6 +5,7 @@
 Each request's route, status, body and token counts go to FOLDER/requests.json. The agents' set-up is the manual's.
 """
 
+import asyncio
 import contextlib
 import json
 import os
@@ -54,7 +55,13 @@ def recording(app, service, seen, script):
     prepare, latest = service.model.prepare, []
     service.model.prepare = lambda *arguments, **named: latest.append(made := prepare(*arguments, **named)) or made
 
+    turn = asyncio.Lock()  # the script is one for the whole process
+
     async def record(scope, receive, send):
+        async with turn:
+            await answer(scope, receive, send)
+
+    async def answer(scope, receive, send):
         message = await receive()
         seen.append(entry := {"path": scope["path"], "body": message["body"].decode(), "status": None})
 

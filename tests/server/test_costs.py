@@ -39,6 +39,7 @@ def read_to_end(connection):
     return data
 
 
+@pytest.mark.slow
 @needs_linux
 def test_the_largest_requests_take_little_memory(tiny, tmp_path):
     texts = [(bit * limits.BODY_BYTES)[: limits.BODY_BYTES - 99] for bit in ("a1", "x", "on the sand ", " ")]
@@ -101,6 +102,7 @@ def test_a_request_that_is_waiting_for_its_answer_stays(serve, monkeypatch):
     assert finish(waiting).status == 200
 
 
+@pytest.mark.slow
 @needs_linux
 @pytest.mark.parametrize("descriptors", [24, 200])
 def test_more_connections_than_descriptors(tiny, tmp_path, descriptors):

@@ -133,6 +133,23 @@ def test_a_stream_shows_life_while_its_prompt_is_read(tiny, monkeypatch, path):
     assert re.search(rb"\[DONE]|message_stop|response\.(completed|incomplete)", last)
 
 
+def test_a_long_wait_for_a_message_holds_more_than_pings_and_changes_nothing(tiny, monkeypatch):
+    monkeypatch.setattr(limits, "SILENT_SECONDS", 0.005)
+    with in_process(tiny("llama").folder) as api:
+        body = PLAIN[MESSAGES] | {"model": "tiny", "extra_body": {"temperature": 0}}
+        api.steps.hold()
+        with api.anthropic.messages.stream(**body) as stream:
+            assert [next(stream).type for _ in range(3)] == ["message_start", "message_delta", "message_delta"]
+            api.steps.release()
+            late = stream.get_final_message()
+        prompt = api.anthropic.messages.create(**body)
+    assert (late.content[0].text, late.stop_reason, late.usage.output_tokens) == (
+        prompt.content[0].text,
+        "max_tokens",
+        2,
+    )
+
+
 @pytest.mark.parametrize("streams", [False, True])
 def test_an_overflow_is_said_in_each_apis_own_words(api, streams):
     long = [{"role": "user", "content": "🦉" * LENGTH}]

@@ -153,12 +153,17 @@ def _gemma2(file: Metadata, config: Fields) -> Fields:
 
 
 def _gemma_ropes(file: Metadata, config: Fields) -> Fields:
-    ropes = {FULL: _rope(file, config, 1e6), SLIDING: {"rope_theta": file.get("rope.freq_base_swa", 1e4)}}
+    """Ollama's converter has its own names for the two bases."""
+    local = file.get("rope.freq_base_swa", file.get("rope.local.freq_base", 1e4))
+    ropes = {FULL: _rope(file, config, file.get("rope.global.freq_base", 1e6)), SLIDING: {"rope_theta": local}}
     return {"rope_parameters": ropes, **file.fields(final_logit_softcapping="final_logit_softcapping")}
 
 
 def _gemma3(file: Metadata, config: Fields) -> Fields:
     config |= _windows(file, 6) | _gemma_scale(file, config) | _gemma_ropes(file, config)
+    if file.get("mm.tokens_per_image", None) and not file.fields(kind="rope.scaling.type", by="rope.scaling.factor"):
+        # Every Gemma 3 that sees images has this scaling, and Ollama's converter leaves it out.
+        config["rope_parameters"][FULL] |= {"rope_type": "linear", "factor": 8.0}
     return config | {"model_type": "gemma3_text"}
 
 

@@ -11,17 +11,20 @@ from stillshape.graph_tools.checkpoint.gguf_files.header import Header
 from stillshape.patches.config import MOST_LAYERS
 
 _REQUIRED: Any = object()
+# Google's and Ollama's files describe or hold the encoders of images and sound too.
+_OTHER_KEYS, _OTHER_TENSORS = ("mm.", "vision.", "audio."), ("mm.", "v.", "a.")
 
 
 class Metadata:
     def __init__(self, path: Path, header: Header) -> None:
-        self.path, self.entries = path, header.entries
+        self.path = path
+        self.entries = {name: entry for name, entry in header.entries.items() if not name.startswith(_OTHER_TENSORS)}
         self.architecture = str(header.metadata.get("general.architecture"))
         prefix = f"{self.architecture}."
         self._values = {
             key.removeprefix(prefix): value for key, value in header.metadata.items() if key.startswith(prefix)
         }
-        self.unread = set(self._values)
+        self.unread = {key for key in self._values if not key.startswith(_OTHER_KEYS)}
         self.tensors_read: set[str] = set()
 
     def get(self, key: str, default: Any = _REQUIRED) -> Any:

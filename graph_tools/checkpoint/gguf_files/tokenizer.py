@@ -44,7 +44,7 @@ _SPLITTINGS = {
     "dbrx": _Splitting(_words("{1,3}")),
     "smaug-bpe": _Splitting(_words("{1,3}"), whole_words_first=True),
     **dict.fromkeys(
-        ("llama-bpe", "llama3", "llama-v3", "lfm2"),
+        ("llama-bpe", "llama3", "llama-v3", "lfm2", "falcon3"),
         _Splitting(_words("{1,3}"), whole_words_first=True, adds_start=True),
     ),
     **dict.fromkeys(("tekken", "pixtral"), _Splitting(_cased_words(""), whole_words_first=True, adds_start=True)),
@@ -66,6 +66,7 @@ _END_TOKENS = (
     ),
     *("<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>"),
 )
+_GEMMAS_OWN = ("<start_of_turn>", "<end_of_turn>", "<start_of_image>", "<end_of_image>")  # some files call them text
 _SPECIAL, _ADDED = (
     (TokenType.CONTROL, TokenType.UNKNOWN),
     (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED),
@@ -75,6 +76,7 @@ _SPECIAL, _ADDED = (
 class GgufTokenizer:
     def __init__(self, path: Path, metadata: dict[str, Any]) -> None:
         self._path, self._metadata = path, metadata
+        self._is_gemma = str(metadata.get("general.architecture")).startswith("gemma")
 
     def write(self, folder: Path) -> None:
         if self._get("model", "none") in ("none", "no_vocab"):
@@ -111,7 +113,10 @@ class GgufTokenizer:
         """Each id, text and type, without the padding at the end."""
         tokens = self._get("tokens", [])
         kinds = self._get("token_type", [TokenType.NORMAL] * len(tokens))
-        pieces = list(zip(range(len(tokens)), tokens, kinds, strict=True))
+        pieces = [
+            (index, text, TokenType.CONTROL if self._is_gemma and text in _GEMMAS_OWN else kind)
+            for index, (text, kind) in enumerate(zip(tokens, kinds, strict=True))
+        ]
         while pieces and pieces[-1][2] == TokenType.UNUSED and pieces[-1][1].startswith("[PAD"):
             pieces.pop()
         return pieces
@@ -130,9 +135,11 @@ class GgufTokenizer:
         else:
             tokenizer, adds_start = self._sentencepiece(vocabulary, by_scores=model == "llama"), True
         tokenizer.add_tokens([self._added(text, kind) for _, text, kind in pieces if kind in _ADDED and text])
+        # Gemma 4 writes nonsense without its start token, though many of its files say to add none.
+        adds_start = self._get("add_bos_token", adds_start) or "gemma4" in (model, self._get("pre"))
         start, end = (
-            [token] if token is not None and self._get(f"add_{role}_token", default) else []
-            for role, token, default in (("bos", self._token("bos"), adds_start), ("eos", self._token("eos"), False))
+            [token] if token is not None and is_added else []
+            for token, is_added in ((self._token("bos"), adds_start), (self._token("eos"), self._get("add_eos_token")))
         )
         if start or end:
             special = [(token, vocabulary[token]) for token in {*start, *end}]
@@ -175,14 +182,20 @@ class GgufTokenizer:
         merges = self._merges_by_score(vocabulary) if by_scores else self._listed_merges()
         unknown = self._token("unknown") or ("<unk>" if "<unk>" in vocabulary else None)
         tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token=unknown, byte_fallback=True, fuse_unk=True))
-        adds_space = self._get("add_space_prefix", by_scores)
-        scheme = self._get("metaspace.prepend_scheme", "always") if adds_space else "never"
-        use_sentencepiece_spaces(tokenizer, scheme)
+        adds_space = self._get("add_space_prefix", by_scores and not self._is_gemma)
+        scheme = self._get("metaspace.prepend_scheme") if adds_space else "never"
+        use_sentencepiece_spaces(tokenizer, scheme or "always")
+        if scheme is None:  # SentencePiece adds it even before a space, which transformers' schemes do not
+            tokenizer.normalizer = normalizers.Prepend("▁")
         return tokenizer
 
     def _merges_by_score(self, vocabulary: dict[str, int]) -> list[tuple[str, str]]:
         """SentencePiece joins the two neighbours that make the piece of the highest score."""
         scores = self._get("scores") or [0.0] * len(self._get("tokens"))
-        made = sorted((-scores[index], index, text) for index, text, kind in self._pieces() if kind == TokenType.NORMAL)
+        made = sorted(
+            (-scores[index], index, text)
+            for index, text, kind in self._pieces()
+            if kind == TokenType.NORMAL or (kind == TokenType.USER_DEFINED and "▁" in text)  # as Gemma's runs of spaces
+        )
         halves = ((text[:at], text[at:]) for _, _, text in made for at in range(1, min(len(text), _LONGEST_PIECE)))
         return [(left, right) for left, right in halves if left in vocabulary and right in vocabulary]

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
+import numpy as np
+
 from stillshape import patches
 from stillshape.errors import StillshapeError
 from stillshape.files import read_json, write_json
@@ -18,6 +20,7 @@ from stillshape.graph_tools.source_files import ADAPTER_FILES
 from stillshape.patches.wrappers import text_name
 
 _HEAD = "lm_head.weight"
+_ROWS_AT_ONCE = 1024
 _KEY = re.compile(
     r"(?:base_model\.model\.)?(?P<module>.+?)(?:\.(?:token_adapter\.)?base_layer|\.modules_to_save)?\.(?P<part>"
     r"lora_[AB]\.(?:weight|bias)|lora_embedding_[AB]|lora_magnitude_vector|token_adapter\.trainable_tokens_delta|[^.]+"
@@ -83,6 +86,9 @@ class AdaptedReader:
                 continue
             if not ((key := _KEY.fullmatch(name)) and tensor.is_float and tensor.shape and min(tensor.shape)):
                 self._refuse(f"its {name} is {tensor.dtype} {list(tensor.shape)}")
+            bands = np.array_split(np.arange(tensor.shape[0]), -(-tensor.shape[0] // _ROWS_AT_ONCE))
+            if not all(np.isfinite(tensor.read(rows)).all() for rows in bands):
+                self._refuse(f"its {name} holds NaN or infinity, so its training probably diverged")
             changes.setdefault(key["module"], {})[key["part"]] = tensor
             if ".base_layer." in name and self._is_tied and self._target(key["module"]) == self._embedding:
                 changes[key["module"]]["shared"] = tensor

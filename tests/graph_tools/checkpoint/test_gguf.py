@@ -169,6 +169,8 @@ def test_a_split_file_opens_by_any_part_or_by_its_folder(tmp_path):
 FILES = [
     *("M-Q4_K_M.gguf", "M-Q4_K_S.gguf", "M.f16.gguf", "M-BF16.gguf", "mmproj-M-F16.gguf", "README.md"),
     *("Q8_0/M-Q8_0-00002-of-00002.gguf", "Q8_0/M-Q8_0-00001-of-00002.gguf", "M-Q2_K.gguf", "M-UD-Q2_K.gguf"),
+    *("M-Q5_0.gguf", "M-Q5_0-00001-of-00002.gguf", "M-Q5_0-00002-of-00002.gguf", "Q5_0/m-q5_0-00001-of-00003.gguf"),
+    *(f"{kind}-M-Q4_K_M.gguf" for kind in ("mtp", "dflash", "eagle3", "drafts/dspark")),
 ]
 
 
@@ -176,7 +178,8 @@ FILES = [
     ("tag", "chosen"),
     [
         *(("q4_k_m", "M-Q4_K_M.gguf"), ("F16", "M.f16.gguf"), ("Q8_0", "Q8_0/M-Q8_0-00001-of-00002.gguf")),
-        *(("UD-Q2_K", "M-UD-Q2_K.gguf"), ("M-Q2_K.gguf", "M-Q2_K.gguf")),
+        *(("UD-Q2_K", "M-UD-Q2_K.gguf"), ("M-Q2_K.gguf", "M-Q2_K.gguf"), ("Q5_0", "M-Q5_0.gguf")),
+        ("M-Q5_0-00002-of-00002.gguf", "M-Q5_0-00001-of-00002.gguf"),
     ],
 )
 def test_a_tag_names_one_file(tag, chosen):
@@ -275,7 +278,5 @@ def test_published_vocabularies_give_transformers_ids(name, tmp_path):
     for text, line in zip(texts, file.with_suffix(".gguf.out").read_text().splitlines(), strict=True):
         if name == "qwen35" and not unicodedata.is_normalized("NFC", text):  # transformers composes it first
             continue
-        # These ids are SentencePiece's. transformers 5 adds no space to a text that begins with one, and nor do we.
-        typed = f" {text}" if name in ("llama-spm", "phi-3") and text.startswith(" ") else text
-        assert tokenizer.encode(typed, add_special_tokens=False).ids == [*map(int, line.split())], text
+        assert tokenizer.encode(text, add_special_tokens=False).ids == [*map(int, line.split())], text
         assert tokenizer.decode([*map(int, line.split())]) == text

@@ -200,3 +200,25 @@ def test_an_adapter_for_another_model_is_refused(tiny, tmp_path):
             logits_of(base, adapter=tmp_path / "adapter")
     with pytest.raises(StillshapeError, match="not a PEFT adapter"):
         logits_of(tiny("llama").folder, adapter=converted)
+
+
+@pytest.mark.parametrize("value", [float("nan"), float("inf")])
+def test_an_adapter_that_diverged_is_blamed_itself(tiny, tmp_path, value):
+    save_adapter(tiny("llama").folder, tmp_path, use_dora=True, modules_to_save=["norm"])
+    sound = load_file(file := tmp_path / "adapter_model.safetensors")
+    for name in list(sound)[:: len(sound) // 4]:
+        (damaged := sound[name].clone()).view(-1)[-1] = value
+        save_file({key: each.clone() for key, each in sound.items()} | {name: damaged}, file)
+        with pytest.raises(StillshapeError, match=f"The adapter in .* its {name} holds NaN or infinity"):
+            logits_of(tmp_path)
+
+
+def test_an_adapter_that_names_a_bitsandbytes_base_gets_the_way_round(tiny, tmp_path):
+    expected = save_adapter(tiny("llama").folder, adapter := tmp_path / "tuned")
+    base = shutil.copytree(tiny("llama").folder, tmp_path / "base-unsloth-bnb-4bit")
+    config = json.loads((base / "config.json").read_text()) | {"quantization_config": {"quant_method": "bitsandbytes"}}
+    (base / "config.json").write_text(json.dumps(config))
+    edit(adapter, base_model_name_or_path=str(base))
+    with pytest.raises(StillshapeError, match=r"with bitsandbytes.* Give base as the model.* --adapter"):
+        logits_of(adapter)
+    assert_logits_close(logits_of(tiny("llama").folder, adapter=adapter), expected)

@@ -3,9 +3,9 @@
 import pytest
 
 from stillshape.pipelines.chat.request import read_chat
-from tests.replies.schemas import TEXT, WHOLE
-from tests.replies.test_every_value import QUESTION, load  # noqa: F401
-from tests.replies.test_families import read_back
+from tests.chat.schemas import TEXT, WHOLE
+from tests.chat.test_every_value import QUESTION, load  # noqa: F401
+from tests.chat.test_families import read_back
 from tests.support.scripted import calls_of, object_of, saying, tool
 
 # ruff: noqa: F811  (the fixture)

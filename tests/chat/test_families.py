@@ -18,8 +18,8 @@ from stillshape import StillshapeError, TextGenerationPipeline
 from stillshape.pipelines.chat.parser import ReplyParser
 from stillshape.pipelines.chat.request import read_chat
 from stillshape.pipelines.scheduling.requests import GenerationRequest
-from tests.replies.schemas import SCHEMAS, TEXT, WHOLE
-from tests.replies.templates import OWN_TEMPLATES
+from tests.chat.schemas import SCHEMAS, TEXT, WHOLE
+from tests.chat.templates import OWN_TEMPLATES
 from tests.support.exports import CHECKOUT
 from tests.support.scripted import LENGTH, calls_of, chat_checkpoint, object_of, saying, tool
 
@@ -282,6 +282,7 @@ def sample_calls(pipe, seeds):
     return finished
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", list(OWN)[:7])
 def test_sampled_calls_validate(load, name):
     assert sample_calls(load(name)[0], range(len(SCHEMAS))) >= len(SCHEMAS) * 0.7

@@ -12,9 +12,9 @@ import jsonschema
 import pytest
 
 from stillshape import StillshapeError, TextGenerationPipeline
-from tests.replies.schemas import TEXT, WHOLE
-from tests.replies.templates import OWN_TEMPLATES
-from tests.replies.test_families import OWN
+from tests.chat.schemas import TEXT, WHOLE
+from tests.chat.templates import OWN_TEMPLATES
+from tests.chat.test_families import OWN
 from tests.support.scripted import calls_of, chat_checkpoint, object_of, tool
 
 QUESTION = [{"role": "user", "content": "Go"}]

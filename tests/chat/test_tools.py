@@ -14,7 +14,7 @@ from stillshape.pipelines.chat import formats
 from stillshape.pipelines.chat.formats import Marks
 from stillshape.pipelines.chat.parser import ReplyParser, ReplyPlan
 from stillshape.pipelines.chat.request import MOST_TOOLS_BYTES
-from tests.replies.schemas import TEXT, WHOLE
+from tests.chat.schemas import TEXT, WHOLE
 from tests.support.scripted import AGENT_TEMPLATE, calls_of, chat_checkpoint, object_of, saying, tool
 from tests.support.tokenizers import checkpoint_with_a_tag, sentencepiece_style
 

@@ -48,9 +48,9 @@ def test_a_mask_that_runs_out_of_fuel_changes_no_answer(folder, monkeypatch, as_
 def test_a_long_forced_text_is_not_tokenized_ahead(folder):
     """If it were, the mask would hold only the token that the whole text begins with."""
     with TextGenerationPipeline(folder) as pipe:
-        whole, letter, other = (pipe.tokenizer.encode(text, add_special_tokens=False)[0] for text in (" the", " ", "x"))
+        whole, letter, other = (pipe.tokenizer.encode(text, add_special_tokens=False)[0] for text in ("an", "a", "x"))
         bias = {other: 100, letter: 50}  # the first is refused, so a mask is made
-        (generation,) = pipe("a", regex="( the){8000}", max_new_tokens=1, logit_bias=bias).generations
+        (generation,) = pipe("a", regex="(an ){8000}", max_new_tokens=1, logit_bias=bias).generations
     assert generation.token_ids == [letter] != [whole]
 
 

@@ -6,9 +6,9 @@ import pytest
 
 from stillshape import StillshapeError
 from stillshape.pipelines.chat.request import read_chat
-from tests.replies.schemas import TEXT, WHOLE, Booking
-from tests.replies.templates import OWN_TEMPLATES
-from tests.replies.test_families import PUBLISHED, Family, call, load  # noqa: F401
+from tests.chat.schemas import TEXT, WHOLE, Booking
+from tests.chat.templates import OWN_TEMPLATES
+from tests.chat.test_families import PUBLISHED, Family, call, load  # noqa: F401
 from tests.support.scripted import object_of, tool
 
 # ruff: noqa: F811  (the fixture)
