@@ -97,6 +97,7 @@ def mutate_manifest(chance, folder, manifest):
         (folder / "model.onnx").unlink()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mutate", [mutate_graph, mutate_weights, mutate_manifest])
 def test_mutations_give_errors_only(mutate, sound, tmp_path, monkeypatch):
     if OTHER_BUILD:

@@ -25,6 +25,7 @@ def output_of(done):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_the_readme(tmp_path):
     (program,) = blocks("README.md", "python")
     assert re.match(r"def hello_world\(\):\s+print\(.Hello", output_of(run_python("-c", program, cwd=tmp_path)))

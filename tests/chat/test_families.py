@@ -138,6 +138,7 @@ def read_back(plan, pieces):
     return texts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_reply_cut_at_every_character(load, name):
     (pipe, oracle), family = load(name), FAMILIES[name]

@@ -81,6 +81,7 @@ def test_refusals_and_closing_reach_the_coroutine(pipe):
     asyncio.run(run())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shared_tokens", [0, 300])
 def test_the_work_for_each_caller_does_not_grow_with_their_number(pipe, shared_tokens):
     def calls_in_the_scheduler(callers):

@@ -10,6 +10,7 @@ import stillshape
 from stillshape import StillshapeError, TextGenerationPipeline
 from tests.server.harness import as_command, in_process
 from tests.support.exports import run_stillshape
+from tests.support.marks import slow_except
 from tests.support.tiny import VOCABULARY, build_model, random_ids, reference_greedy, save_checkpoint
 
 PROMPTS = [random_ids(70) + random_ids(count, count) for count in (0, 1, 40, 200)] + [[5], [7, 8, 9] * 9]
@@ -61,7 +62,10 @@ def drafts(main, tiny, tmp_path_factory):
 
 
 @pytest.mark.parametrize("options", OPTIONS)
-@pytest.mark.parametrize("draft", ["its own int4", "another architecture", "portable", "padded further", "shorter"])
+@pytest.mark.parametrize(
+    "draft",
+    slow_except(["its own int4"], ["its own int4", "another architecture", "portable", "padded further", "shorter"]),
+)
 def test_text_and_logprobs_are_identical(main, drafts, draft, options):
     pipe = TextGenerationPipeline(main, draft_model=drafts[draft], slots=3)
     batches = make_drafts_pay(pipe._loop)
@@ -143,6 +147,7 @@ def test_a_fault_in_the_draft_ends_that_call_only(main, fault):
     assert answers(pipe) == answers(pipe, speculate=False)
 
 
+@pytest.mark.slow
 def test_the_commands_take_a_draft(main, tmp_path):
     (prompts := tmp_path / "in.jsonl").write_text('"an old"\n')
     commands = [["generate", main, "an old"], ["chat", main]]

@@ -22,6 +22,7 @@ def pipe(tiny):
     return TextGenerationPipeline(tiny("gpt2").folder, "onnxruntime", LENGTH, precision="float32", num_threads=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "warpers"),
     [

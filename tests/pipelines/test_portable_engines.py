@@ -49,6 +49,7 @@ def is_running(pid):
         return False
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ENGINES)
 def test_any_way_of_cutting_sequences_gives_the_same_logits(name, batched, single):
     """Random segments for three slots, with tokens taken back and prefixes copied."""

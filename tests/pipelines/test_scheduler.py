@@ -162,6 +162,7 @@ def test_any_history_serves_every_request_from_its_own_tokens(seed):
     assert all(len(request.token_ids) == request.length for request in requests) and not len(bench.scheduler.waiting)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(60))
 def test_any_history_is_served_from_a_pool_that_is_too_small_for_it(seed):
     chance, requests = random.Random(seed), []

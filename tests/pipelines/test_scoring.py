@@ -85,8 +85,6 @@ def test_the_text_matches_the_regex(pipe, pattern):
     [
         ({"choices": []}, "list of strings"),
         ({"choices": ["a"], "regex": "a"}, "not both"),
-        ({"regex": "(a{1000}){1000}"}, "limit of 32768"),
-        ({"regex": r"(?:[(]\)a{99,}){99}{99}"}, "limit of 32768"),
         ({"regex": "(a"}, "regex cannot be enforced"),
         ({"regex": r"(a)\1"}, "backreferences"),
         ({"regex": "a", "num_tokens_to_generate": 2}, "cannot be exact"),

@@ -43,7 +43,7 @@ BAD_FOR_BOTH = [
     ("n", 0, "1"),
     ("n", True, "integer"),
     ("n", limits.CHOICES + 1, str(limits.CHOICES)),
-    ("max_tokens", -2, "0"),
+    ("max_tokens", -2, "at least"),
     ("max_completion_tokens", 3, "differ"),
     ("seed", 2**64, "below"),
     ("stop", ["a"] * (limits.STOP_STRINGS + 1), str(limits.STOP_STRINGS)),

@@ -124,6 +124,7 @@ def leaves(node):
         yield from leaves(value) if isinstance(value, dict) else ()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "sample", sorted(HERE.with_name("quantized_samples").glob("*/config.json")), ids=lambda path: path.parent.name
 )

@@ -33,6 +33,7 @@ def runs():
             yield pytest.param(name, engine, marks=marks)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "engine"), list(runs()))
 def test_samples_give_their_expected_answers(name, engine, capsys):
     with open_pipeline(FOREIGN[name], engine, 64) as pipe:

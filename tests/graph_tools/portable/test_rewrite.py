@@ -55,6 +55,7 @@ def matrix():
                 yield pytest.param(engine, name, length, chunk, marks=marks)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("engine", "name", "length", "chunk"), list(matrix()))
 def test_samples_give_their_expected_answers(rewritten, engine, name, length, chunk, capsys):
     with open_pipeline(rewritten(name, chunk), engine, length) as pipe:
@@ -360,6 +361,7 @@ def test_a_dynamically_quantized_export_is_told_why_it_gets_no_chunks(tmp_path, 
             stillshape.rewrite(folder, tmp_path / "out", 48, **lengths)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "fields",
     [
