@@ -380,9 +380,9 @@ def _meaning(text: str, branches: list[Branch], types: set[str]) -> Any:
             return text
         if "string" not in types:
             return value
-        is_allowed = any(branch.allows(value) for branch in branches) and not (
-            isinstance(value, float) and "number" not in types
-        )
+        # An integer is never written with a point, unless the schema lists it so.
+        has_floats = "number" in types or any(type(item) is float for each in branches for item in each.constants or ())
+        is_allowed = any(branch.allows(value) for branch in branches) and (has_floats or type(value) is not float)
     except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError, Unenforceable):
         return text
     return value if is_allowed else text

@@ -35,6 +35,7 @@ _ALWAYS = f"le({_OPTIONAL}, 4095)"  # llguidance inlines a rule with no real con
 _SHORT_ESCAPES = {"\b": "b", "\f": "f", "\n": "n", "\r": "r", "\t": "t", '"': '"', "\\": "\\\\", "/": r"\/"}
 _UNKNOWN_ESCAPE = r"\\[^xuUN0-7av\n]"  # Python keeps its backslash, as in "\d"
 _NEVER_ESCAPED = ranges_of("abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_ .-")
+_ANY_RAW_TEXT = "/(?s:.*)/"
 _WORDS = {True: ("true", "True"), False: ("false", "False"), None: ("null", "None")}
 
 
@@ -281,19 +282,22 @@ class SchemaGrammar:
         tails: dict[tuple[str, bool], str] = {}
 
         def tail(text: str, is_counted: bool) -> str:
-            if (text, is_counted) not in tails:
-                tails[text, is_counted] = name = lark.new_name()
+            if (known := (text, is_counted)) not in tails:
+                tails[known] = name = lark.new_name()
                 closed, before_key, before_end = (any_of(map(literal, each)) for each in tags.endings)
                 last_tag = lark.marker(tags.last)
                 ways = [f"{lark.shortest(f'{text} {closed}')} {counted if is_counted else after}::_ %if {_ALWAYS}"]
                 if is_alone and shape.is_tracked:
+                    if text not in (_ANY_RAW_TEXT, '""'):  # the parser would count such an end as the slip's own
+                        ends = any_of([literal("\n"), literal(tags.closing)])
+                        text = f"({text} & ~({_ANY_RAW_TEXT} {ends}))"
                     ways.append(f"{lark.shortest(f'{text} {before_key}')} {members}::_ %if {goes_on}")
                     if lark.runs_of(tags.last) == [tags.last]:
                         ways.append(f"{lark.shortest(f'{text} {before_end} {last_tag}')} %if {is_complete}")
                     else:  # only that token ends it, since any text could go on as the value
                         ways.append(f"{lark.terminal(f'{text} {before_end}')} {last_tag} %if {is_complete}")
                 self._define_parametric(name, ways)
-            return tails[text, is_counted]
+            return tails[known]
 
         alternatives = []
         for member in _members(shape):
@@ -327,7 +331,7 @@ class SchemaGrammar:
         """Its alternatives: a rule or nothing, and then raw text. The parser tells which it is, by the schema."""
         branches, raw = self._document.branches(nodes), _Quoting()
         if any(branch.is_any_text for branch in branches):
-            return [("", "/(?s:.*)/")]
+            return [("", _ANY_RAW_TEXT)]
         rules = self._rules(branches)
         texts = [each for branch in branches for each in self._scalars(branch)]
         for branch in branches:

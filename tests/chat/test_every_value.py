@@ -226,6 +226,8 @@ def is_beyond_tags(schema, value):
         if ">" in key or ("\n" in key and key not in schema["properties"]):
             return True
         member = schema["properties"].get(key, TEXT)
+        if isinstance(item, str) and "\n</parameter>" in item:
+            return True
         if isinstance(item, str) and "type" not in member and item.startswith(("{", "[")):
             return True
     return any(">" in key for key in schema["properties"])

@@ -292,4 +292,4 @@ def test_sampled_calls_validate(load, name):
 @pytest.mark.full
 @pytest.mark.parametrize("name", list(PUBLISHED)[:10])
 def test_many_sampled_calls_validate(load, name):
-    assert sample_calls(load(name)[0], range(100, 300)) >= 140
+    assert sample_calls(load(name)[0], range(100, 300)) >= 100

@@ -92,3 +92,20 @@ def test_reasoning_that_mentions_a_tag_goes_on_streaming(load):
     with saying(pipe.tokenizer, "<think>A <tool_call> tag is what " + "x" * 60):
         tokens = list(pipe.stream(QUESTION, tools=TOOLS))
     assert all(token.parts for token in tokens[-40:-1])
+
+
+@pytest.mark.parametrize("slip", ["</parameter>\n", "\n</parameter>", "</parameter>", "\n"])
+@pytest.mark.parametrize("end", ["\n", "</parameter>"])
+def test_a_slip_does_not_let_its_own_characters_count_towards_a_length(load, slip, end):
+    pipe, schema = load("Qwen XML"), object_of(v={"type": "string", "minLength": 3})
+    with saying(pipe.tokenizer, f"<tool_call>\n<function=f>\n<parameter=v>\nab{end}{slip}</function>\n</tool_call>"):
+        (generation,) = pipe.chat(QUESTION, tools=[tool("f", schema)], max_new_tokens=120).generations
+    assert all(len(arguments["v"]) >= 3 for _, arguments in calls_of(generation.message))
+
+
+@pytest.mark.parametrize("value", [1e21, 2.0, 2.5])
+def test_a_listed_float_beside_a_string_stays_a_number(load, value):
+    pipe, schema = load("Qwen XML"), object_of(v={"anyOf": [{"type": "string", "maxLength": 1}, {"enum": [value]}]})
+    with saying(pipe.tokenizer, XML.replace(V + N, V.replace("x", str(value)))):
+        (generation,) = pipe.chat(QUESTION, tools=[tool("f", schema)]).generations
+    assert calls_of(generation.message) == [("f", {"v": value})]

@@ -22,7 +22,7 @@ ONLY_LOOPBACK = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set
 CALLS = {
     "codex": {"name": "exec_command", "arguments": {"cmd": "cat note.txt"}},
     "claude": {"name": "Bash", "arguments": {"command": "cat note.txt"}},
-    "opencode": {"name": "bash", "arguments": {"command": "cat note.txt", "description": "Read it"}},
+    "opencode": {"name": "bash", "arguments": {"command": "cat note.txt"}},
 }
 
 
