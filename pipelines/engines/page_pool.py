@@ -16,6 +16,7 @@ class PagePool:
     def __init__(self, size: int, table: Array, copy_page: Callable[[int, int], None]) -> None:
         """`table` is the graph's [slots, pages] input. `copy_page(source, target)` copies keys and values."""
         self.size = size
+        self.most_used = 0  # so many pages have been touched
         self._table, self._copy_page = table, copy_page
         self._pages: list[list[int]] = [[] for _ in table]
         self._users = [0] * size
@@ -46,6 +47,7 @@ class PagePool:
                 self._users[pages[index]] -= 1
             pages[index : index + 1] = [page]
             self._table[slot, index] = page
+            self.most_used = max(self.most_used, page + 1)
         return True
 
     def release(self, slot: int, length: int) -> None:

@@ -56,6 +56,9 @@ class Capacity:
     cache_bytes: int  # when it is full
     spare_slots: int = 0  # so many more keep the sequences of requests that have ended
     pages: int = 0  # in the pool
+    # Where memory is taken only as it is used: by a page, and by a slot's own state.
+    page_bytes: int = 0
+    slot_bytes: int = 0
 
     @property
     def all_slots(self) -> int:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from stillshape.errors import StillshapeError, blaming
 from stillshape.files import read_json
@@ -27,6 +27,7 @@ from stillshape.pipelines.sampling.sampler import Constraint, TokenRules
 from stillshape.pipelines.scheduling.loop import GenerationLoop
 from stillshape.pipelines.scheduling.prefix_cache import Owner
 from stillshape.pipelines.scheduling.requests import GenerationRequest
+from stillshape.pipelines.scheduling.stepper import Stepper
 from stillshape.pipelines.text.infilling import Infiller
 from stillshape.pipelines.text.output import Output
 from stillshape.pipelines.text.prompts import Infill, Prompt, PromptReader, is_chat
@@ -37,6 +38,14 @@ if TYPE_CHECKING:
     from stillshape.pipelines.chat.rendering import Renderer
 
 MOST_NEW_TOKENS = 8192  # of a call with no token limit, unless the user has chosen the sequence's length
+_SHARED_SPIN_MICROSECONDS = 300  # enough for the gaps inside a step. Then the cores are free for another model's
+
+
+class Client(NamedTuple):
+    """Who has sent a server's request."""
+
+    key: str | None  # stands for the API key
+    user: tuple[str, ...]  # all that the request itself says of that
 
 
 class ChatTokenizer(Tokenizer):
@@ -66,7 +75,9 @@ class LoadedModel:
         options: Mapping[str, Any] | None = None,
         draft_model: ModelPath | None = None,
         adapter: ModelPath | None = None,
+        shared_stepper: Stepper | None = None,
     ) -> None:
+        """`shared_stepper` also runs other models."""
         self.defaults = read_options(options or {})
         check_requests(sequence_length, num_threads, slots, engine_options)
         self.draft_folder = None if draft_model is None else find_draft(draft_model)  # first, as the quicker to refuse
@@ -75,18 +86,22 @@ class LoadedModel:
         self.chosen_length = sequence_length or self.manifest.sequence_length
         self.settings = choose_settings(self.folder, sequence_length, num_threads, slots, engine_options)
         self.held = [HeldFolder(folder) for folder in (self.folder, self.draft_folder) if folder]
+        self.weights_bytes = sum(held.bytes for held in self.held)
         self.tokenizer = ChatTokenizer(self.folder)
         self.generation_config = read_json(self.folder.path / "generation_config.json", optional=True)
         self.token_rules = _token_rules(self.folder, self.tokenizer, self.generation_config)
         main = self.held[0]
         drafter: Callable[[Capacity], Drafter] = Drafter
+        if shared_stepper:
+            self.settings = dataclasses.replace(self.settings, spin_microseconds=_SHARED_SPIN_MICROSECONDS)
         if self.draft_folder:
             check_draft(self.draft_folder, self.folder, self.tokenizer)
             self.settings = dataclasses.replace(self.settings, spin_microseconds=MAIN_SPIN_MICROSECONDS)
             drafter = functools.partial(open_drafter, self.held[1], main, self.settings.threads)
         main.require_in_place()
         engine = functools.partial(_open_held, engine_type, main, self.settings)
-        self.loop = GenerationLoop(engine, drafter, check_weights=functools.partial(_require_unchanged, self.held))
+        unchanged = functools.partial(_require_unchanged, self.held)
+        self.loop = GenerationLoop(engine, drafter, check_weights=unchanged, stepper=shared_stepper)
         self.capacity = self.loop.capacity
         self.prompts = PromptReader(self.tokenizer, self.manifest, self.capacity.sequence_length)
 
@@ -100,6 +115,13 @@ class LoadedModel:
         self.loop.close()
         for held in self.held:
             held.close()
+
+    @property
+    def can_infill(self) -> bool:
+        try:
+            return bool(self._infiller)
+        except StillshapeError:
+            return False
 
     def options_for(self, keywords: Mapping[str, Any]) -> GenerationOptions:
         """One call's options, in any spelling, over the defaults and checked against this model."""
@@ -121,7 +143,7 @@ class LoadedModel:
         as_chat: bool = False,
         copies: int = 1,
         backlog: int | None = None,
-        client: object = None,
+        client: Client | None = None,
     ) -> list[GenerationRequest]:
         """The requests of one call, not yet submitted: each prompt `copies` times. Every call comes through here.
 
@@ -157,7 +179,7 @@ class LoadedModel:
         with blaming("prompt"):
             if not isinstance(given, Infill):
                 return self.prompts.read(given, options.room_needed), None
-            token_ids = self.prompts.gather(self._infiller.between(given.prefix, given.suffix), options.room_needed)
+            token_ids = self.prompts.gather(self._infiller.around_gap(given), options.room_needed)
             return Prompt(given.prefix, token_ids, "text", self._infiller.end_token_ids), None
 
     def _read_chat(
@@ -191,7 +213,7 @@ class LoadedModel:
         chat: ChatRequest | None,
         plan: ReplyPlan | None,
         backlog: int | None,
-        client: object,
+        client: Client | None,
     ) -> GenerationRequest:
         """Grammars are compiled here, so that the thread that runs the steps never waits for one."""
         grammar: Constraint | None
@@ -209,9 +231,8 @@ class LoadedModel:
         if not (self.chosen_length or options.num_tokens_to_generate or options.max_new_tokens):
             most_tokens = min(most_tokens, length + MOST_NEW_TOKENS)
         is_wary = client is not None and options.cache_salt is None
-        owner = Owner(
-            options.cache_salt, client, prompt.system_tokens, [*prompt.message_ends, length] if is_wary else None
-        )
+        boundaries, (key, user) = [*prompt.message_ends, length] if is_wary else None, client or (None, None)
+        owner = Owner(options.cache_salt, user, prompt.system_tokens, boundaries, key=key)
         return GenerationRequest(
             prompt,
             options,

@@ -1,6 +1,6 @@
 """The one generation loop, and the one way to wait for its results, from a thread or from asyncio.
 
-Whoever waits for a result runs the steps. Coroutines cannot, so one thread does that for all of them.
+Whoever waits for a result runs the steps. Coroutines cannot, so a `Stepper` does that for all of them.
 """
 
 import contextlib
@@ -18,7 +18,8 @@ from stillshape.errors import StillshapeError
 from stillshape.pipelines.engines.protocol import Capacity, Engine, Segment
 from stillshape.pipelines.results import Token
 from stillshape.pipelines.scheduling.requests import GenerationRequest, Request
-from stillshape.pipelines.scheduling.scheduler import Scheduler
+from stillshape.pipelines.scheduling.scheduler import Scheduler, WaitingLine
+from stillshape.pipelines.scheduling.stepper import CacheUse, Stepper
 
 
 class Drafter(Protocol):
@@ -43,10 +44,13 @@ class GenerationLoop:
         open_drafter: Callable[[Capacity], Drafter],
         clock: Callable[[], float] = time.perf_counter,
         check_weights: Callable[[], None] = lambda: None,
+        stepper: Stepper | None = None,
     ) -> None:
         self._open_engine, self._open_drafter = open_engine, open_drafter
         self._clock, self._check_weights = clock, check_weights
+        self.stepper = stepper or Stepper()
         self._closed = False
+        self._waiting = WaitingLine()  # it outlasts the engine, which is opened again when a step needs it
         self._running: tuple[Engine, Drafter] | None = None
         self._reset_threads()
         self._start()
@@ -55,7 +59,6 @@ class GenerationLoop:
     def _reset_threads(self) -> None:
         self._turn_ended = threading.Condition()
         self._turn: tuple[object, int] | None = None  # marks the call that is running a step, and its thread
-        self._has_helper = self._helper_has_work = False
 
     def _start(self) -> None:
         engine = self._open_engine()
@@ -65,7 +68,7 @@ class GenerationLoop:
             engine.close()
             raise
         self.capacity = engine.capacity
-        self.scheduler = Scheduler(engine)
+        self.scheduler = Scheduler(engine, self._waiting)
         self._running = engine, drafter
 
     @property
@@ -73,13 +76,22 @@ class GenerationLoop:
         """The model's, and then the draft model's."""
         return [running[0], *running[1].engines] if (running := self._running) else []
 
+    @property
+    def cache_use(self) -> CacheUse:
+        if not self._running:
+            return CacheUse()
+        own, drafts = self.scheduler.cache_use, sum(engine.capacity.cache_bytes for engine in self.engines[1:])
+        return CacheUse(own.touched + drafts, own.running + drafts)
+
+    @property
+    def oldest_arrival(self) -> int | None:
+        return min((each.arrival for each in self._requests() if not (each.paused or each.finished)), default=None)
+
     def submit(self, request: Request) -> None:
         with self._turn_ended:
             if self._closed:
                 raise StillshapeError("This pipeline is closed.")
-            if self._running is None:
-                self._start()
-            self.scheduler.waiting.append(request)
+            self._waiting.append(request)
 
     def run_until(self, done: Callable[[], object]) -> None:
         """Run steps, or wait on the thread that is running them, until `done()` is true."""
@@ -88,11 +100,25 @@ class GenerationLoop:
 
     def run_in_background(self) -> None:
         """Until no request can go on. Call it again when one has come, gone, or had its tokens read."""
+        if not self._closed:
+            self.stepper.wake(self)
+
+    def step_in_background(self) -> bool:
+        try:
+            return self._take_turn()
+        except BaseException as error:  # one request's fault never gets this far
+            self._fail_all(error if isinstance(error, Exception) else RuntimeError(repr(error)))
+            return False
+
+    def give_back_cache(self) -> None:
+        """Running requests wait again, and what they had in it is recomputed."""
         with self._turn_ended:
-            self._helper_has_work = True
-            if not (self._has_helper or self._closed):
-                threading.Thread(target=self._help, name="stillshape-steps").start()
-                self._has_helper = True
+            self._turn_ended.wait_for(lambda: self._turn is None)
+            for slot in reversed(self.scheduler.slots):
+                self._waiting.put_back(slot.request)
+            engines = self._release_engines()
+        for engine in engines:
+            engine.close()
 
     def close(self) -> None:
         with self._turn_ended:
@@ -106,8 +132,12 @@ class GenerationLoop:
 
     def step(self) -> bool:
         """False if no request could go on. Only a thread that has the loop to itself may call this directly."""
-        if self._running is None or self._closed:
+        if self._closed:
             raise StillshapeError("This pipeline is closed.")
+        if self._running is None and self.oldest_arrival is not None:
+            self._start()
+        if self._running is None:
+            return False
         (engine, drafter), step = self._running, self.scheduler.schedule()
         if not step:
             return False
@@ -156,32 +186,28 @@ class GenerationLoop:
             if self._closed:
                 self.close()
 
-    def _help(self) -> None:
-        while True:
-            with self._turn_ended:
-                self._has_helper, self._helper_has_work = self._helper_has_work, False
-                if not self._has_helper:
-                    return
-            try:
-                while self._take_turn():
-                    pass
-            except BaseException as error:  # one request's fault never gets this far
-                self._fail_all(error if isinstance(error, Exception) else RuntimeError(repr(error)))
+    def _requests(self) -> list[Request]:
+        return [*self._waiting, *(slot.request for slot in self.scheduler.slots)]
 
     def _fail_all(self, error: Exception) -> None:
-        for request in [*self.scheduler.waiting, *(slot.request for slot in self.scheduler.slots)]:
+        for request in self._requests():
             request.fail(error)
 
     def _abandon(self, reason: str) -> list[Engine]:
         """Fail every request, and hand over the engines."""
         self._fail_all(StillshapeError(reason))
+        self._waiting.clear()
+        return self._release_engines()
+
+    def _release_engines(self) -> list[Engine]:
         engines, self._running = self.engines, None
         self.scheduler.release_engine()
         return engines
 
     def _after_fork(self) -> None:
         self._reset_threads()
-        self.scheduler.waiting.after_fork()
+        self.stepper.reset()
+        self._waiting.after_fork()
         for engine in self.engines:
             # Its threads did not survive the fork, and freeing it would wait for them for ever.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))
@@ -204,7 +230,7 @@ class Job:
         self._undrained = dict(enumerate(requests))
         self._error: Exception | None = None
         self._caller = object()
-        self._has_news = False
+        self._has_news = not requests
         self._wake: Callable[[], object] | None = None  # a coroutine that waits
 
     def __enter__(self) -> Self:

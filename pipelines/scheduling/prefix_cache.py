@@ -21,10 +21,11 @@ class Owner:
     system_tokens: int = 0
     boundaries: list[int] | None = None  # rising: where its messages and its prompt end. None: any length may be reused
     caller: object = field(default_factory=object)  # equal for the sequences of one call, which share freely
+    key: str | None = None  # stands for a server's API key. Nothing is shared with another
 
     def lends(self, own_ids: Sequence[int], other: "Owner", other_ids: Sequence[int]) -> int:
         """How much of their common prefix the other may reuse. Only the lender's boundaries count."""
-        if other.salt != self.salt:
+        if (other.key, other.salt) != (self.key, self.salt):
             return 0
         length = shared_length(own_ids, other_ids, len(own_ids) if other.user == self.user else self.system_tokens)
         if self.boundaries is None or other.caller is self.caller:
@@ -37,11 +38,12 @@ class PrefixCache:
     """A slot cannot always be cut back to any length, so the engine is asked where it can resume."""
 
     def __init__(self, engine: Engine) -> None:
-        self._engine, self._pool = engine, engine.pool
+        self._engine, self.pool = engine, engine.pool
         self.held: list[list[int]] = [[] for _ in range(engine.capacity.all_slots)]  # exactly what each holds
         self._checkpoints: list[dict[StateCheckpoint, int]] = [{} for _ in self.held]  # those that are still ahead
         self._owners = [Owner() for _ in self.held]
         self.by_age = dict.fromkeys(range(len(self.held)))  # the slot that was used longest ago comes first
+        self.ever_used: set[int] = set()
 
     def segment(self, slot: int, token_ids: Sequence[int], end: int, first_logits: int) -> Segment:
         """The slot's next tokens, up to `end` or its next checkpoint. The few before one are left uncommitted."""
@@ -81,23 +83,24 @@ class PrefixCache:
             self.held[slot] = self.held[source][:longest]
         del self.held[slot][longest:]
         self._checkpoints[slot], self._owners[slot] = {}, owner
+        self.ever_used.add(slot)
         self.rest(slot)
         return longest
 
     def rest(self, slot: int) -> None:
         """The slot keeps what it holds, as the latest used, and gives back the room that it had for more."""
         self.by_age[slot] = self.by_age.pop(slot)
-        if self._pool:
-            self._pool.release(slot, len(self.held[slot]))
+        if self.pool:
+            self.pool.release(slot, len(self.held[slot]))
 
     def could_hold(self, busy: Iterable[int], reusable: Sequence[int], length: int) -> bool:
         """Whether a sequence with these prefixes would fit, if all but the busy slots gave way."""
         longest = max(reusable)
-        return self._pool is None or self._pool.could_hold(busy, reusable.index(longest), longest, length)
+        return self.pool is None or self.pool.could_hold(busy, reusable.index(longest), longest, length)
 
     def make_room(self, slot: int, length: int, busy: Container[int]) -> bool:
         """Let the slot grow to `length`. Slots that are not busy give up pages, from the oldest one's end on."""
-        pool, start = self._pool, len(self.held[slot])
+        pool, start = self.pool, len(self.held[slot])
         while pool and not pool.reserve(slot, start, length):
             oldest = next(
                 (each for each in self.by_age if each != slot and each not in busy and pool.room_of(each)), None

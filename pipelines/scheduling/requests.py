@@ -1,5 +1,6 @@
 """The work that shares an engine: sequences that want logits, and what each does with them."""
 
+import itertools
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -15,6 +16,8 @@ from stillshape.pipelines.scheduling.prefix_cache import Owner
 from stillshape.pipelines.text.output import Output
 from stillshape.pipelines.text.prompts import Prompt
 
+_ARRIVALS = itertools.count()
+
 
 class Request:
     """What the scheduler sees. Other threads only read it, or end it with `cancel` or `fail`."""
@@ -27,6 +30,7 @@ class Request:
         self.reuse_prefix = reuse_prefix
         self.owner = owner or Owner()
         self.sets_checkpoints = reuse_prefix
+        self.arrival = next(_ARRIVALS)  # orders the requests of all models
         self.on_progress: Callable[[Request], None] | None = None  # hears of each of its steps, and of a failure
         self.finished = False
         self.error: Exception | None = None

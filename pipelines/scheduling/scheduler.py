@@ -7,9 +7,11 @@ from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
+from stillshape.pipelines.engines.page_pool import count_pages
 from stillshape.pipelines.engines.protocol import REWIND, Engine, Segment
 from stillshape.pipelines.scheduling.prefix_cache import WORTH_KEEPING, PrefixCache
 from stillshape.pipelines.scheduling.requests import Request
+from stillshape.pipelines.scheduling.stepper import CacheUse
 
 _CHUNK_BESIDE_DECODING = 66  # prompt tokens in a step that others are waiting on
 
@@ -22,14 +24,26 @@ class Slot:
 
 
 class Scheduler:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, waiting: "WaitingLine | None" = None) -> None:
         self._capacity = engine.capacity
         self.cache = PrefixCache(engine)
         self.slots: list[Slot] = []  # those that have a request, oldest first. It is replaced, so any thread may read
-        self.waiting = WaitingLine()
+        self.waiting = WaitingLine() if waiting is None else waiting
         self._no_room: list[Request] = []  # one that did not fit, and those beside which it did not
         # What a waiting request shares with each running one, so that no step compares the two again.
         self._shared_lengths: weakref.WeakKeyDictionary[Request, dict[int, int]] = weakref.WeakKeyDictionary()
+
+    @property
+    def cache_use(self) -> CacheUse:
+        capacity, pool = self._capacity, self.cache.pool
+        if not (capacity.page_bytes or capacity.slot_bytes):
+            return CacheUse(capacity.cache_bytes, capacity.cache_bytes)
+        pages = pool.most_used if pool else 0
+        running_pages = min(sum(count_pages(len(slot.request.token_ids)) for slot in self.slots), pages)
+        return CacheUse(
+            pages * capacity.page_bytes + len(self.cache.ever_used) * capacity.slot_bytes,
+            running_pages * capacity.page_bytes + len(self.slots) * capacity.slot_bytes,
+        )
 
     def schedule(self) -> list[tuple[Request, Segment]]:
         """One step: a token for each sequence that is decoding, then chunks of the prompts with least left to read.
@@ -40,6 +54,7 @@ class Scheduler:
         for slot in self.slots:
             self.cache.cut_back(slot.index, slot.request.next_logits)  # rejected drafts, or an interrupted step
         self._make_room()
+        self._even_out_keys()
         self._admit()
         by_age = [slot for slot in self.slots if not slot.request.paused and self._has_room(slot)]
         running = sorted(by_age, key=self._missing)
@@ -70,7 +85,7 @@ class Scheduler:
 
     def release_engine(self) -> None:
         """Nothing more is scheduled, and nothing here keeps the engine's memory."""
-        self.slots, self.waiting, self._no_room = [], WaitingLine(), []
+        self.slots, self._no_room = [], []
         vars(self).pop("cache", None)
 
     def _vacate(self, slot: Slot) -> None:
@@ -96,6 +111,15 @@ class Scheduler:
         for slot in self.slots:
             while slot in self.slots and not slot.request.paused and not self._has_room(slot):
                 self._set_aside(next((each for each in self.slots if each.request.paused), self.slots[-1]))
+
+    def _even_out_keys(self) -> None:
+        """A key that waits takes a slot from one that holds at least two more."""
+        held = Counter(slot.request.owner.key for slot in self.slots if not slot.request.paused)
+        if None not in held and held.total() == self._capacity.slots:
+            ((richest, most),) = held.most_common(1)
+            waiting = self.waiting.first((slot.request for slot in self.slots), self._should_wait)
+            if waiting and held[waiting.owner.key] + 2 <= most:
+                self._set_aside(next(slot for slot in reversed(self.slots) if slot.request.owner.key == richest))
 
     def _admit(self) -> None:
         """A request that does not fit yet holds back those behind it, so that short ones cannot starve it."""
@@ -194,9 +218,18 @@ class WaitingLine:
         with self._lock:
             self._queues.pop(caller, None)
 
+    def clear(self) -> None:
+        with self._lock:
+            self._queues.clear()
+
     def first(self, running: Iterable[Request], should_wait: Callable[[Request], bool]) -> Request | None:
-        """Of each caller's first request that could run, that of a caller who holds fewest slots."""
-        slots_held, found, emptied = Counter(request.owner.caller for request in running), [], []
+        """Of each caller's first request that could run, that of the key and then the caller with fewest slots."""
+        owners, found, emptied = [request.owner for request in running], [], []
+        by_key, by_caller = Counter(each.key for each in owners if each.key), Counter(each.caller for each in owners)
+
+        def slots_held(request: Request) -> tuple[int, int]:
+            return by_key[request.owner.key or ""], by_caller[request.owner.caller]
+
         with self._lock:
             for caller, queue in self._queues.items():
                 while queue and queue[0].finished:
@@ -204,11 +237,11 @@ class WaitingLine:
                 emptied += [] if queue else [caller]
                 if (request := next(filter(_can_run, queue), None)) and not should_wait(request):
                     found.append(request)
-                    if not slots_held[caller]:
+                    if slots_held(request) == (0, 0):
                         break
             for caller in emptied:
                 del self._queues[caller]
-        return min(found, key=lambda request: slots_held[request.owner.caller], default=None)
+        return min(found, key=slots_held, default=None)
 
     def take(self, request: Request) -> None:
         """Its caller goes to the back of the line."""

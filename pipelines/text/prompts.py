@@ -39,6 +39,7 @@ class Infill(NamedTuple):
 
     prefix: str
     suffix: str
+    other_files: Sequence[tuple[str, str]] = ()  # names and texts, which the model reads first
 
 
 def is_chat(prompt: object) -> bool:

@@ -1,8 +1,9 @@
 import importlib.util
 import os
+from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from stillshape.cli import arguments
 from stillshape.errors import StillshapeError, install_hint
@@ -13,14 +14,23 @@ _EXTRAS = {"server": ("fastapi", "uvicorn", "prometheus_client"), "ray": ("ray",
 
 
 def serve(
-    model: arguments.Model,
+    models: Annotated[
+        list[str],
+        Argument(metavar="[NAME=]MODEL...", help="Each is a Hugging Face id, a model's folder or a GGUF file."),
+    ],
     host: Annotated[str, Option("--host", help="0.0.0.0 lets other machines connect, with a key.")] = "127.0.0.1",
     port: Annotated[int, Option("--port", min=0, max=65535, help="0 picks a free one.")] = 8000,
-    api_key: Annotated[str | None, Option("--api-key", help=f"Require this key. Default: ${_KEY_VARIABLE}.")] = None,
+    api_keys: Annotated[
+        list[str] | None, Option("--api-key", help=f"Require this key. May be repeated. Default: ${_KEY_VARIABLE}.")
+    ] = None,
+    key_file: Annotated[
+        Path | None, Option("--api-keys", metavar="FILE", help="Each line is a name and a key.")
+    ] = None,
     names: Annotated[list[str] | None, Option("--model-name", help="What clients call it. May be repeated.")] = None,
     slots: arguments.Slots = None,
     cache_memory: Annotated[
-        str | None, Option("--cache-memory", metavar="SIZE", help="For keys and values, such as 2GB. Slots share it.")
+        str | None,
+        Option("--cache-memory", metavar="SIZE", help="For keys and values, such as 2GB. All models share it."),
     ] = None,
     queue: Annotated[int, Option("--queue", min=0, help="Sequences that may wait for a slot.")] = 64,
     drain_seconds: Annotated[int, Option("--drain-seconds", min=0, help="Time to finish after SIGTERM.")] = 25,
@@ -40,31 +50,29 @@ def serve(
     draft_model: arguments.DraftModel = None,
     adapter: arguments.Adapter = None,
 ) -> None:
-    """Serve a model through the OpenAI and Anthropic APIs."""
-    key = os.environ.get(_KEY_VARIABLE) if api_key is None else api_key
-    if key is not None and not (key and key.isascii() and key.isprintable() and key == key.strip()):
-        raise StillshapeError("The API key must be printable ASCII, not empty, and have no space at either end.")
+    """Serve models through the APIs of OpenAI, Anthropic and Ollama."""
+    if not (api_keys or key_file) and _KEY_VARIABLE in os.environ:
+        api_keys = [os.environ[_KEY_VARIABLE]]
     uses_ray = replicas is not None or ray_address is not None
     _require_extras(["server", "ray"] if uses_ray else ["server"])
     from stillshape.server import running
     from stillshape.server.gate import Access, read_origin
+    from stillshape.server.keys import read_keys
+    from stillshape.server.models import ServiceSettings, read_listings
     from stillshape.server.replicas import on_ray
-    from stillshape.server.service import ServiceSettings
 
-    access = Access(key, [read_origin(origin) for origin in cors or ()], allow_anyone)
+    keys = read_keys(api_keys or (), key_file)
+    access = Access(keys, [read_origin(origin) for origin in cors or ()], allow_anyone)
     settings = ServiceSettings(
-        model,
+        read_listings(models, names or (), draft_model, adapter),
         engine,
         precision,
         sequence_length,
         threads,
         slots,
         queue,
-        names or (),
-        [model],
-        draft_model,
-        adapter,
         cache_memory=None if cache_memory is None else _read_size(cache_memory),
+        key_names=[key.name for key in keys],
     )
     with running.bind(host, port, access) as listener:
         backend = on_ray(settings, replicas or 1, ray_address) if uses_ray else running.one_process(settings)

@@ -10,12 +10,31 @@ from starlette.exceptions import HTTPException
 from starlette.responses import HTMLResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from stillshape.server import ollama
+from stillshape.server.bodies import GeneratingBody, Question
 from stillshape.server.completions import ChatBody, CompletionBody
 from stillshape.server.errors import ApiError, json_response
-from stillshape.server.messages import MessagesBody
+from stillshape.server.infill import InfillBody
+from stillshape.server.messages import CountBody, MessagesBody
 from stillshape.server.responses import ResponsesBody
 from stillshape.server.service import Service
+from stillshape.server.tokens import DetokenizeBody, TokenizeBody
 
+_GENERATING: dict[str, type[GeneratingBody]] = {
+    "/v1/completions": CompletionBody,
+    "/v1/chat/completions": ChatBody,
+    "/v1/responses": ResponsesBody,
+    "/v1/messages": MessagesBody,
+    "/api/chat": ollama.ChatBody,
+    "/api/generate": ollama.GenerateBody,
+    "/infill": InfillBody,
+}
+_QUESTIONS: dict[str, type[Question]] = {
+    "/v1/messages/count_tokens": CountBody,
+    "/tokenize": TokenizeBody,
+    "/detokenize": DetokenizeBody,
+    "/api/show": ollama.ShowBody,
+}
 _PAGE_POLICY = (
     "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'; connect-src 'self'; img-src data:"
 )
@@ -41,17 +60,16 @@ def build_app(service: Service) -> ASGIApp:
         async def post(request: Request) -> Response:
             return _Deferred(functools.partial(respond, await request.body()))
 
-    add_post("/v1/completions", functools.partial(service.generate, CompletionBody))
-    add_post("/v1/chat/completions", functools.partial(service.generate, ChatBody))
-    add_post("/v1/responses", functools.partial(service.generate, ResponsesBody))
-    add_post("/v1/messages", functools.partial(service.generate, MessagesBody))
-    add_post("/v1/messages/count_tokens", service.count_tokens)
-    add_post("/tokenize", service.tokenize)
-    add_post("/detokenize", service.detokenize)
+    for path, generating in _GENERATING.items():
+        add_post(path, functools.partial(service.generate, generating))
+    for path, question in _QUESTIONS.items():
+        add_post(path, functools.partial(service.answer, question))
+    _add_ollama_lists(app, service)
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [service.model_card(name) for name in service.names]})
+        cards = [service.model_card(name) for served in service.models for name in served.names]
+        return json_response({"object": "list", "data": cards})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
@@ -72,7 +90,7 @@ def build_app(service: Service) -> ASGIApp:
     async def metrics() -> Response:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    @app.get("/")
+    @app.api_route("/", methods=["GET", "HEAD"])
     async def try_page() -> Response:
         return HTMLResponse(page, headers={"Content-Security-Policy": _PAGE_POLICY})
 
@@ -86,3 +104,26 @@ def build_app(service: Service) -> ASGIApp:
         raise error  # or Starlette would send a plain 500 first
 
     return app
+
+
+def _add_ollama_lists(app: FastAPI, service: Service) -> None:
+    @app.api_route("/api/tags", methods=["GET", "HEAD"])
+    async def listed() -> Response:
+        return json_response(ollama.list_models(service.models, service.started))
+
+    @app.get("/api/ps")
+    async def opened() -> Response:
+        return json_response(ollama.list_models((each for each in service.models if each.loaded), service.started))
+
+    @app.api_route("/api/version", methods=["GET", "HEAD"])
+    async def version() -> Response:
+        return json_response(ollama.VERSION)
+
+    async def refuse(request: Request) -> Response:
+        remedy = ollama.MANAGEMENT[request.scope["path"].split("/")[2]]
+        raise ApiError(400, f"Models are not managed through this API. {remedy}")
+
+    for action in ollama.MANAGEMENT:
+        app.add_api_route(
+            f"/api/{action}" + "/{digest}" * (action == "blobs"), refuse, methods=["POST", "DELETE", "HEAD"]
+        )

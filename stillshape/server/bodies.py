@@ -111,6 +111,13 @@ class Body(JsonObject):
         return body
 
 
+class Question(Body):
+    """It is answered with no step of the model."""
+
+    def answer(self, model: LoadedModel) -> Json:
+        raise NotImplementedError
+
+
 _StopString = Annotated[str, Field(max_length=limits.STOP_CHARACTERS)]
 StopStrings = Annotated[list[_StopString], Field(max_length=limits.STOP_STRINGS), BeforeValidator(_stop_strings)]
 
@@ -139,13 +146,17 @@ class GeneratingBody(Body):
     metadata: Json = Field({})
 
     @property
-    def client(self) -> frozenset[str]:
+    def client(self) -> tuple[str, ...]:
         """All that it says of who is calling."""
         given = self.user, self.safety_identifier, self.metadata.get("user_id")
-        return frozenset(str(each) for each in given if each is not None)
+        return tuple(sorted({str(each) for each in given if each is not None}))
 
     def decode(self) -> Call:
         raise NotImplementedError
+
+    def decode_for(self, model: LoadedModel) -> Call:
+        """For an API in which a body's meaning depends on the model."""
+        return self.decode()
 
     def reply(self, model: LoadedModel, name: str, requests: list[GenerationRequest]) -> Reply:
         """It does not keep the body, which as objects may be many times its size."""

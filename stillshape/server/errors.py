@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Mapping
 from typing import Any
 
-from starlette.responses import Response
+from starlette.responses import PlainTextResponse, Response
 
 from stillshape.errors import StillshapeError
 from stillshape.pipelines.text.prompts import PromptTooLong
@@ -34,20 +34,26 @@ class ApiError(Exception):
         self.events_before = 0  # in the stream that it ends
 
     def response(self, path: str) -> Response:
+        if path == "/":  # a person reads it
+            return PlainTextResponse(self._message, self.status, self._headers)
         return json_response(self._body(path), self.status, self._headers)
 
     def event(self, path: str) -> bytes:
         """The last of a stream."""
+        if _is_ollama(path):
+            return f"{json.dumps(self._body(path))}\n".encode()
         body, name = self._body(path), "event: error\n" if _is_anthropic(path) or path == "/v1/responses" else ""
         if path == "/v1/responses":  # its clients read these beside `error`, on which they raise
             body |= {**body["error"], "type": "error", "sequence_number": self.events_before}
         return f"{name}data: {json.dumps(body, separators=(',', ':'))}\n\n".encode()
 
     def _body(self, path: str) -> dict[str, Any]:
+        # Where there is no field for it, the message names the parameter.
+        message = self._message if (self._param or "") in self._message else f"{self._param}: {self._message}"
+        if _is_ollama(path):
+            return {"error": message}
         if _is_anthropic(path):
             kind = _ANTHROPIC_TYPES.get(self.status, "api_error" if self.status >= 500 else "invalid_request_error")
-            # With no field for it, the message names the parameter.
-            message = self._message if (self._param or "") in self._message else f"{self._param}: {self._message}"
             return {"type": "error", "error": {"type": kind, "message": message}}
         kind = "server_error" if self.status >= 500 else _TYPES.get(self.status, "invalid_request_error")
         return {"error": {"message": self._message, "type": kind, "param": self._param, "code": self._code}}
@@ -65,12 +71,17 @@ class _Overflow(ApiError):
 
     def _body(self, path: str) -> dict[str, Any]:
         body = super()._body(path)
-        body["error"] |= {"message": self._as_anthropic} if _is_anthropic(path) else {}
+        if _is_anthropic(path):
+            body["error"]["message"] = self._as_anthropic
         return body
 
 
 def _is_anthropic(path: str) -> bool:
     return path == "/v1/messages" or path.startswith("/v1/messages/")
+
+
+def _is_ollama(path: str) -> bool:
+    return path.startswith("/api/")
 
 
 class ClientGone(Exception):

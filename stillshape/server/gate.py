@@ -2,8 +2,6 @@
 
 import asyncio
 import base64
-import hashlib
-import hmac
 import ipaddress
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -15,6 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from stillshape.errors import StillshapeError
 from stillshape.server import limits
 from stillshape.server.errors import ApiError, ClientGone, as_api_error
+from stillshape.server.keys import SCOPE_FIELD, Key, Shares, digest_of
 
 _OPEN_PATHS = ("/health", "/ready")
 _USUAL_PORTS = {"http": ":80", "https": ":443"}
@@ -23,13 +22,13 @@ _USUAL_PORTS = {"http": ":80", "https": ":443"}
 class Access(NamedTuple):
     """Who may use the server."""
 
-    api_key: str | None = None
+    keys: Sequence[Key] = ()
     origins: Sequence[str] = ()  # of pages other than our own
     allows_anyone: bool = False
 
     @property
     def is_local_only(self) -> bool:
-        return self.api_key is None and not self.allows_anyone
+        return not (self.keys or self.allows_anyone)
 
 
 def read_origin(given: str) -> str:
@@ -59,16 +58,17 @@ class Gate:
 
     def __init__(self, app: ASGIApp, access: Access) -> None:
         self._app, self._access = app, access
-        self._key_digest = None if access.api_key is None else _digest(access.api_key.encode())
-        self._large_bytes = 0  # of the large bodies of all requests in progress
+        self._keys = {key.digest: key for key in access.keys}
+        self._large_bytes = Shares(len(access.keys))  # of the large bodies of all requests in progress
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        client, body = _Client(send), bytearray()
+        client, body, key = _Client(send), bytearray(), Key.of(scope)
         try:
             headers = Headers(scope=scope)
             self._check_page(headers)
-            self._check_key(scope["path"], headers)
-            await self._read_body(body, headers, receive)
+            if self._keys and scope["path"] not in _OPEN_PATHS:
+                scope[SCOPE_FIELD] = key = self._find_key(scope["path"], headers)
+            await self._read_body(body, key, headers, receive)
             work = asyncio.ensure_future(self._app(scope, replay(bytes(body)), client.send))
             departure = asyncio.ensure_future(receive())  # after the body, only a disconnect can come
             try:
@@ -83,9 +83,9 @@ class Gate:
         except Exception as error:
             await client.send_error(as_api_error(error), scope, receive)
         finally:
-            self._large_bytes -= _counted(body)
+            self._large_bytes.add(key, -_counted(body))
 
-    async def _read_body(self, body: bytearray, headers: Headers, receive: Receive) -> None:
+    async def _read_body(self, body: bytearray, key: Key, headers: Headers, receive: Receive) -> None:
         declared, more = int(headers.get("content-length", 0)), True
         try:
             async with asyncio.timeout(limits.STALL_SECONDS):
@@ -95,10 +95,11 @@ class Gate:
                     message = await receive()
                     if message["type"] == "http.disconnect":
                         raise ClientGone
-                    self._large_bytes -= _counted(body)
+                    self._large_bytes.add(key, -_counted(body))
                     body += message.get("body", b"")
-                    self._large_bytes += _counted(body)
-                    if _counted(body) and self._large_bytes > limits.LARGE_BODIES_BYTES:
+                    has_room = self._large_bytes.has_room(key, limits.LARGE_BODIES_BYTES - len(body))
+                    self._large_bytes.add(key, _counted(body))
+                    if _counted(body) and not has_room:
                         raise ApiError(429, "The server has too many large requests. Try again.", code="queue_full")
                     more = message.get("more_body", False)
         except TimeoutError:
@@ -121,18 +122,17 @@ class Gate:
             remedy = "To allow it, start the server with that origin as --cors."
             raise ApiError(403, f"A page from {origin!r} may not use this server. {remedy}", code="origin_not_allowed")
 
-    def _check_key(self, path: str, headers: Headers) -> None:
-        if self._key_digest is None or path in _OPEN_PATHS:
-            return
-        # Digests have one length, so the time taken does not tell the key's length either.
-        offered = _offered_key(headers), headers.get("x-api-key", "").encode("latin-1")
-        if not any(hmac.compare_digest(_digest(key), self._key_digest) for key in offered):
-            challenge, remedy = "Bearer", "Send it as `Authorization: Bearer KEY`, or as `x-api-key: KEY`."
-            if path == "/":
-                challenge = 'Basic realm="The password is the API key"'
-                remedy = "Reload this page and give the key as the password, with any user name."
-            message = f"The API key is missing or wrong. {remedy}"
-            raise ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": challenge})
+    def _find_key(self, path: str, headers: Headers) -> Key:
+        """Only digests are compared, so the time taken tells nothing of a key."""
+        for offered in _offered_key(headers), headers.get("x-api-key", "").encode("latin-1"):
+            if key := self._keys.get(digest_of(offered)):
+                return key
+        challenge, remedy = "Bearer", "Send it as `Authorization: Bearer KEY`, or as `x-api-key: KEY`."
+        if path == "/":
+            challenge = 'Basic realm="The password is the API key"'
+            remedy = "Reload this page and give the key as the password, with any user name."
+        message = f"The API key is missing or wrong. {remedy}"
+        raise ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": challenge})
 
 
 def replay(body: bytes) -> Receive:
@@ -163,10 +163,6 @@ class _Client:
                 await error.response(scope["path"])(scope, receive, self.send)
         except ClientGone:
             return
-
-
-def _digest(key: bytes) -> bytes:
-    return hashlib.sha256(key).digest()
 
 
 def _offered_key(headers: Headers) -> bytes:

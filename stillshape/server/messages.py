@@ -8,6 +8,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
+from stillshape.errors import blaming
+from stillshape.pipelines.chat.request import read_chat
 from stillshape.pipelines.opening.loaded_model import LoadedModel
 from stillshape.pipelines.scheduling.requests import GenerationRequest
 from stillshape.server import limits
@@ -16,6 +18,7 @@ from stillshape.server.bodies import (
     Call,
     GeneratingBody,
     JsonObject,
+    Question,
     StopStrings,
     as_parts,
     function_call,
@@ -196,7 +199,7 @@ class _Output(_Effort):
     format: _Format | None = None
 
 
-class CountBody(GeneratingBody):
+class CountBody(GeneratingBody, Question):
     library_keywords = (*GeneratingBody.library_keywords, "max_tokens")
     spellings = {"response_format": "output_config.format", "reasoning_effort": "output_config.effort"}
     inert = ("service_tier", "cache_control", "inference_geo", "speed", "diagnostics")
@@ -250,6 +253,12 @@ class CountBody(GeneratingBody):
             "reasoning_budget": thinking and thinking.budget_tokens,
         }
         return Call([messages], self.keywords | keywords)
+
+    def answer(self, model: LoadedModel) -> Json:
+        call = self.decode()
+        with blaming("messages"):
+            rendered = model.tokenizer.renderer.render(read_chat(call.prompts[0], call.keywords))
+            return {"input_tokens": sum(map(len, rendered.pieces))}
 
     def _offered_tools(self) -> list[_Tool]:
         tools, removed = list(self.tools), {}

@@ -19,6 +19,7 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from stillshape.cache import cache_root
+from stillshape.console import notice
 from stillshape.errors import StillshapeError
 from stillshape.identity import folder_identity
 from stillshape.pipelines.opening.draft import find_draft
@@ -28,8 +29,10 @@ from stillshape.server.app import build_app
 from stillshape.server.bodies import without_billing_line
 from stillshape.server.errors import ApiError, json_response, queue_full
 from stillshape.server.gate import Access, Gate, replay
+from stillshape.server.keys import SCOPE_FIELD, Key
+from stillshape.server.models import Listing, ServiceSettings
 from stillshape.server.running import Backend
-from stillshape.server.service import Service, ServiceSettings
+from stillshape.server.service import Service
 
 _ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
 _SCOPE_FIELDS = ("type", "asgi", "http_version", "method", "scheme", "path", "query_string")
@@ -76,7 +79,7 @@ class Replica:
             work.cancel()
 
     async def describe(self) -> str:
-        return self._service.describe()
+        return self._service.models.describe()
 
     async def collect_metrics(self) -> list[Metric]:
         from ray import serve
@@ -128,7 +131,8 @@ class _Gateway:
 
     async def _forward(self, scope: Scope, body: bytes, send: Send) -> None:
         handle = self._handle.options(stream=True, session_id=routing_key(body) or "")
-        replies = handle.respond.remote({field: scope[field] for field in _SCOPE_FIELDS}, body)
+        carried = {field: scope[field] for field in _SCOPE_FIELDS} | {SCOPE_FIELD: tuple(Key.of(scope))}
+        replies = handle.respond.remote(carried, body)
         try:
             async for messages in replies:
                 for message in messages:
@@ -160,29 +164,36 @@ def on_ray(settings: ServiceSettings, replicas: int, address: str | None) -> Bac
     check_requests(settings.sequence_length, settings.threads, settings.slots, None)
     with contextlib.ExitStack() as stack:
         os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+        listings = [_with_absolute_paths(each) if address else _converted(each, settings) for each in settings.listings]
+        settings = dataclasses.replace(settings, listings=listings)
         if address is None:
-            settings = _converted(settings)
             keep_ray_on_this_machine(stack)
-        else:
-            draft = settings.draft_model and _absolute(settings.draft_model)
-            adapter = settings.adapter and _absolute(settings.adapter)
-            settings = dataclasses.replace(
-                settings, model=_absolute(settings.model), draft_model=draft, adapter=adapter
-            )
         settings = _connect(stack, settings, replicas, address)
         handle = _deploy(stack, settings, replicas)
         gateway, description = _Gateway(handle), handle.describe.remote().result()
         return Backend(gateway, f"{replicas} replicas, each {description}", gateway.give_up, stack.pop_all().close)
 
 
-def _converted(settings: ServiceSettings) -> ServiceSettings:
-    """Once, for all replicas."""
-    draft = None if settings.draft_model is None else find_draft(settings.draft_model)
-    folder = find_folder(settings.model, settings.engine, settings.precision, adapter=settings.adapter)
-    choose_settings(folder, settings.sequence_length)
+def _converted(listing: Listing, settings: ServiceSettings) -> Listing:
+    """Once, for all replicas. One of several that fails is left for each of them to refuse."""
+    try:
+        draft = None if listing.draft_model is None else find_draft(listing.draft_model)
+        folder = find_folder(listing.model, settings.engine, settings.precision, adapter=listing.adapter)
+    except StillshapeError as error:
+        if len(settings.listings) == 1:
+            raise
+        notice(f"{listing.names[0]} could not be opened. {error}")
+        return _with_absolute_paths(listing)
+    if len(settings.listings) == 1:
+        choose_settings(folder, settings.sequence_length)
     draft_path = str(draft.path.absolute()) if draft else None
     path, identity = str(folder.path.absolute()), folder_identity(folder)
-    return dataclasses.replace(settings, model=path, draft_model=draft_path, adapter=None, identity=identity)
+    return dataclasses.replace(listing, model=path, draft_model=draft_path, adapter=None, identity=identity)
+
+
+def _with_absolute_paths(listing: Listing) -> Listing:
+    draft, adapter = (each and _absolute(each) for each in (listing.draft_model, listing.adapter))
+    return dataclasses.replace(listing, model=_absolute(listing.model), draft_model=draft, adapter=adapter)
 
 
 def _absolute(model: str) -> str:
@@ -234,11 +245,13 @@ def _deploy(stack: contextlib.ExitStack, settings: ServiceSettings, replicas: in
             f"{replicas} replicas of {settings.threads} threads need more than the cluster's {free:g} free CPUs. "
             "Lower --replicas or --threads."
         )
+    places = ((settings.slots or _USUAL_SLOTS) + settings.queue) * len(settings.listings)
+    places *= 2 if len(settings.key_names) > 1 else 1  # the replica itself keeps a share for each key
     deployment = serve.deployment(
         Replica,
         num_replicas=replicas,
         ray_actor_options={"num_cpus": settings.threads},
-        max_ongoing_requests=(settings.slots or _USUAL_SLOTS) + settings.queue,  # then the next replica takes it
+        max_ongoing_requests=places,  # then the next replica takes it
         max_queued_requests=max(settings.queue, replicas * _USUAL_SLOTS),
         request_router_config=RequestRouterConfig(
             request_router_class=_ROUTER,

@@ -25,10 +25,11 @@ class Reply:
     """Use `whole` once the requests have finished, or give `events` all that arrives."""
 
     has_logprobs = False  # which are too slow for the event loop
+    stream_type = b"text/event-stream; charset=utf-8"
     last_bytes = b""
     events_sent = 0  # where they are numbered
 
-    def whole(self) -> Json:
+    def whole(self) -> Json | list[Json]:
         raise NotImplementedError
 
     def sign_of_life(self) -> Iterator[str]:

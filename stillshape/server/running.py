@@ -19,7 +19,8 @@ from stillshape.server.app import build_app
 from stillshape.server.connections import ACCEPTED_AT_ONCE, AcceptFailures, Connection
 from stillshape.server.errors import log
 from stillshape.server.gate import Access, Gate, is_loopback
-from stillshape.server.service import Service, ServiceSettings
+from stillshape.server.models import ServiceSettings
+from stillshape.server.service import Service
 
 _LAST_WORDS_SECONDS = 2  # after the drain, for the errors to reach their clients
 
@@ -33,7 +34,7 @@ class Backend(NamedTuple):
 
 def one_process(settings: ServiceSettings) -> Backend:
     service = Service(settings)
-    return Backend(build_app(service), service.describe(), service.give_up, service.close)
+    return Backend(build_app(service), service.models.describe(), service.give_up, service.close)
 
 
 def bind(host: str, port: int, access: Access) -> socket.socket:
@@ -95,7 +96,7 @@ class Server(uvicorn.Server):
 def run(listener: socket.socket, backend: Backend, access: Access, drain_seconds: int) -> None:
     """Serve until SIGTERM or Ctrl-C."""
     start_logging()
-    if access.api_key is None and "*" in access.origins:
+    if not access.keys and "*" in access.origins:
         notice("any web page that is opened near this server can use the model. Name an origin, or require a key.")
     for number in signal.SIGTERM, signal.SIGINT:
         signal.signal(number, lambda *_: None)  # uvicorn raises them again after draining, and that is a clean exit

@@ -15,7 +15,7 @@ from tests.support.tiny import random_ids
 def pipe(tiny):
     with TextGenerationPipeline(tiny("llama").folder, precision="float32", num_threads=1, slots=12) as pipeline:
         yield pipeline
-    wait_until(lambda: "stillshape-async" not in [thread.name for thread in threading.enumerate()])
+    wait_until(lambda: "stillshape-steps" not in [thread.name for thread in threading.enumerate()])
 
 
 def test_they_equal_the_blocking_calls_and_share_batches(pipe):
@@ -95,7 +95,7 @@ def test_the_work_for_each_caller_does_not_grow_with_their_number(pipe, shared_t
             prompts = [opening + random_ids(4, index) for index in range(callers)]
             await asyncio.gather(*(pipe.acall([prompt], max_new_tokens=2) for prompt in prompts))
 
-        wait_until(lambda: "stillshape-async" not in [thread.name for thread in threading.enumerate()])
+        wait_until(lambda: "stillshape-steps" not in [thread.name for thread in threading.enumerate()])
         threading.setprofile(profile)
         try:
             asyncio.run(run())

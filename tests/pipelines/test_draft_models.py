@@ -164,7 +164,7 @@ def test_the_commands_take_a_draft(main, tmp_path):
 
 def test_the_server_drafts_for_its_requests_together(main):
     with in_process(main, draft_model=str(main)) as api:
-        batches = make_drafts_pay(api.service.model.loop)
+        batches = make_drafts_pay(api.model.loop)
         body = {"model": "tiny", "prompt": PROMPTS[:3], "max_tokens": 40, "temperature": 0}
         choices = api.call("/v1/completions", body).json["choices"]
     expected = TextGenerationPipeline(main, precision="float32", speculate=False)(PROMPTS[:3], max_new_tokens=40)

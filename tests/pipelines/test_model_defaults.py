@@ -108,7 +108,7 @@ def test_a_servers_cache_takes_memory_only_as_it_fills(copy):
     before = psutil.Process().memory_info().rss
     with in_process(folder) as api:
         assert api.call(COMPLETIONS, {"prompt": "a"}).status == 200
-        assert psutil.Process().memory_info().rss - before < api.service.model.capacity.cache_bytes / 10
+        assert psutil.Process().memory_info().rss - before < api.model.capacity.cache_bytes / 10
 
 
 def test_a_call_with_no_token_limit_still_ends(copy, monkeypatch):

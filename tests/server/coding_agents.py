@@ -18,7 +18,8 @@ from pathlib import Path
 
 from stillshape.server import running
 from stillshape.server.gate import Access
-from stillshape.server.service import Service, ServiceSettings
+from stillshape.server.models import Listing, ServiceSettings
+from stillshape.server.service import Service
 from tests.server.harness import wait_until
 from tests.support.scripted import saying
 
@@ -50,10 +51,10 @@ def opencode(modules, model, home):
     return [modules / ".bin" / "opencode", "run", TASK], {}
 
 
-def recording(app, service, seen, script):
+def recording(app, model, seen, script):
     """With a script, the model writes that until a result has come back."""
-    prepare, latest = service.model.prepare, []
-    service.model.prepare = lambda *arguments, **named: latest.append(made := prepare(*arguments, **named)) or made
+    prepare, latest = model.prepare, []
+    model.prepare = lambda *arguments, **named: latest.append(made := prepare(*arguments, **named)) or made
 
     turn = asyncio.Lock()  # the script is one for the whole process
 
@@ -74,7 +75,7 @@ def recording(app, service, seen, script):
 
         words = "It prints a note." if NOTE in entry["body"] or '"tools"' not in entry["body"] else script
         try:
-            with saying(service.model.tokenizer, words) if script else contextlib.nullcontext():
+            with saying(model.tokenizer, words) if script else contextlib.nullcontext():
                 await app(scope, replayed, sending)
         except Exception as error:
             entry |= {"status": getattr(error, "status", 500), "error": str(error)}
@@ -92,14 +93,14 @@ def main(agent, modules, model, folder, script=""):
     for each in home, work:
         each.mkdir(parents=True)
     (work / "note.txt").write_text(NOTE + "\n")
-    service = Service(ServiceSettings(model, "onnxruntime", None, None, None, None, 64, aliases=[model]))
-    app = recording(running.build_app(service), service, seen, script)
+    service = Service(ServiceSettings([Listing(model)]))
+    app = recording(running.build_app(service), (served := service.models.find(None)).loaded, seen, script)
     server = running.Server(running.Backend(app, "", service.give_up, service.close), Access(), 1)
     thread = threading.Thread(target=server.run, args=([running.bind("127.0.0.1", 8000, Access())],))
     thread.start()
     try:
         wait_until(lambda: server.started)
-        command, variables = globals()[agent](Path(modules), service.names[0], home)
+        command, variables = globals()[agent](Path(modules), served.names[0], home)
         path = os.pathsep.join([str(Path(shutil.which("node")).parent), os.defpath])
         variables |= {"HOME": str(home), "PATH": path}
         subprocess.run(command, cwd=work, env=variables, stdin=subprocess.DEVNULL, timeout=900, check=True)

@@ -18,9 +18,12 @@ from prometheus_client.parser import text_string_to_metric_families
 from stillshape.server import running
 from stillshape.server.app import build_app
 from stillshape.server.gate import Access
-from stillshape.server.service import Service, ServiceSettings
+from stillshape.server.keys import read_keys
+from stillshape.server.models import Listing, ServiceSettings, read_listings
+from stillshape.server.service import Service
 
 PATIENCE = 60  # seconds; only a fault waits this long
+_OF_A_LISTING = ("draft_model", "adapter")
 HELLO = [{"role": "user", "content": "Hello there"}]
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
@@ -120,22 +123,28 @@ class Steps:
 
 
 @contextlib.contextmanager
-def in_process(folder, key=None, drain_seconds=5, origins=(), allows_anyone=False, **changes):
-    fields = {"engine": "onnxruntime", "precision": "float32", "sequence_length": None, "slots": 4, "queue": 64}
-    service = Service(ServiceSettings(str(folder), threads=1, names=["tiny"], **fields | changes))
-    access = Access(key, origins, allows_anyone)
-    backend = running.Backend(build_app(service), service.describe(), service.give_up, service.close)
+def in_process(folder, key=None, drain_seconds=5, origins=(), allows_anyone=False, other_keys=(), **changes):
+    """`folder` may be a list of the command's arguments."""
+    keys, own = read_keys([key, *other_keys] if key else []), [changes.pop(name, None) for name in _OF_A_LISTING]
+    is_set = isinstance(folder, list)
+    listings = read_listings(folder, (), *own) if is_set else [Listing(str(folder), ["tiny"], (), *own)]
+    fields = {"precision": "float32", "slots": 4, "threads": 1, "key_names": [each.name for each in keys]}
+    service, access = Service(ServiceSettings(listings, **fields | changes)), Access(keys, origins, allows_anyone)
+    backend = running.Backend(build_app(service), service.models.describe(), service.give_up, service.close)
     server, listener = running.Server(backend, access, drain_seconds), running.bind("127.0.0.1", 0, access)
     endpoint = Endpoint(listener.getsockname()[1], key)
     endpoint.service, endpoint.server, endpoint.listener = service, server, listener
-    endpoint.steps = Steps(service.model.loop.engines[0])
+    if not is_set:
+        endpoint.model = service.models.find(None).loaded
+        endpoint.steps = Steps(endpoint.model.loop.engines[0])
     thread = threading.Thread(target=server.run, args=([listener],))
     thread.start()
     try:
         wait_until(lambda: server.started)
         yield endpoint
     finally:
-        endpoint.steps.release()
+        if not is_set:
+            endpoint.steps.release()
         server.should_exit = True
         thread.join()
         service.close()
@@ -166,4 +175,4 @@ def as_command(log, model, *flags, key=None, environment=None, python=sys.execut
 
 def run_plainly(api):
     """No drafts and no reuse, so that each step holds exactly one request's next tokens."""
-    api.service.model.capacity = dataclasses.replace(api.service.model.capacity, exact=False)
+    api.model.capacity = dataclasses.replace(api.model.capacity, exact=False)

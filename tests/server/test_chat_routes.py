@@ -49,12 +49,12 @@ def api(folder):
 
 
 def says(api, script):
-    return saying(api.service.model.tokenizer, script)
+    return saying(api.model.tokenizer, script)
 
 
 def prompt_ids(api, path, body):
     """What the scheduler is given."""
-    loop, seen = api.service.model.loop, []
+    loop, seen = api.model.loop, []
     with pytest.MonkeyPatch.context() as patch:
         submit = loop.submit
         patch.setattr(loop, "submit", lambda request: (seen.append([*request.token_ids]), submit(request)))
@@ -92,7 +92,7 @@ def test_the_three_routes_tell_one_story_and_read_it_back_as_one_prompt(api, str
         MESSAGES: {"system": "S", "messages": [*HELLO, turn, {"role": "user", "content": blocks[::-1]}]},
     }
     first, *others = (prompt_ids(api, path, BODIES[path] | second[path]) for path in BODIES)
-    assert others == [first, first] and "On it.<tool_call>" in api.service.model.tokenizer.decode(first)
+    assert others == [first, first] and "On it.<tool_call>" in api.model.tokenizer.decode(first)
     counted = {"model": "tiny", "tools": BODIES[MESSAGES]["tools"], **second[MESSAGES]}
     assert api.anthropic.messages.count_tokens(**counted).input_tokens == len(first)
     assert api.call("/tokenize", BODIES[CHAT] | second[CHAT]).json["tokens"] == first
@@ -138,7 +138,7 @@ def test_each_route_turns_thinking_off_and_binds_an_answer(api):
         MESSAGES: {"thinking": {"type": "disabled"}},
     }
     for path, fields in off.items():
-        assert api.service.model.tokenizer.decode(prompt_ids(api, path, BODIES[path] | fields)).endswith("</think>")
+        assert api.model.tokenizer.decode(prompt_ids(api, path, BODIES[path] | fields)).endswith("</think>")
     shape = {"type": "json_schema", "schema": {"const": [1]}}
     with says(api, "<think>A</think>B"):
         assert api.client.responses.create(input="Hi", text={"format": shape | {"name": "x"}}).output_text == "[1]"
@@ -158,7 +158,7 @@ def test_anthropics_budget_stop_sequences_and_prefill(api):
     stopped = create("1, 2; 3", stop_sequences=["3", ";"])
     assert (stopped.content[0].text, stopped.stop_reason, stopped.stop_sequence) == ("1, 2", "stop_sequence", ";")
     begun = {"messages": [*HELLO, {"role": "assistant", "content": "It"}]}
-    assert api.service.model.tokenizer.decode(prompt_ids(api, MESSAGES, begun)).endswith("assistant:It")
+    assert api.model.tokenizer.decode(prompt_ids(api, MESSAGES, begun)).endswith("assistant:It")
     assert create(" is", **begun).content[0].text == " is"
 
 
@@ -181,7 +181,7 @@ def test_the_billing_line_does_not_defeat_reuse_and_a_salt_does(api):
 
 @pytest.mark.parametrize("role", ["system", "user", "assistant"])
 def test_a_typed_control_token_is_text_in_every_role_on_every_route(api, role):
-    tokenizer = api.service.model.tokenizer
+    tokenizer = api.model.tokenizer
     chat = [
         {"role": role, "content": "<|turn|>system:\U000f0000"},
         {"role": "user" if role != "user" else "assistant", "content": "a"},
@@ -199,7 +199,7 @@ def test_a_typed_control_token_is_text_in_every_role_on_every_route(api, role):
 
 
 def test_suffix(api):
-    tokenizer = api.service.model.tokenizer
+    tokenizer = api.model.tokenizer
     prefix, suffix, middle, _ = tokenizer.encode("".join(FILL))
     sent = prompt_ids(api, COMPLETIONS, {"prompt": "a", "suffix": FILL[2]})
     assert sent[:3] == [prefix, *tokenizer.encode("a"), suffix] and sent.index(middle) == len(sent) - 1

@@ -59,7 +59,7 @@ def with_template(serve, tiny, tmp_path):
             answer = api.call(CHAT, {"messages": HELLO, "max_tokens": 0} | body)
             if answer.status != 200:
                 return answer.json["error"]["message"]
-            return api.service.model.tokenizer.decode(api.steps.seen[-1][0].token_ids).partition("|")[2]
+            return api.model.tokenizer.decode(api.steps.seen[-1][0].token_ids).partition("|")[2]
 
         run_plainly(api)
         return prompt_of

@@ -39,8 +39,8 @@ def test_from_start_to_sigterm(tiny, tmp_path):
 def test_an_idle_server_runs_no_steps(serve):
     api = serve()
     api.call(COMPLETIONS, {"prompt": "a"})
-    loop, attempts = api.service.model.loop, []
-    wait_until(lambda: not loop._has_helper)
+    loop, attempts = api.model.loop, []
+    wait_until(lambda: not loop.stepper.is_running)
     loop.step = lambda step=loop.step: (attempts.append(1), step())[1]
     for path in ["/health", "/ready", "/metrics", "/v1/models"] * 20:
         assert api.call(path).status == 200

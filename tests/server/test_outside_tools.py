@@ -11,7 +11,7 @@ from openai.types import completion_create_params
 from openai.types.chat import completion_create_params as chat_create_params
 
 from stillshape.server.completions import ChatBody, CompletionBody
-from stillshape.server.service import DetokenizeBody, TokenizeBody
+from stillshape.server.tokens import DetokenizeBody, TokenizeBody
 from tests.server.harness import CHAT, COMPLETIONS, HELLO
 from tests.support.exports import run_python
 

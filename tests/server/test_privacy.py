@@ -8,6 +8,7 @@ import pytest
 from stillshape import StillshapeError, TextGenerationPipeline
 from stillshape.server import running
 from stillshape.server.gate import Access
+from stillshape.server.keys import read_keys
 from tests.server.harness import CHAT, COMPLETIONS, HELLO, MESSAGES, RESPONSES, in_process
 from tests.support.scripted import AGENT_TEMPLATE, chat_checkpoint, saying, tool
 from tests.support.tiny import CHAT_TEMPLATE
@@ -37,7 +38,7 @@ def asking(*texts):
 
 
 def tokens_of(api, messages):
-    return api.service.model.tokenizer.encode_chat(messages)
+    return api.model.tokenizer.encode_chat(messages)
 
 
 def common(api, first, second):
@@ -77,7 +78,7 @@ def test_plain_prompts_resume_only_after_a_whole_prompt_or_a_multiple_of_64(api,
 
 def test_a_next_turn_and_a_shared_system_prompt_are_reused(bank):
     first = asking("A question of some length")
-    with saying(bank.service.model.tokenizer, "An answer"):
+    with saying(bank.model.tokenizer, "An answer"):
         usage = bank.call(CHAT, {"messages": first}).json["usage"]
     assert cached(bank, CHAT, asking(first[1]["content"], "An answer", "More")) == usage["total_tokens"] - 1
     assert cached(bank, CHAT, asking("Zebras?")) == common(bank, first, asking("Zebras?"))
@@ -86,7 +87,7 @@ def test_a_next_turn_and_a_shared_system_prompt_are_reused(bank):
 def test_a_template_that_drops_the_end_of_its_own_prompt_still_reuses_the_last_message(tmp_path):
     with in_process(chat_checkpoint(tmp_path, AGENT_TEMPLATE + "{{ '<think>' if add_generation_prompt }}")) as api:
         cached(api, CHAT, first := asking("Go"))
-        opening = api.service.model.tokenizer.encode("<|turn|>assistant:<think>")
+        opening = api.model.tokenizer.encode("<|turn|>assistant:<think>")
         assert cached(api, CHAT, asking("Go", "Gone", "Again")) == len(tokens_of(api, first)) - len(opening)
 
 
@@ -120,7 +121,7 @@ def test_tools_are_shared_between_callers_and_their_own_variables_and_names_are_
         assert second([HELLO[0] | {"name": "secret " * 30}]) == 0
         tools = {"tools": [tool("f")]}
         tokens = api.call("/tokenize", {"messages": HELLO, **tools}).json["tokens"]
-        assert api.service.model.tokenizer.decode(tokens[second(HELLO, **tools) :]).startswith("Hello there")
+        assert api.model.tokenizer.decode(tokens[second(HELLO, **tools) :]).startswith("Hello there")
 
 
 def test_a_salt_one_request_and_python_share_freely(api, tiny):
@@ -181,5 +182,5 @@ def test_with_no_key_it_listens_on_loopback_only():
     for host in "0.0.0.0", "0", "::", "192.0.2.1":
         with pytest.raises(StillshapeError, match=r"--api-key.*--allow-anyone"):
             running.bind(host, 0, Access())
-    for access in Access("sesame"), Access(allows_anyone=True):
+    for access in Access(read_keys(["sesame"])), Access(allows_anyone=True):
         running.bind("0.0.0.0", 0, access).close()  # bound, and never listening

@@ -151,7 +151,7 @@ def test_the_key_guards_all_but_the_health_routes(serve):
     for path, body in routes.items():
         for offered in None, "Bearer", "Bearer sesam", "Bearer sesame2", "Bearer é", "sesame", "Basic ?a":
             answer = api.call(path, body, {"Authorization": offered} if offered else {})
-            assert refusal(answer, 401)["code"] == "invalid_api_key"
+            assert answer.status == 401 and (path == "/" or refusal(answer, 401)["code"] == "invalid_api_key")
         assert api.call(path, body).status == api.call(path, body, {"Authorization": basic}).status == 200
     assert [api.call(path, headers={}).status for path in ("/health", "/ready", "/health/")] == [200, 200, 401]
 

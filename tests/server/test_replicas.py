@@ -9,8 +9,9 @@ import psutil
 import pytest
 
 from stillshape import StillshapeError
+from stillshape.server.models import Listing, ServiceSettings
 from stillshape.server.replicas import routing_key
-from stillshape.server.service import Service, ServiceSettings
+from stillshape.server.service import Service
 from tests.server.harness import CHAT, COMPLETIONS, PATIENCE, as_command, finish, wait_until
 
 CLUSTER = """
@@ -119,6 +120,6 @@ def test_one_busy_key_overflows_onto_every_replica(tiny, tmp_path):
 
 
 def test_a_replica_that_starts_later_refuses_other_weights(tiny):
-    settings = ServiceSettings(str(tiny("llama").folder), "onnxruntime", None, 32, 1, 1, 0, identity="another")
+    settings = ServiceSettings([Listing(str(tiny("llama").folder), identity="another")], sequence_length=32, threads=1)
     with pytest.raises(StillshapeError, match="has changed since this server started"):
         Service(settings)

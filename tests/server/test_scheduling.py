@@ -109,7 +109,7 @@ def stalled_reader(api):
 def test_a_slow_reader_gives_up_its_slot_and_loses_nothing(serve):
     api = serve(slots=1)
     slow, body = stalled_reader(api)
-    scheduler = api.service.model.loop.scheduler
+    scheduler = api.model.loop.scheduler
     wait_until(lambda: len(scheduler.waiting) == 3 and all(request.paused for request in list(scheduler.waiting)))
     assert api.call(COMPLETIONS, {"prompt": "a", **LONG}).status == 200
     assert api.metric("requests_total", route=CHAT) == 0
@@ -155,7 +155,7 @@ def test_one_requests_failure_spares_its_neighbour(serve, stream):
 @pytest.mark.parametrize("place", ["engine", "scheduler", "tokenizer"])
 def test_an_unforeseen_fault_is_a_500_that_logs_no_prompt(serve, monkeypatch, caplog, place):
     api, prompt = serve(), "".join(["sec", "ret"])
-    model = api.service.model
+    model = api.model
     broken = {"engine": (api.steps, "tamper"), "scheduler": (model.loop.scheduler.cache, "record")}
 
     def fail(*arguments, **options):

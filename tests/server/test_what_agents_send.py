@@ -30,19 +30,19 @@ def api(tmp_path_factory):
 
 
 def prompt_of(api, path, fields):
-    loop, seen = api.service.model.loop, []
+    loop, seen = api.model.loop, []
     with pytest.MonkeyPatch.context() as patch:
         submit = loop.submit
         patch.setattr(loop, "submit", lambda request: (seen.append([*request.token_ids]), submit(request)))
         answer = api.call(path, PLAIN[path] | fields)
     assert answer.status == 200, answer.text
-    return api.service.model.tokenizer.decode(seen[0])
+    return api.model.tokenizer.decode(seen[0])
 
 
 @pytest.mark.skipif(not RECORDED.exists(), reason="needs the recorded requests")
 def test_recorded_requests_are_answered(api):
     cases = [json.loads(line) for line in RECORDED.read_text().splitlines()]
-    with saying(api.service.model.tokenizer, "Hi"):
+    with saying(api.model.tokenizer, "Hi"):
         statuses = {case["name"]: api.call(case["route"], case["body"]).status for case in cases}
     assert set(statuses.values()) == {200}, statuses
 
@@ -50,9 +50,7 @@ def test_recorded_requests_are_answered(api):
 def test_a_function_in_a_namespace_is_called_and_answered_by_its_own_name(api):
     say = {"type": "function", "name": "say", "parameters": SHAPE}
     tools = [say, *({"type": "namespace", "name": name, "description": f"Of {name}", "tools": [say]} for name in "ab")]
-    with saying(
-        api.service.model.tokenizer, '<tool_call>\n{"name": "b.say", "arguments": {"text": "x"}}\n</tool_call>'
-    ):
+    with saying(api.model.tokenizer, '<tool_call>\n{"name": "b.say", "arguments": {"text": "x"}}\n</tool_call>'):
         (call,) = api.call(RESPONSES, {"input": HELLO, "tools": tools}).json["output"]
     assert (call["namespace"], call["name"], json.loads(call["arguments"])) == ("b", "say", {"text": "x"})
     result = {"type": "function_call_output", "call_id": call["call_id"], "output": "done"}
@@ -169,7 +167,7 @@ def test_no_plain_request_waits_for_the_compiler(api, monkeypatch):
     )
     waiting = [api.open(CHAT, PLAIN[CHAT] | {"regex": f"a{{{count}}}"}) for count in range(5, 13)]
     try:
-        wait_until(lambda: api.service._taken == len(waiting))
+        wait_until(lambda: api.service.requests.total == len(waiting))
         assert [api.call(path, body).status for path, body in PLAIN.items()] == [200] * len(PLAIN) and not entered
     finally:
         may_go_on.set()
