@@ -22,6 +22,8 @@ from stillshape.pipelines.engines.cache_plan import CachePlan, copy_bytes
 from stillshape.pipelines.engines.page_pool import PagePool
 from stillshape.pipelines.engines.protocol import Segment, StateCheckpoint
 
+_LENGTH_BYTES = 4
+
 
 @dataclass
 class _State:
@@ -35,7 +37,8 @@ class _State:
 
 
 class FusedCache:
-    def __init__(self, plan: CachePlan) -> None:
+    def __init__(self, plan: CachePlan, arithmetic: str) -> None:
+        """`arithmetic` names all else in the engine that the cache's bits depend on."""
         places, slots = plan.places, plan.all_slots
         *firsts, blocks = itertools.accumulate((plan.blocks_of(place) for place in places), initial=0)
         located = list(zip(firsts, places, strict=True))
@@ -57,6 +60,10 @@ class FusedCache:
         self._copy_memory = _untouched_memory((slots, COPIES, max(copy_bytes(places), 1)))
         shapes = [place.copy_shape for place in self._per_slot]
         self._copies = [[_State(_carve(copy, shapes)) for copy in slot] for slot in self._copy_memory]
+        self._pools, self._copy_shapes = pools, shapes
+        self.layout = repr([arithmetic, [(place.per_slot, place.window, place.shape[::2]) for place in places]])
+        self.page_bytes = sum(pool[:, 0].size for pool in pools)
+        self.state_bytes = copy_bytes(places) and copy_bytes(places) + _LENGTH_BYTES
 
     def resume_point(self, slot: int, length: int) -> int:
         if not self._per_slot:
@@ -98,6 +105,30 @@ class FusedCache:
             for kept, inherited in zip(self._copies[source], self._copies[target], strict=True):
                 if kept.reach and kept.reach.start <= length:
                     self._copy(kept, inherited, min(length, kept.reach[-1]))
+
+    def read_pages(self, slot: int, pages: range) -> bytes:
+        assert self.pool
+        return b"".join(pool[:, page].tobytes() for page in self.pool.pages_of(slot, pages) for pool in self._pools)
+
+    def write_pages(self, slot: int, first: int, data: memoryview) -> None:
+        assert self.pool
+        rows = np.frombuffer(data, np.uint8).reshape(-1, self.page_bytes)
+        for page, row in zip(self.pool.pages_of(slot, range(first, first + len(rows))), rows, strict=True):
+            for pool, part in zip(self._pools, _carve(row, [pool.shape[::2] for pool in self._pools]), strict=True):
+                pool[:, page] = part
+
+    def read_state(self, slot: int, length: int) -> bytes:
+        """A copy, and then the least length that it can resume from."""
+        memory = np.zeros(self.state_bytes, np.uint8)
+        self._copy(self._state_at(slot, length), copy := _State(_carve(memory, self._copy_shapes)), length)
+        memory[-_LENGTH_BYTES:] = list(copy.reach.start.to_bytes(_LENGTH_BYTES))
+        return memory.tobytes()
+
+    def write_state(self, slot: int, length: int, data: memoryview, held: int) -> None:
+        reach = range(int.from_bytes(data[-_LENGTH_BYTES:]), length + 1)
+        for copy in self._copies[slot]:
+            copy.cut(held)
+        self._copy(_State(_carve(np.frombuffer(data, np.uint8), self._copy_shapes), reach), self._live[slot], length)
 
     def _state_at(self, slot: int, length: int) -> _State:
         for state in self._live[slot], *self._copies[slot]:

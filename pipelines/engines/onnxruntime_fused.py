@@ -1,5 +1,6 @@
 """A fused model on ONNX Runtime: one session, with every buffer bound once."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,8 +13,10 @@ from stillshape.folder import ModelFolder
 from stillshape.graph_tools.fused.layout import WEIGHTS_FILE, FusedLayout
 from stillshape.graph_tools.fused.opening import map_weights, read_graph
 from stillshape.pipelines.engines import native
-from stillshape.pipelines.engines.cache_plan import PROVIDERS, FusedOptions, plan_cache
+from stillshape.pipelines.engines.cache_layout import COPIES
+from stillshape.pipelines.engines.cache_plan import PROVIDERS, FusedOptions, copy_bytes, plan_cache
 from stillshape.pipelines.engines.fused_cache import FusedCache
+from stillshape.pipelines.engines.page_pool import PAGE
 from stillshape.pipelines.engines.protocol import Capacity, Engine, EngineSettings, Segment, StateCheckpoint
 
 _LEAST_LOGIT_ROWS = 32
@@ -35,6 +38,9 @@ class FusedSizes:
             cache_bytes=plan.bytes,
             spare_slots=plan.all_slots - plan.slots,
             pages=plan.pages,
+            page_bytes=sum(PAGE * place.position_bytes for place in plan.places if not place.per_slot),
+            slot_bytes=sum(math.prod(place.shape) for place in plan.places if place.per_slot)
+            + COPIES * copy_bytes(plan.places),
         )
         self.dimensions = {"rows": chunk, "logit_rows": self.capacity.logit_rows, "slots": plan.all_slots}
         self.dimensions |= {"places": len(plan.places), "pages": plan.sequence_pages}
@@ -52,7 +58,8 @@ class FusedEngine(Engine):
         self._weights = np.frombuffer(map_weights(folder, sizes.layout), np.uint8)  # must outlive the session
         self._session = self._open_session(folder, sizes, settings)
         self._counting = np.arange(max(capacity.sequence_length, capacity.rows), dtype=np.int32)
-        self._cache = cache = FusedCache(sizes.cache)
+        arithmetic = f"{native.kernel_name()} {sizes.cache_precision}"
+        self._cache = self.contents = cache = FusedCache(sizes.cache, arithmetic)
         self.pool = cache.pool
         self._buffers = {"cache": cache.memory, "updated_cache": cache.memory}
         self._buffers |= {"places": cache.places, "committed": cache.committed, "page_table": cache.page_table}

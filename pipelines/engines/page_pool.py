@@ -30,6 +30,9 @@ class PagePool:
         """In positions."""
         return len(self._pages[slot]) * PAGE
 
+    def pages_of(self, slot: int, indices: range) -> list[int]:
+        return [self._pages[slot][index] for index in indices]
+
     def shortfall(self, slot: int, start: int, end: int) -> int:
         """How many more free pages it would take for the slot to write from `start` to `end`."""
         return max(len(self._not_its_own(slot, start, end)) - len(self._free), 0)

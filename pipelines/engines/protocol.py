@@ -65,11 +65,31 @@ class Capacity:
         return self.slots + self.spare_slots
 
 
+class CacheContents(Protocol):
+    """A slot's cache as bytes, which give the same bits in any engine that has the same `layout`."""
+
+    layout: str
+    page_bytes: int  # 0 where there is no pool
+    state_bytes: int  # 0 where keys and values are all
+
+    def read_pages(self, slot: int, pages: range) -> bytes: ...
+
+    def write_pages(self, slot: int, first: int, data: memoryview) -> None:
+        """Into pages that the slot has reserved."""
+
+    def read_state(self, slot: int, length: int) -> bytes:
+        """`length` is one that the slot can resume from."""
+
+    def write_state(self, slot: int, length: int, data: memoryview, held: int) -> None:
+        """The slot can then resume from `length`. Of what it had, only the first `held` tokens are this sequence's."""
+
+
 class Engine(Protocol):
     """Used by one thread at a time. A forked child opens its own, and neither closes nor frees the inherited one."""
 
     capacity: Capacity
     pool: PagePool | None = None  # None where each slot has room for a whole sequence
+    contents: CacheContents | None = None  # None where it cannot be kept on disk
 
     def step(self, segments: Sequence[Segment]) -> Floats:
         """Run segments of different slots. Returns [wanted rows, vocabulary] in order, valid until the next step."""

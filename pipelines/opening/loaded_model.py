@@ -4,13 +4,16 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import stillshape
+from stillshape import kernel_library
 from stillshape.errors import StillshapeError, blaming
 from stillshape.files import read_json
 from stillshape.folder import ModelFolder
 from stillshape.graph_tools.source import ModelPath
-from stillshape.identity import folder_identity
+from stillshape.identity import file_digest, folder_identity
 from stillshape.pipelines.chat.formats import Marks
 from stillshape.pipelines.chat.parser import ReplyParser, ReplyPlan
 from stillshape.pipelines.chat.request import ChatRequest, Messages, read_chat
@@ -24,6 +27,7 @@ from stillshape.pipelines.opening.held_folder import HeldFolder
 from stillshape.pipelines.opening.loading import check_requests, choose_settings, find_folder
 from stillshape.pipelines.options import CHAT_KEYWORDS, GenerationOptions, combine_options, read_options
 from stillshape.pipelines.sampling.sampler import Constraint, TokenRules
+from stillshape.pipelines.scheduling.disk_tier import DiskTier
 from stillshape.pipelines.scheduling.loop import GenerationLoop
 from stillshape.pipelines.scheduling.prefix_cache import Owner
 from stillshape.pipelines.scheduling.requests import GenerationRequest
@@ -32,6 +36,7 @@ from stillshape.pipelines.text.infilling import Infiller
 from stillshape.pipelines.text.output import Output
 from stillshape.pipelines.text.prompts import Infill, Prompt, PromptReader, is_chat
 from stillshape.pipelines.text.tokenizer import Tokenizer
+from stillshape.prompt_store import PromptStore
 
 if TYPE_CHECKING:
     from stillshape.pipelines.chat.grammar import Constraints
@@ -76,6 +81,7 @@ class LoadedModel:
         draft_model: ModelPath | None = None,
         adapter: ModelPath | None = None,
         shared_stepper: Stepper | None = None,
+        prompt_store: PromptStore | None = None,
     ) -> None:
         """`shared_stepper` also runs other models."""
         self.defaults = read_options(options or {})
@@ -101,7 +107,8 @@ class LoadedModel:
         main.require_in_place()
         engine = functools.partial(_open_held, engine_type, main, self.settings)
         unchanged = functools.partial(_require_unchanged, self.held)
-        self.loop = GenerationLoop(engine, drafter, check_weights=unchanged, stepper=shared_stepper)
+        disk = DiskTier(prompt_store, f"{self.identity()} {_release()}") if prompt_store else None
+        self.loop = GenerationLoop(engine, drafter, check_weights=unchanged, stepper=shared_stepper, disk=disk)
         self.capacity = self.loop.capacity
         self.prompts = PromptReader(self.tokenizer, self.manifest, self.capacity.sequence_length)
 
@@ -267,6 +274,11 @@ class LoadedModel:
         except StillshapeError:  # it has no chat template that works, and plain prompts need none
             marks = Marks({}, ())
         return Constraints(self.tokenizer, marks, self.manifest.vocabulary, list(self.token_rules.ends))
+
+
+def _release() -> str:
+    """Two builds of one version may have other kernels."""
+    return f"{stillshape.__version__} {file_digest(Path(kernel_library.library_path()))}"
 
 
 def _token_rules(folder: ModelFolder, tokenizer: Tokenizer, config: Mapping[str, Any]) -> TokenRules:

@@ -17,6 +17,7 @@ from stillshape.arrays import Floats
 from stillshape.errors import StillshapeError
 from stillshape.pipelines.engines.protocol import Capacity, Engine, Segment
 from stillshape.pipelines.results import Token
+from stillshape.pipelines.scheduling.disk_tier import DiskTier
 from stillshape.pipelines.scheduling.requests import GenerationRequest, Request
 from stillshape.pipelines.scheduling.scheduler import Scheduler, WaitingLine
 from stillshape.pipelines.scheduling.stepper import CacheUse, Stepper
@@ -45,10 +46,11 @@ class GenerationLoop:
         clock: Callable[[], float] = time.perf_counter,
         check_weights: Callable[[], None] = lambda: None,
         stepper: Stepper | None = None,
+        disk: DiskTier | None = None,
     ) -> None:
         self._open_engine, self._open_drafter = open_engine, open_drafter
         self._clock, self._check_weights = clock, check_weights
-        self.stepper = stepper or Stepper()
+        self.stepper, self._disk = stepper or Stepper(), disk
         self._closed = False
         self._waiting = WaitingLine()  # it outlasts the engine, which is opened again when a step needs it
         self._running: tuple[Engine, Drafter] | None = None
@@ -68,7 +70,7 @@ class GenerationLoop:
             engine.close()
             raise
         self.capacity = engine.capacity
-        self.scheduler = Scheduler(engine, self._waiting)
+        self.scheduler = Scheduler(engine, self._waiting, self._disk)
         self._running = engine, drafter
 
     @property
@@ -140,7 +142,7 @@ class GenerationLoop:
             return False
         (engine, drafter), step = self._running, self.scheduler.schedule()
         if not step:
-            return False
+            return self.scheduler.is_reading
         try:
             self._check_weights()
             segments = drafter.extend(step)

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 
 from stillshape.pipelines.engines.page_pool import PAGE
 from stillshape.pipelines.engines.protocol import REWIND, Engine, Segment, StateCheckpoint
+from stillshape.pipelines.scheduling.disk_tier import BLOCK, SHORTEST_PROMPT, Audience, DiskTier, SlotTransfer
 
 WORTH_KEEPING = 32  # tokens of a prefix
 _COMPARED_AT_ONCE = 64
-_GUESSED_AT_ONCE = 64  # tokens that a stranger must have right before the cache shows that any of them is
+_GUESSED_AT_ONCE = BLOCK  # tokens that a stranger must have right before the cache shows that any of them is
 
 
 @dataclass
@@ -37,7 +38,9 @@ class Owner:
 class PrefixCache:
     """A slot cannot always be cut back to any length, so the engine is asked where it can resume."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, disk: DiskTier | None = None) -> None:
+        self._disk = disk
+        self._transfers: dict[int, SlotTransfer] = {}  # of the running slots that have a long prompt
         self._engine, self.pool = engine, engine.pool
         self.held: list[list[int]] = [[] for _ in range(engine.capacity.all_slots)]  # exactly what each holds
         self._checkpoints: list[dict[StateCheckpoint, int]] = [{} for _ in self.held]  # those that are still ahead
@@ -49,6 +52,8 @@ class PrefixCache:
         """The slot's next tokens, up to `end` or its next checkpoint. The few before one are left uncommitted."""
         checkpoint = min(self._checkpoints[slot].values(), default=None)
         start, end = len(self.held[slot]), end if checkpoint is None else min(end, checkpoint)
+        if (transfer := self._transfers.get(slot)) and transfer.next_state_end:
+            end = min(end, transfer.next_state_end)
         uncommitted = 0 if checkpoint is None else max(end - checkpoint + REWIND, 0)
         return Segment(slot, start, token_ids[start:end], max(end - first_logits, 0), uncommitted)
 
@@ -56,6 +61,8 @@ class PrefixCache:
         """The engine has run these."""
         for segment in segments:
             self.held[segment.slot] += segment.token_ids
+            if transfer := self._transfers.get(segment.slot):
+                transfer.write_new(segment.start, len(self.held[segment.slot]))
             ahead = self._checkpoints[segment.slot]
             for checkpoint in [each for each, place in ahead.items() if place <= len(self.held[segment.slot])]:
                 del ahead[checkpoint]
@@ -87,9 +94,29 @@ class PrefixCache:
         self.rest(slot)
         return longest
 
+    def look_on_disk(self, slot: int, token_ids: Sequence[int], limit: int) -> None:
+        """For a slot that has just started. Its sequence is also written there, as it is computed."""
+        if self._disk and self._engine.contents and len(token_ids) >= SHORTEST_PROMPT:
+            owner = self._owners[slot]
+            audience = Audience([owner.key, owner.salt], owner.user, owner.system_tokens)
+            self._transfers[slot] = transfer = SlotTransfer(
+                self._disk, self._engine.contents, slot, token_ids, audience
+            )
+            transfer.plan(len(self.held[slot]), limit)
+
+    def is_reading(self, slot: int) -> bool:
+        return slot in self._transfers and self._transfers[slot].is_reading
+
+    def read_from_disk(self, slot: int, token_ids: Sequence[int]) -> None:
+        """Some more, into room that the slot has been given. What it holds changes only at the end."""
+        if (length := self._transfers[slot].read_more()) > len(self.held[slot]):
+            self.held[slot] = list(token_ids[:length])
+            self._checkpoints[slot] = {kind: at for kind, at in self._checkpoints[slot].items() if at > length}
+
     def rest(self, slot: int) -> None:
         """The slot keeps what it holds, as the latest used, and gives back the room that it had for more."""
         self.by_age[slot] = self.by_age.pop(slot)
+        self._transfers.pop(slot, None)
         if self.pool:
             self.pool.release(slot, len(self.held[slot]))
 

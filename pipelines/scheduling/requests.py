@@ -43,6 +43,9 @@ class Request:
     def admitted(self, cached_tokens: int) -> None:
         """It has been given a slot that holds so many of its tokens."""
 
+    def restored(self, cached_tokens: int) -> None:
+        """Its slot now holds so many, with what has come from disk."""
+
     def receive(self, logits: Floats) -> None:
         """Take the logits at `next_logits`, and advance that. They are valid only during the call."""
         raise NotImplementedError
@@ -118,6 +121,10 @@ class GenerationRequest(Request):
     def admitted(self, cached_tokens: int) -> None:
         if not self._admitted_at:
             self._admitted_at, self.cached_tokens = time.perf_counter(), cached_tokens
+
+    def restored(self, cached_tokens: int) -> None:
+        if not self.first_token_at:
+            self.cached_tokens = cached_tokens
 
     @property
     def draft_room(self) -> int:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from stillshape.pipelines.engines.page_pool import count_pages
 from stillshape.pipelines.engines.protocol import REWIND, Engine, Segment
+from stillshape.pipelines.scheduling.disk_tier import DiskTier
 from stillshape.pipelines.scheduling.prefix_cache import WORTH_KEEPING, PrefixCache
 from stillshape.pipelines.scheduling.requests import Request
 from stillshape.pipelines.scheduling.stepper import CacheUse
@@ -24,11 +25,12 @@ class Slot:
 
 
 class Scheduler:
-    def __init__(self, engine: Engine, waiting: "WaitingLine | None" = None) -> None:
+    def __init__(self, engine: Engine, waiting: "WaitingLine | None" = None, disk: DiskTier | None = None) -> None:
         self._capacity = engine.capacity
-        self.cache = PrefixCache(engine)
+        self.cache = PrefixCache(engine, disk)
         self.slots: list[Slot] = []  # those that have a request, oldest first. It is replaced, so any thread may read
         self.waiting = WaitingLine() if waiting is None else waiting
+        self.is_reading = False  # a prefix is coming from disk, so an empty step is not the end
         self._no_room: list[Request] = []  # one that did not fit, and those beside which it did not
         # What a waiting request shares with each running one, so that no step compares the two again.
         self._shared_lengths: weakref.WeakKeyDictionary[Request, dict[int, int]] = weakref.WeakKeyDictionary()
@@ -57,6 +59,11 @@ class Scheduler:
         self._even_out_keys()
         self._admit()
         by_age = [slot for slot in self.slots if not slot.request.paused and self._has_room(slot)]
+        for slot in [slot for slot in by_age if self.cache.is_reading(slot.index)][:1]:
+            self.cache.read_from_disk(slot.index, slot.request.token_ids)
+            slot.request.restored(len(self.cache.held[slot.index]))
+        self.is_reading = any(self.cache.is_reading(slot.index) for slot in by_age)
+        by_age = [slot for slot in by_age if not self.cache.is_reading(slot.index)]
         running = sorted(by_age, key=self._missing)
         decoding = sum(self._missing(slot) == 1 for slot in running)
         rows, logit_rows = self._capacity.rows, self._capacity.logit_rows
@@ -177,6 +184,7 @@ class Scheduler:
             self._vacate(displaced)
         if request.sets_checkpoints:
             self.cache.plan_checkpoints(index, len(request.token_ids), max(shared))
+            self.cache.look_on_disk(index, request.token_ids, request.next_logits)
         self.slots = [*self.slots, Slot(index, request)]
         self.waiting.take(request)
         request.admitted(cached)

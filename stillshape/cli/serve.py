@@ -32,6 +32,9 @@ def serve(
         str | None,
         Option("--cache-memory", metavar="SIZE", help="For keys and values, such as 2GB. All models share it."),
     ] = None,
+    cache_disk: Annotated[
+        str | None, Option("--cache-disk", metavar="SIZE", help="Keep long prompts on disk too, such as 20GB of them.")
+    ] = None,
     queue: Annotated[int, Option("--queue", min=0, help="Sequences that may wait for a slot.")] = 64,
     drain_seconds: Annotated[int, Option("--drain-seconds", min=0, help="Time to finish after SIGTERM.")] = 25,
     replicas: Annotated[int | None, Option("--replicas", min=1, help="Run this many copies on Ray Serve.")] = None,
@@ -71,7 +74,8 @@ def serve(
         threads,
         slots,
         queue,
-        cache_memory=None if cache_memory is None else _read_size(cache_memory),
+        cache_memory=_read_size("--cache-memory", cache_memory),
+        cache_disk=_read_size("--cache-disk", cache_disk),
         key_names=[key.name for key in keys],
     )
     with running.bind(host, port, access) as listener:
@@ -79,13 +83,15 @@ def serve(
         running.run(listener, backend, access, drain_seconds)
 
 
-def _read_size(text: str) -> int:
+def _read_size(flag: str, text: str | None) -> int | None:
     import pydantic
 
+    if text is None:
+        return None
     try:
         return int(pydantic.TypeAdapter(Annotated[pydantic.ByteSize, pydantic.Field(gt=0)]).validate_python(text))
     except pydantic.ValidationError:
-        raise StillshapeError(f"--cache-memory must be a size such as 2GB or 512MiB, not {text!r}.") from None
+        raise StillshapeError(f"{flag} must be a size such as 2GB or 512MiB, not {text!r}.") from None
 
 
 def _require_extras(extras: list[str]) -> None:

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 
-from stillshape.console import format_bytes
+from stillshape.console import format_bytes, notice
 from stillshape.errors import StillshapeError
 from stillshape.graph_tools import gguf_names
 from stillshape.pipelines.engines import DEFAULT_ENGINE
@@ -18,6 +18,7 @@ from stillshape.pipelines.opening.loaded_model import LoadedModel
 from stillshape.pipelines.opening.loading import check_requests, find_folder
 from stillshape.pipelines.scheduling.loop import Job
 from stillshape.pipelines.scheduling.stepper import Stepper
+from stillshape.prompt_store import PromptStore
 from stillshape.resources import usable_memory
 from stillshape.server import limits
 from stillshape.server.errors import ApiError, as_api_error, log
@@ -46,6 +47,7 @@ class ServiceSettings:
     slots: int | None = None
     queue: int = 64
     cache_memory: int | None = None  # bytes
+    cache_disk: int | None = None
     key_names: Sequence[str] = ()
 
 
@@ -90,8 +92,11 @@ def _usual_name(model: str) -> str:
 
 
 class ServedModel:
-    def __init__(self, listing: Listing, settings: ServiceSettings, shared_stepper: Stepper | None) -> None:
+    def __init__(
+        self, listing: Listing, settings: ServiceSettings, shared_stepper: Stepper | None, store: PromptStore | None
+    ) -> None:
         self.listing, self._settings, self._shared_stepper = listing, settings, shared_stepper
+        self._store = store
         self.names = list(listing.names)
         self.loaded: LoadedModel | None = None
         self.sequences = Shares(len(settings.key_names))  # that run or wait
@@ -138,7 +143,10 @@ class ServedModel:
             draft_model=listing.draft_model,
             adapter=listing.adapter,
             shared_stepper=self._shared_stepper,
+            prompt_store=self._store,
         )
+        if self._store and not model.loop.engines[0].contents:
+            notice(f"--cache-disk keeps nothing of {listing.model}, which is not a fused model")
         if listing.identity and listing.identity != model.identity():
             raise StillshapeError(f"{listing.model} has changed since this server started. Start the server again.")
         model.tokenizer.most_uncut_bytes = limits.UNCUT_TEXT_BYTES
@@ -180,7 +188,8 @@ class ModelSet:
         check_requests(settings.sequence_length, settings.threads, settings.slots, None)
         self._cache_memory, self._memory = settings.cache_memory, usable_memory()
         stepper = Stepper(self._cache_budget) if len(settings.listings) > 1 else None
-        self._models = [ServedModel(listing, settings, stepper) for listing in settings.listings]
+        self._store = PromptStore(settings.cache_disk) if settings.cache_disk else None
+        self._models = [ServedModel(listing, settings, stepper, self._store) for listing in settings.listings]
         self._by_name = {alias: model for model in self for alias in model.listing.aliases}
         if not stepper:
             self._by_name[self._models[0].open_now().manifest.source] = self._models[0]
@@ -215,6 +224,8 @@ class ModelSet:
         for model in self:
             if model.loaded:
                 model.loaded.close()
+        if self._store:
+            self._store.close()
 
     def _cache_budget(self) -> int:
         """By default, half of the memory that the weights leave."""

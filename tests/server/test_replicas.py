@@ -8,7 +8,7 @@ import sys
 import psutil
 import pytest
 
-from stillshape import StillshapeError
+from stillshape import StillshapeError, TextGenerationPipeline
 from stillshape.server.models import Listing, ServiceSettings
 from stillshape.server.replicas import routing_key
 from stillshape.server.service import Service
@@ -123,3 +123,18 @@ def test_a_replica_that_starts_later_refuses_other_weights(tiny):
     settings = ServiceSettings([Listing(str(tiny("llama").folder), identity="another")], sequence_length=32, threads=1)
     with pytest.raises(StillshapeError, match="has changed since this server started"):
         Service(settings)
+
+
+@pytest.mark.full
+def test_replicas_serve_the_same_set_and_keep_keys_apart(tiny, tmp_path):
+    models = [f"{name}={tiny(name).folder}" for name in ("llama", "qwen2")]
+    flags = "--replicas", "2", "--api-key", "sesame", "--api-key", "barley"
+    with as_command(tmp_path / "log", *models, f"broken={tmp_path / 'none'}", *flags, key="sesame") as api:
+        body, other = {"prompt": list(range(200)), "max_tokens": 4, "temperature": 0}, {"x-api-key": "barley"}
+        for name in "llama", "qwen2":
+            replies = [api.call(COMPLETIONS, body | {"model": name}, headers).json for headers in (None, other, None)]
+            assert [each["usage"]["prompt_tokens_details"]["cached_tokens"] for each in replies] == [0, 0, 199]
+            (alone,) = TextGenerationPipeline(tiny(name).folder)([body["prompt"]], max_new_tokens=4).generations
+            assert {each["choices"][0]["text"] for each in replies} == {alone.text}
+        assert api.call(COMPLETIONS, body | {"model": "broken"}).status == 503
+        assert api.metric("prompt_tokens_total", key="key-2") == 400
