@@ -129,7 +129,7 @@ class SlotTransfer:
         last = self._given_tokens - REWIND
         for place in self._audience.shared_tokens, last, branch, *range(most, last, most):
             end = min(place, last) // BLOCK * BLOCK
-            if end > resumed and all(abs(end - other) >= least for other in (stored, *self._state_ends)):
+            if end > resumed and not any(0 <= end - other < least for other in (stored, *self._state_ends)):
                 bisect.insort(self._state_ends, end)
 
     def _names(self, kind: str, block: int) -> list[str]:
