@@ -14,7 +14,7 @@ from stillshape.pipelines.results import TextGenerationOutput, Token
 from stillshape.pipelines.scheduling.loop import Job
 from stillshape.pipelines.scheduling.requests import GenerationRequest, LogitsRequest, Request
 from stillshape.pipelines.scheduling.scoring import ContinuationScore, PromptScores
-from stillshape.pipelines.text.prompts import is_chat, split_prompts
+from stillshape.pipelines.text.prompts import as_list, is_chat, split_prompts
 
 _STREAM_BACKLOG = 16  # tokens by which other threads' steps may run a stream ahead of its reader
 _SCORED_AT_ONCE = 64  # continuations, each of which holds a copy of the prompt's ids
@@ -67,8 +67,8 @@ class TextGenerationPipeline:
         """Continue a prompt, or a list of prompts as one batch. A prompt is text or a list of token ids."""
         return self._generate(self._prepare(sequences, options))
 
-    def chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> TextGenerationOutput:
-        """Answer a conversation, through the model's chat template."""
+    def chat(self, messages: Messages | Sequence[Messages], **options: Unpack[ChatOptions]) -> TextGenerationOutput:
+        """Answer a conversation, or a list of them as one batch, through the model's chat template."""
         return self._generate(self._prepare(messages, options, as_chat=True))
 
     def stream(self, prompt: Any, **options: Unpack[ChatOptions]) -> Generator[Token, None, None]:
@@ -79,7 +79,9 @@ class TextGenerationPipeline:
         """As a call, without blocking the event loop. Cancelling it frees its slots."""
         return await self._agenerate(await self._prepare_aside(sequences, options))
 
-    async def achat(self, messages: Messages, **options: Unpack[ChatOptions]) -> TextGenerationOutput:
+    async def achat(
+        self, messages: Messages | Sequence[Messages], **options: Unpack[ChatOptions]
+    ) -> TextGenerationOutput:
         """As `chat`, without blocking the event loop. Cancelling it frees its slot."""
         return await self._agenerate(await self._prepare_aside(messages, options, as_chat=True))
 
@@ -139,7 +141,7 @@ class TextGenerationPipeline:
     ) -> list[GenerationRequest]:
         keywords = _keywords(options)
         sequences = _either("sequences", sequences, "prompt", keywords.pop("prompt", None))
-        prompts = [sequences] if as_chat else split_prompts(sequences)
+        prompts = _split_conversations(sequences) if as_chat else split_prompts(sequences)
         if streams and len(prompts) > 1:
             raise StillshapeError(f"stream takes one prompt, not {len(prompts)}.")
         return self._model.prepare(prompts, keywords, as_chat=as_chat, backlog=_STREAM_BACKLOG if streams else None)
@@ -170,6 +172,12 @@ class TextGenerationPipeline:
             while not job.drained:
                 job.wait()
                 yield from (token for _, token in job.drain() if token)
+
+
+def _split_conversations(given: Any) -> list[Any]:
+    listed = as_list(given)
+    is_several = isinstance(listed, list) and listed and isinstance(as_list(listed[0]), list)
+    return list(map(as_list, listed)) if is_several else [listed]
 
 
 def _output(requests: list[GenerationRequest]) -> TextGenerationOutput:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from stillshape.errors import StillshapeError
 
@@ -19,6 +19,11 @@ def decode_text(data: bytes, origin: object, errors: str = "strict") -> str:
     if "\0" in text and errors == "strict":
         raise StillshapeError(f"{origin} holds NUL bytes: it is binary, or unmarked UTF-16. Save it as UTF-8.")
     return text.replace("\r\n", "\n")
+
+
+def open_text(path: Path, errors: str = "strict") -> TextIO:
+    """As `decode_text`, for a file that is read a line at a time. Its line endings are left as they are."""
+    return path.open(encoding=json.detect_encoding(read_bytes(path, 4)), errors=errors, newline="")
 
 
 def read_bytes(path: Path, count: int = -1) -> bytes:

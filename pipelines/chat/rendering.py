@@ -47,9 +47,9 @@ class Renderer:
                 markers.add(name)
             elif token.special or (name in literals and not name.isspace() if listed is None else name in listed):
                 control.add(name)
-        self._guard = Guard(control | markers)
-        self._guard_own_words = self._guard if tokenizer.settings.get("sanitize_control_tokens") else Guard(control)
-        self._control_tokens = ControlTokens(tokenizer, control | markers)
+        self.guard = Guard(control | markers)
+        self._guard_own_words = self.guard if tokenizer.settings.get("sanitize_control_tokens") else Guard(control)
+        self.control_tokens = ControlTokens(tokenizer, control | markers)
 
     def render(self, chat: ChatRequest, *, finds_message_ends: bool = False) -> Rendered:
         offer, formats = chat.offer, self.formats
@@ -60,8 +60,8 @@ class Renderer:
             raise StillshapeError(f"{self._source} cannot use tools: {formats.tools.why_not}.", blamed)
         fitter = self._fitters[uses_tools]
         template, messages = fitter.template, [self._guarded(message) for message in fitter.messages(chat.messages)]
-        variables = _reasoning_variables(template, chat.effort) | self._guard(chat.variables)
-        variables |= {"tools": self._guard(fitter.tools(shown))} if shown else {}
+        variables = _reasoning_variables(template, chat.effort) | self.guard(chat.variables)
+        variables |= {"tools": self.guard(fitter.tools(shown))} if shown else {}
         text = _continued(template, messages, variables) if chat.continues else _rendered(template, messages, variables)
         tagged = [_tagged(message, index) for index, message in enumerate(messages)]
         tagged_text = _rendered(template, tagged, variables | {"add_generation_prompt": False})
@@ -69,7 +69,7 @@ class Renderer:
         places, opens_with_system = _message_ends(messages, tagged_text, text) if finds_message_ends else ([], False)
         # A variable such as `documents` is the caller's own, and templates write it beside the system prompt.
         opens_with_system &= not any(isinstance(value, str | list | dict) for value in chat.variables.values())
-        pieces, message_ends = self._control_tokens.encode(text, places)
+        pieces, message_ends = self.control_tokens.encode(text, places)
         tools = {tool.name: tool.schema for tool in offer.callable} if offer else {}
         start = self._phase_after(text, messages[-1].get("content", "") if chat.continues else "")
         plan = ReplyPlan(formats.marks, formats.reasoning, formats.calls if offer else None, tools, start)
@@ -78,7 +78,7 @@ class Renderer:
     def _guarded(self, message: Message) -> Message:
         guards = {"content": self._guard_own_words} if message["role"] in (*_SYSTEM_ROLES, "assistant") else {}
         return {
-            name: value if name == "role" else guards.get(name, self._guard)(value) for name, value in message.items()
+            name: value if name == "role" else guards.get(name, self.guard)(value) for name, value in message.items()
         }
 
     def _phase_after(self, prompt: str, continued: str) -> Phase:

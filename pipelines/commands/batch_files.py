@@ -5,11 +5,13 @@ import dataclasses
 import hashlib
 import itertools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
+
+import numpy as np
 
 from stillshape.errors import StillshapeError
 from stillshape.pipelines.commands.batch_lines import BatchSettings, Line, read_fields, read_prompt
-from stillshape.pipelines.commands.batch_results import OWN_FIELDS, Record
+from stillshape.pipelines.commands.batch_results import OWN_FIELDS, Fingerprints, Record
 from stillshape.pipelines.opening.loaded_model import LoadedModel
 from stillshape.pipelines.options import GenerationOptions
 from stillshape.pipelines.scheduling.requests import GenerationRequest
@@ -17,29 +19,36 @@ from stillshape.pipelines.scheduling.requests import GenerationRequest
 _FIRST_DEFAULT_LENGTH = 2048
 
 
-def fingerprints(model: LoadedModel, lines: Sequence[Line], settings: BatchSettings) -> dict[int, str]:
-    """For each line, a digest of all that its answer depends on. The sequence's length can only cut an answer short."""
-    given = {name: value for name, value in sorted(model.defaults.items()) if value is not None}
-    reads_data = settings.ambiguous_fields == "data"
-    return _digests([model.identity(), model.generation_config, settings.as_chat, reads_data, given], lines)
+class Fingerprinter:
+    """A digest of all that a line's answer depends on. The sequence's length can only cut an answer short."""
+
+    def __init__(self, model: LoadedModel, settings: BatchSettings) -> None:
+        identity, reads_data = model.identity(), settings.ambiguous_fields == "data"
+        given = {name: value for name, value in sorted(model.defaults.items()) if value is not None}
+        self._settings = json.dumps(
+            [identity, model.generation_config, settings.as_chat, reads_data, given, settings.template]
+        )
+        # As version 0.1 wrote them. Resuming replaces those.
+        usual = dataclasses.asdict(GenerationOptions())
+        changed = {name: given[name] for name, value in usual.items() if given.get(name) not in (None, value)}
+        length = model.chosen_length or min(model.manifest.max_positions, _FIRST_DEFAULT_LENGTH)
+        self._first_settings = json.dumps([identity, settings.as_chat, length, changed])
+        if reads_data or settings.template:
+            self._first_settings = self._settings
+
+    def of(self, line: Line) -> int:
+        return _digest(self._settings, line)
+
+    def of_all(self, lines: Iterable[Line]) -> Fingerprints:
+        rows = ((line.number, self.of(line), _digest(self._first_settings, line)) for line in lines)
+        return Fingerprints(*np.fromiter(rows, (np.uint64, 3)).T)
 
 
-def first_fingerprints(model: LoadedModel, lines: Sequence[Line], settings: BatchSettings) -> dict[int, str]:
-    """As version 0.1 wrote them. Resuming replaces them."""
-    if settings.ambiguous_fields == "data":
-        return {}
-    usual = dataclasses.asdict(GenerationOptions())
-    changed = {name: given for name, value in usual.items() if (given := model.defaults.get(name)) not in (None, value)}
-    length = model.chosen_length or min(model.manifest.max_positions, _FIRST_DEFAULT_LENGTH)
-    return _digests([model.identity(), settings.as_chat, length, changed], lines)
+def _digest(settings: str, line: Line) -> int:
+    return int.from_bytes(hashlib.sha256(settings.encode() + line.content).digest()[:8])
 
 
-def _digests(settings: object, lines: Sequence[Line]) -> dict[int, str]:
-    text = json.dumps(settings).encode()
-    return {number: hashlib.sha256(text + content).hexdigest()[:16] for number, content in lines}
-
-
-def beginnings(lines: Sequence[Line], settings: BatchSettings) -> Iterator[Record]:
+def beginnings(lines: Iterable[Line], settings: BatchSettings) -> Iterator[Record]:
     """The first two fields of each line's record. Of an error, only the start is known."""
     for line in lines:
         with contextlib.suppress(StillshapeError):
@@ -47,7 +56,7 @@ def beginnings(lines: Sequence[Line], settings: BatchSettings) -> Iterator[Recor
     yield {"line": 0, "error": ""}
 
 
-def answer_lines(model: LoadedModel, lines: Sequence[Line], settings: BatchSettings) -> Iterator[Record]:
+def answer_lines(model: LoadedModel, lines: Iterable[Line], settings: BatchSettings) -> Iterator[Record]:
     """A record for each line, in the order that they finish."""
     running: dict[GenerationRequest, Record] = {}
 
@@ -61,7 +70,7 @@ def answer_lines(model: LoadedModel, lines: Sequence[Line], settings: BatchSetti
         try:
             fields = read_fields(line, settings)
             record |= {name: value for name, value in fields.copied.items() if name not in OWN_FIELDS}
-            prompt, keywords, is_chat = read_prompt(fields, settings.as_chat)
+            prompt, keywords, is_chat = read_prompt(line, fields, settings)
             (request,) = model.prepare([prompt], keywords, as_chat=is_chat)
         except StillshapeError as error:
             yield record | {"error": str(error)}

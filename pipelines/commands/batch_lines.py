@@ -1,18 +1,23 @@
 """A batch's input: cutting it into lines, and telling each line's options from its data."""
 
+import contextlib
 import difflib
 import functools
+import itertools
 import json
 import re
-from collections.abc import Iterator, Sequence
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from stillshape.errors import StillshapeError
-from stillshape.files import decode_text, read_bytes
+from stillshape.files import decode_text, open_text, read_bytes
 from stillshape.pipelines.commands.batch_results import OWN_FIELDS
+from stillshape.pipelines.commands.tables import Rows, RowTemplate, is_table, open_table
 from stillshape.pipelines.options import CHAT_KEYWORDS, OPTION_NAMES
-from stillshape.pipelines.text.prompts import is_chat
+from stillshape.pipelines.text.prompts import Filled, is_chat
 
 _SPACE = re.compile(r"\s*")
 _PROMPTS = ("prompt", "messages")
@@ -28,6 +33,7 @@ _OPTIONS = [name for name in OPTION_NAMES if name not in _USUALLY_DATA]
 class BatchSettings(NamedTuple):
     as_chat: bool = False
     ambiguous_fields: Literal["options", "data"] | None = None
+    template: RowTemplate | None = None  # with one, every field is data
 
 
 class Line(NamedTuple):
@@ -42,18 +48,53 @@ class Fields(NamedTuple):
     ambiguous: list[str]  # the names of keywords that could be data too
 
 
-def read_lines(path: Path) -> list[Line]:
-    """Those that are not blank. Each is parsed later, so that one damaged line spoils no other."""
-    text = decode_text(read_bytes(path), path, "surrogateescape")
-    if (items := _read_document(text, path)) is not None:
-        found = [Line(number, json.dumps(item).encode()) for number, item in enumerate(items, 1)]
-    else:  # files that were joined have a byte order mark at each seam
-        lines = text.encode(errors="surrogateescape").splitlines()
-        stripped = (line.removeprefix(b"\xef\xbb\xbf").strip() for line in lines)
-        found = [Line(number, line) for number, line in enumerate(stripped, 1) if line]
-    if not found:
-        raise StillshapeError(f"{path} holds no prompts.")
-    return found
+Lines = Callable[[], Iterator[Line]]  # each call reads the file again, so that none of it need be kept
+
+
+@contextlib.contextmanager
+def open_lines(name: Path, template: RowTemplate | None) -> Iterator[tuple[Lines, RowTemplate | None]]:
+    """The lines that are not blank, and the template, which a table always has."""
+    with contextlib.ExitStack() as stack:
+        path = name
+        if name.exists() and not (name.is_file() or name.is_dir()):  # a pipe can be read only once
+            path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "input")
+            with name.open("rb") as pipe, path.open("wb") as copy:
+                shutil.copyfileobj(pipe, copy)
+        if is_table(path, name, names_columns=template is not None):
+            rows, template = open_table(path, name, template)
+            lines: Lines = functools.partial(_as_lines, rows)
+        elif _is_json_lines(path, name):
+            lines = functools.partial(_json_lines, path)
+        else:
+            items = _read_document(decode_text(read_bytes(path), name, "surrogateescape"), name) or []
+            lines = functools.partial(_as_lines, lambda: iter(items))
+        if next(lines(), None) is None:
+            raise StillshapeError(f"{name} holds no prompts.")
+        yield lines, template
+
+
+def _as_lines(rows: Rows) -> Iterator[Line]:
+    return (Line(number, json.dumps(row).encode()) for number, row in enumerate(rows(), 1))
+
+
+def _json_lines(path: Path) -> Iterator[Line]:
+    """Each is parsed later, so that one damaged line spoils no other."""
+    try:
+        with open_text(path, "surrogateescape") as file:
+            for number, text in enumerate(file, 1):  # files that were joined have a byte order mark at each seam
+                if content := text.removeprefix("\ufeff").encode(errors="surrogateescape").strip():
+                    yield Line(number, content)
+    except UnicodeError:
+        raise StillshapeError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def _is_json_lines(path: Path, name: Path) -> bool:
+    """Its first two lines tell."""
+    opening = b"\n".join(line.content for line in itertools.islice(_json_lines(path), 2))
+    try:
+        return _read_document(opening.decode(errors="surrogateescape"), name) is None
+    except StillshapeError:
+        return False
 
 
 def _read_document(text: str, path: Path) -> list[Any] | None:
@@ -85,6 +126,8 @@ def _values_in(text: str) -> Iterator[tuple[Any, int]]:
 def read_fields(line: Line, settings: BatchSettings) -> Fields:
     """A line that has "options" has all its options there. Null, as in a table's empty cell, counts as absent."""
     fields = _parse(line.content)
+    if settings.template:
+        return Fields({f"input.{name}" if name in OWN_FIELDS else name: fields[name] for name in fields}, {}, [], [])
     nested = fields.get("options")
     # In a data set, that name may hold a question's answers.
     if isinstance(nested, dict) and (not nested or any(map(_could_be_option, nested))):
@@ -103,8 +146,15 @@ def read_fields(line: Line, settings: BatchSettings) -> Fields:
     return Fields(copied, keywords, data, ambiguous)
 
 
-def read_prompt(fields: Fields, as_chat: bool) -> tuple[Any, dict[str, Any], bool]:
+def read_prompt(line: Line, fields: Fields, settings: BatchSettings) -> tuple[Any, dict[str, Any], bool]:
     """The prompt, its keywords, and whether it is a chat."""
+    as_chat = settings.as_chat
+    if template := settings.template:
+        row = _parse(line.content)
+        if template.texts == ["", ""] and is_chat(messages := template.cells(row)[0]):
+            return messages, {}, True
+        parts = template.fill(row)
+        return [{"role": "user", "content": "".join(parts)}] if as_chat else Filled(parts), {}, as_chat
     given, keywords = {name: value for name, value in fields.copied.items() if value is not None}, dict(fields.keywords)
     if clash := next((name for name in OWN_FIELDS if name in given), None):
         raise StillshapeError(f"The field {clash!r} would clash with the result's own. Rename it.")
@@ -121,7 +171,7 @@ def read_prompt(fields: Fields, as_chat: bool) -> tuple[Any, dict[str, Any], boo
     return prompt, keywords, has_messages
 
 
-def check_fields(path: Path, lines: Sequence[Line], settings: BatchSettings) -> list[str]:
+def check_fields(path: Path, lines: Iterable[Line], settings: BatchSettings) -> list[str]:
     """Refuses a field that could be an option or data. Returns those that look like options and are taken as data."""
     ignored: dict[str, None] = {}
     for line in lines:

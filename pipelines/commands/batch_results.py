@@ -6,10 +6,14 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from array import array
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
+import numpy as np
+
+from stillshape.arrays import Array
 from stillshape.errors import StillshapeError
 
 Record = dict[str, Any]
@@ -19,67 +23,75 @@ OWN_FIELDS = ("line", "fingerprint", "generation", "error")
 _NUMBERED = re.compile(rb'\{"line": \d+')
 
 
+class Fingerprints(NamedTuple):
+    """Of each line, as 64-bit numbers, so that a long file takes little memory."""
+
+    numbers: Array  # rising
+    own: Array
+    earlier: Array  # as an earlier release wrote them
+
+
 class ResultFile:
     """Records are appended as they come, and sorted by line at the end. Lines that failed are tried again."""
 
     def __init__(self, path: Path, file: BinaryIO) -> None:
         self._path = path
         self._file = file
-        self._fingerprints: Mapping[int, str] = {}
-        self._offsets: dict[int, int] = {}  # by line number
+        self._lines = Fingerprints(*np.zeros((3, 0), np.uint64))
+        self._offsets = np.zeros(0, np.int64)  # of each line's record, or -1
 
-    def resume(
-        self, fingerprints: Mapping[int, str], earlier: Mapping[int, str], beginnings: Iterable[Record]
-    ) -> set[int]:
-        """The lines that have their answers. A file that belongs to anything else is refused, and left as it is.
+    def resume(self, lines: Fingerprints, beginnings: Iterable[Record]) -> Array:
+        """Whether each line has its answer. A file that belongs to anything else is refused, and left as it is.
 
-        An answer is matched by its fingerprint, or by an `earlier` one, so lines may have been moved, added or removed.
-        `beginnings` are how the lines' records begin.
+        An answer is matched by its fingerprint, so lines may have been moved, added or removed. Equal lines take their
+        answers in order. `beginnings` are how the lines' records begin.
         """
-        self._fingerprints = fingerprints
+        self._lines, self._offsets = lines, np.full(len(lines.numbers), -1)
         answers, end = self._read_answers(beginnings)
-        unanswered: dict[str, list[int]] = {}  # by fingerprint: line numbers, the first last
-        for number in reversed(list(fingerprints)):
-            numbers = unanswered.setdefault(fingerprints[number], [])
-            numbers.append(number)
-            if number in earlier:
-                unanswered[earlier[number]] = numbers
-        for recorded_number, fingerprint, offset in sorted(answers):
-            if not unanswered.get(fingerprint):
-                raise StillshapeError(
-                    f"{self._path} answers line {recorded_number} for another prompt, model or options, for a line "
-                    "that has been removed, or for a model that it knows by name only. Give a new file, or delete "
-                    "that answer."
-                )
-            self._offsets[unanswered[fingerprint].pop()] = offset
+        numbers, recorded, offsets = np.frombuffer(answers, np.uint64).reshape(-1, 3).T
+        by_earlier, by_own = np.argsort(lines.earlier), np.argsort(lines.own, kind="stable")
+        nearest = by_earlier[np.searchsorted(lines.earlier[by_earlier], recorded).clip(max=len(by_earlier) - 1)]
+        recorded = np.where(lines.earlier[nearest] == recorded, lines.own[nearest], recorded)
+        order = np.lexsort((numbers, recorded))
+        numbers, recorded, offsets = numbers[order], recorded[order], offsets[order]
+        repeats = np.arange(len(recorded)) - np.searchsorted(recorded, recorded)
+        places = np.searchsorted(lines.own[by_own], recorded) + repeats
+        if (strays := numbers[places >= np.searchsorted(lines.own[by_own], recorded, "right")]).size:
+            raise StillshapeError(
+                f"{self._path} answers line {strays.min()} for another prompt, model or options, for a line "
+                "that has been removed, or for a model that it knows by name only. Give a new file, or delete "
+                "that answer."
+            )
+        self._offsets[by_own[places]] = offsets
         self._file.truncate(end)
         self._file.seek(max(end - 1, 0))
         if self._file.read(1) not in (b"", b"\n"):
             self._file.write(b"\n")
-        return set(self._offsets)
+        return self._offsets >= 0
 
-    def _read_answers(self, beginnings: Iterable[Record]) -> tuple[list[tuple[int, str, int]], int]:
+    def _read_answers(self, beginnings: Iterable[Record]) -> tuple["array[int]", int]:
         """Each answer's line number, fingerprint and offset, and where the last whole record ends."""
-        answers, end = [], self._file.seek(0)
+        answers, end = array("Q"), self._file.seek(0)
         for number, text in enumerate(self._file, 1):
             try:
                 record = json.loads(text)
-                answer = int(record["line"]), str(record["fingerprint"]), end
+                answer = array("Q", [record["line"], int(record["fingerprint"], 16), end])
                 has_failed = "error" in record or record["generation"].get("finish_reason") == "capacity"
-            except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
                 if isinstance(error, ValueError) and _is_cut_short(text, beginnings, is_first=not end):
                     break
                 raise StillshapeError(
                     f"{self._path} exists and is not a batch's output: see its line {number}. Give a new file."
                 ) from None
             if not has_failed:
-                answers.append(answer)
+                answers += answer
             end += len(text)
         return answers, end
 
     def add(self, record: Record) -> None:
-        self._offsets[record["line"]] = self._file.seek(0, os.SEEK_END)
-        self._file.write(_encode({**record, "fingerprint": self._fingerprints[record["line"]]}))
+        index = np.searchsorted(self._lines.numbers, np.uint64(record["line"]))
+        self._offsets[index] = self._file.seek(0, os.SEEK_END)
+        self._file.write(_encode({**record, "fingerprint": f"{self._lines.own[index]:016x}"}))
         self._file.flush()
 
     def sort(self) -> None:
@@ -87,10 +99,12 @@ class ResultFile:
         try:
             with ordered.open("wb") as file:
                 shutil.copymode(self._path, ordered)
-                for number, offset in sorted(self._offsets.items()):
-                    self._file.seek(offset)
+                for number, fingerprint, offset in zip(
+                    self._lines.numbers, self._lines.own, self._offsets, strict=True
+                ):
+                    self._file.seek(int(offset))
                     record = json.loads(text := self._file.readline())
-                    own = {"line": number, "fingerprint": self._fingerprints[number]}
+                    own = {"line": int(number), "fingerprint": f"{fingerprint:016x}"}
                     file.write(text if own.items() <= record.items() else _encode(record | own))
                 file.flush()
                 os.fsync(file.fileno())

@@ -32,10 +32,12 @@ from stillshape.pipelines.scheduling.loop import GenerationLoop
 from stillshape.pipelines.scheduling.prefix_cache import Owner
 from stillshape.pipelines.scheduling.requests import GenerationRequest
 from stillshape.pipelines.scheduling.stepper import Stepper
+from stillshape.pipelines.text.control_tokens import ControlTokens, Guard
 from stillshape.pipelines.text.infilling import Infiller
+from stillshape.pipelines.text.long_text import added_around
 from stillshape.pipelines.text.output import Output
-from stillshape.pipelines.text.prompts import Infill, Prompt, PromptReader, is_chat
-from stillshape.pipelines.text.tokenizer import Tokenizer
+from stillshape.pipelines.text.prompts import Filled, Infill, Prompt, PromptReader, is_chat
+from stillshape.pipelines.text.tokenizer import Pieces, Tokenizer
 from stillshape.prompt_store import PromptStore
 
 if TYPE_CHECKING:
@@ -59,6 +61,19 @@ class ChatTokenizer(Tokenizer):
     def encode_chat(self, messages: Messages) -> list[int]:
         """The conversation, and the opening of the assistant's reply."""
         return list(itertools.chain.from_iterable(self.renderer.render(read_chat(messages, {})).pieces))
+
+    def encode_filled(self, filled: Filled) -> Pieces:
+        (guard, control_tokens), (before, after) = self._guarding, added_around(self.require_backend())
+        text = "".join(guard(part) if index % 2 else part for index, part in enumerate(filled.parts))
+        return itertools.chain([before], control_tokens.encode(text)[0], [after])
+
+    @on_first_use
+    def _guarding(self) -> tuple[Guard, ControlTokens]:
+        try:
+            return self.renderer.guard, self.renderer.control_tokens
+        except StillshapeError:  # it has no chat template that works
+            special = [token.content for token in self.added_tokens.values() if token.special]
+            return Guard(special), ControlTokens(self, special)
 
     @on_first_use
     def renderer(self) -> "Renderer":
@@ -184,6 +199,9 @@ class LoadedModel:
             with blaming("messages"):
                 return self._read_chat(given, options, finds_message_ends)
         with blaming("prompt"):
+            if isinstance(given, Filled):
+                token_ids = self.prompts.gather(self.tokenizer.encode_filled(given), options.room_needed)
+                return Prompt("".join(given.parts), token_ids, "text"), None
             if not isinstance(given, Infill):
                 return self.prompts.read(given, options.room_needed), None
             token_ids = self.prompts.gather(self._infiller.around_gap(given), options.room_needed)

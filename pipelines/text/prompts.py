@@ -42,18 +42,33 @@ class Infill(NamedTuple):
     other_files: Sequence[tuple[str, str]] = ()  # names and texts, which the model reads first
 
 
+class Filled(NamedTuple):
+    """A template's own texts and a row's cells, in turn. Only the template can write a control token."""
+
+    parts: Sequence[str]
+
+
 def is_chat(prompt: object) -> bool:
     return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
 
 
 def split_prompts(sequences: Any) -> Sequence[Any]:
     """One prompt or a list of them, as a list."""
-    if isinstance(sequences, np.ndarray):
-        sequences = sequences.tolist()
-    if not isinstance(sequences, str | list | tuple | range):
+    sequences = as_list(sequences)
+    if not isinstance(sequences, str | list):
         raise StillshapeError(f"A prompt is text or a list of token ids, not {type(sequences).__name__}.")
     is_one = isinstance(sequences, str) or not sequences or isinstance(sequences[0], numbers.Number | Mapping)
+    if is_one and sequences and isinstance(sequences[0], float):  # a column of texts may begin with a missing one
+        is_one = not any(isinstance(each, str) for each in sequences)
     return [sequences] if is_one else sequences
+
+
+def as_list(items: Any) -> Any:
+    """Any sequence, such as a column of pandas, Polars or Arrow, in the order of its places. Anything else as it is."""
+    for method in "tolist", "to_list", "to_pylist":
+        if hasattr(items, method) and not hasattr(items, "column_names"):
+            return getattr(items, method)()
+    return list(items) if isinstance(items, Sequence) and not isinstance(items, str | bytes | bytearray) else items
 
 
 class PromptReader:

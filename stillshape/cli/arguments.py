@@ -18,6 +18,8 @@ DraftModel = Annotated[
     str | None, Option("--draft-model", help="A small model of the same family that guesses ahead. Same text, sooner.")
 ]
 Adapter = Annotated[str | None, Option("--adapter", help="A LoRA adapter's folder or id, merged into the model.")]
+Column = Annotated[str | None, Option("--column", help="The column of --input that holds the text.")]
+Template = Annotated[str | None, Option("--template", help="Makes the text from columns, as in 'Review: {text}'.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 MaxNewTokens = Annotated[int | None, Option("--max-new-tokens", help="Default: until the text ends, or at most 8,192.")]

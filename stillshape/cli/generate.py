@@ -23,8 +23,10 @@ def generate(
     prompt: Annotated[str | None, Argument(help="The text to continue. Omit it, or give -, to read stdin.")] = None,
     prompt_file: Annotated[Path | None, Option("--prompt-file", help="Read the prompt from this file.")] = None,
     as_chat: Annotated[bool, Option("--chat", help="Answer the prompt as a user's message to a chat model.")] = False,
-    source: Annotated[Path | None, Option("--input", help="Run each prompt of this JSON Lines file.")] = None,
+    source: Annotated[Path | None, Option("--input", help="Run each row of a JSON, CSV, TSV or Parquet file.")] = None,
     target: Annotated[Path | None, Option("--output", help="Write --input's results here, or resume them.")] = None,
+    column: arguments.Column = None,
+    template: arguments.Template = None,
     ambiguous: Annotated[
         Literal["options", "data"] | None,
         Option(
@@ -39,6 +41,9 @@ def generate(
     seed: arguments.Seed = None,
     repetition_penalty: arguments.RepetitionPenalty = None,
     stop: arguments.Stop = None,
+    choices: Annotated[
+        list[str] | None, Option("--choices", help="Answer with one of these. Repeat it for each.")
+    ] = None,
     engine: arguments.Engine = DEFAULT_ENGINE,
     precision: arguments.Precision = None,
     sequence_length: arguments.SequenceLength = None,
@@ -52,17 +57,24 @@ def generate(
     """Continue a prompt, printing the new text as it is written. Or run a file of prompts."""
     options = arguments.sampling_options(temperature, top_k=top_k, top_p=top_p, min_p=min_p, seed=seed)
     options |= {"max_new_tokens": max_new_tokens, "repetition_penalty": repetition_penalty, "stop": stop}
+    if choices and len(choices) == 1 and "," in choices[0]:
+        raise StillshapeError("Give --choices once for each, as in --choices yes --choices no.")
+    options["choices"] = choices or None
     if source or target:
         if not (source and target) or prompt is not None or prompt_file:
             raise StillshapeError("--input and --output go together, and with no other prompt.")
         from stillshape.cli.batch import run_batch
         from stillshape.pipelines.commands.batch_lines import BatchSettings
+        from stillshape.pipelines.commands.tables import RowTemplate
         from stillshape.pipelines.opening.loaded_model import LoadedModel
 
         load = functools.partial(
             LoadedModel, model, engine, sequence_length, precision, threads, slots, None, options, draft_model, adapter
         )
-        return run_batch(source.expanduser(), target.expanduser(), load, BatchSettings(as_chat, ambiguous))
+        settings = BatchSettings(as_chat, ambiguous, RowTemplate.read(column, template))
+        return run_batch(source.expanduser(), target.expanduser(), load, settings)
+    if column is not None or template is not None:
+        raise StillshapeError("--column and --template go with --input.")
     text = _read_prompt(prompt, prompt_file)
     given = [{"role": "user", "content": text}] if as_chat else text
     began = time.perf_counter()
