@@ -32,6 +32,7 @@ class ToolSupport(NamedTuple):
     calls: CallFormat | None
     template_writes_calls: bool = True
     why_not: str = ""
+    template_shows_tools: bool = True
 
 
 class ModelFormats:
@@ -67,7 +68,9 @@ def _find_reasoning_format(template: ChatTemplate, response_template: object) ->
 
 def _find_tool_support(template: ChatTemplate, response_template: object, added_tokens: Collection[str]) -> ToolSupport:
     try:
-        if _NAME not in template.render([_QUESTION], {"tools": PROBE_TOOLS}):
+        shows_tools = _NAME in template.render([_QUESTION], {"tools": PROBE_TOOLS})
+        described = (form.opening[0] for form in formats.CALL_FORMATS if form.tools_go_in_system)
+        if not (shows_tools or any(_mentions(template, opening) for opening in described)):
             return ToolSupport(None, why_not="its chat template has no place for tools")
         exchange = template.render(_EXCHANGE, {"tools": PROBE_TOOLS})
     except StillshapeError as error:
@@ -83,7 +86,7 @@ def _find_tool_support(template: ChatTemplate, response_template: object, added_
         found += [form for form in known[1:] if form.opening[0] in added_tokens]  # many have Hermes' token unused
     if not found:
         return ToolSupport(None, why_not="it writes tool calls in a format that Stillshape does not know")
-    return ToolSupport(found[0], writes_calls)
+    return ToolSupport(found[0], writes_calls, template_shows_tools=shows_tools)
 
 
 def _mentions(template: ChatTemplate, text: str) -> bool:
@@ -102,10 +105,10 @@ def _pattern(form: CallFormat) -> re.Pattern[str]:
         (_NAME,),
         after_name,
     ]
-    pieces += [(arguments,), form.after_arguments, form.closing]
+    pieces += [(form.before_arguments_of(_NAME) + arguments,), form.after_arguments, form.closing]
     pattern = "".join(f"(?:{'|'.join(map(re.escape, spellings))})" for spellings in pieces)
     # A call with no marker of its own must not be the inside of another format's.
-    before = "" if form.opening else r"(?<=\n\n)"
+    before = "" if form.opening or form.before_arguments else r"(?<=\n\n)"
     return re.compile(before + pattern.replace(formats.ID_CHARACTER, "."))
 
 

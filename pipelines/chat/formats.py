@@ -12,6 +12,7 @@ from tokenizers import AddedToken
 Spellings = tuple[str, ...]  # any of these may be written, and the first is the template's own
 
 ID_CHARACTER = "\0"  # in a spelling, any letter or digit
+NAME_AGAIN = "\1"  # in a spelling, the name of the tool that is being called
 CALL_ID_LENGTH = 9  # Mistral's templates refuse any other
 _CALL_ID = ID_CHARACTER * CALL_ID_LENGTH
 _BEFORE_JSON_NAME = ('{"name": "', '{"name":"', '{\n  "name": "', '{\n    "name": "')
@@ -59,6 +60,21 @@ class Tags:
         return f"\n{self.closing}", *before_key, *(each + self.last for each in before_end)
 
 
+@dataclass(frozen=True)
+class Elements:
+    """As `Tags`, but a value is all that stands between its two, and any of them may be a token."""
+
+    before_key: Spellings
+    after_key: Spellings
+    closing: str
+    end: Spellings  # of the arguments
+
+    @property
+    def never_in_text(self) -> Spellings:
+        return (self.closing,)
+
+
+Syntax = Literals | Tags | Elements
 JSON = Literals()
 PYTHON = Literals(quotes=('"', "'"), brackets="()", assign="=")
 
@@ -67,7 +83,7 @@ PYTHON = Literals(quotes=('"', "'"), brackets="()", assign="=")
 class CallFormat:
     """opening, after_opening and a call, then any number of (separator, call), then closing.
 
-    A call is before_name, the name, after_name, the arguments and after_arguments.
+    A call is before_name, the name, after_name, before_arguments, the arguments and after_arguments.
     """
 
     name: str
@@ -79,13 +95,13 @@ class CallFormat:
     after_opening: Spellings = ("",)
     before_name: Spellings = ("",)
     after_name: Spellings = ("",)
-    arguments: Literals | Tags = JSON
+    before_arguments: str = ""
+    arguments: Syntax = JSON
     after_arguments: Spellings = ("",)
     separator: Spellings = ()  # none: a reply holds one call
     closing: Spellings = ("",)
-    slips: Mapping[str, Spellings] = field(
-        default_factory=dict, compare=False
-    )  # what models write and templates do not
+    slips: Mapping[str, Spellings] = field(default_factory=dict, compare=False)  # models write these, templates do not
+    tools_go_in_system: bool = False  # its templates leave it to the caller to describe the tools
 
     def with_slips(self) -> "CallFormat":
         spellings: dict[str, Any] = {
@@ -100,12 +116,18 @@ class CallFormat:
     def texts(self) -> Iterator[str]:
         yield from (*self.opening, *self.leading, *self.after_opening, *self.before_name, *self.after_name)
         yield from (*self.after_arguments, *self.separator, *self.closing)
-        yield from self.arguments.quotes if isinstance(self.arguments, Literals) else ()
+        if isinstance(syntax := self.arguments, Literals):
+            yield from syntax.quotes
+        elif isinstance(syntax, Elements):
+            yield from (*syntax.before_key, *syntax.after_key, syntax.closing, *syntax.end)
+
+    def before_arguments_of(self, name: str) -> str:
+        return self.before_arguments.replace(NAME_AGAIN, name)
 
     def write(self, calls: Sequence[Mapping[str, Any]]) -> str:
         """For a template that shows tools, and leaves it to the caller to write earlier calls into the content."""
         written = [
-            f"{self.before_name[0]}{call['name']}{self.after_name[0]}"
+            f"{self.before_name[0]}{call['name']}{self.after_name[0]}{self.before_arguments_of(call['name'])}"
             f"{write_arguments(self.arguments, call['arguments'])}{self.after_arguments[0]}"
             for call in calls
         ]
@@ -124,6 +146,7 @@ class ReasoningFormat:
     answer_header: str = ""
     header_starts: Spellings = ()
     header_end: str = ""
+    space_before_header: bool = False
 
     def texts(self) -> Spellings:
         return (self.opening, self.closing, *self.skipped, *self.header_starts, self.header_end)
@@ -177,11 +200,14 @@ class Marks:
         return [self._token_of.get(run, run) for run in re.split("([\ud800-\udfff])", marked) if run]
 
 
-def write_arguments(syntax: Literals | Tags, arguments: Mapping[str, Any]) -> str:
+def write_arguments(syntax: Syntax, arguments: Mapping[str, Any]) -> str:
+    texts = {key: each if isinstance(each, str) else write_value(JSON, each) for key, each in arguments.items()}
     if isinstance(syntax, Tags):
-        texts = {key: each if isinstance(each, str) else write_value(JSON, each) for key, each in arguments.items()}
         tagged = (f"{syntax.before_key}{key}{syntax.after_key}\n{texts[key]}\n{syntax.closing}\n" for key in texts)
         return "".join(tagged) + syntax.end
+    if isinstance(syntax, Elements):
+        tagged = (f"{syntax.before_key[0]}{key}{syntax.after_key[0]}{texts[key]}{syntax.closing}" for key in texts)
+        return "".join(tagged) + syntax.end[0]
     if not syntax.assign:
         return json.dumps(arguments, ensure_ascii=False)
     pairs = [f"{key}{syntax.assign}{write_value(syntax, value)}" for key, value in arguments.items()]
@@ -226,7 +252,7 @@ def python_list(name: str, opening: str, closing: str) -> CallFormat:
     )
 
 
-def _json_list(name: str, opening: str, after_arguments: Spellings) -> CallFormat:
+def _json_list(name: str, opening: str, after_arguments: Spellings, closing: str = "") -> CallFormat:
     return CallFormat(
         name,
         opening=(opening,),
@@ -235,7 +261,7 @@ def _json_list(name: str, opening: str, after_arguments: Spellings) -> CallForma
         after_name=('", "arguments": ',),
         after_arguments=after_arguments,
         separator=(", ",),
-        closing=("]",),
+        closing=("]" + closing,),
         slips={"before_name": _BEFORE_JSON_NAME, "after_name": _AFTER_JSON_NAME, "separator": (",",)},
     )
 
@@ -311,7 +337,53 @@ LLAMA = CallFormat(
         "after_arguments": ("\n}",),
     },
 )
-CALL_FORMATS = (HERMES, QWEN_XML, GEMMA, PYTHON_LIST, HARMONY, MISTRAL_WITH_IDS, MISTRAL, MISTRAL_LIST, LLAMA)
+NEMOTRON_LIST = _json_list("Nemotron's list", "<TOOLCALL>", ("}",), "</TOOLCALL>")
+
+
+def _glm(space: str, other: str) -> CallFormat:
+    """Its releases differ in whether each tag has a line of its own."""
+
+    def spaced(before: str, after: str) -> Spellings:
+        return before + space + after, before + other + after
+
+    arguments = Elements(
+        spaced("", "<arg_key>"), spaced("</arg_key>", "<arg_value>"), "</arg_value>", spaced("", "</tool_call>")
+    )
+    return CallFormat(
+        "GLM", ("<tool_call>",), arguments=arguments, separator=spaced("", "<tool_call>"), closing=("", "\n")
+    )
+
+
+def _deepseek(before_name: str, after_name: str, after_arguments: str) -> CallFormat:
+    def tag(words: str) -> str:
+        return f"<\uff5ctool {words}\uff5c>".replace(" ", "▁")
+
+    return CallFormat(
+        "DeepSeek",
+        opening=(tag("calls begin"),),
+        after_opening=(tag("call begin"),),
+        before_name=(before_name.format(tag("sep")),),
+        after_name=(after_name.format(tag("sep")),),
+        after_arguments=(after_arguments + tag("call end"),),
+        separator=(tag("call begin"), "\n" + tag("call begin")),
+        closing=(tag("calls end"),),
+        tools_go_in_system=True,
+    )
+
+
+ATEM = CallFormat(
+    "ATEM",
+    bare_leading=("to=",),
+    after_name=("<|message|>",),
+    before_arguments=f'<atem:function_calls>\n<atem:invoke name="{NAME_AGAIN}">',
+    arguments=Elements(('\n<atem:parameter name="',), ('">',), "</atem:parameter>", ("\n</atem:invoke>",)),
+    after_arguments=("\n</atem:function_calls>",),
+    separator=("<|eom|><|start|>assistant to=",),
+)
+CALL_FORMATS = (
+    *(HERMES, QWEN_XML, GEMMA, PYTHON_LIST, HARMONY, MISTRAL_WITH_IDS, MISTRAL, MISTRAL_LIST, NEMOTRON_LIST, ATEM),
+    *(_glm("", "\n"), _glm("\n", ""), _deepseek("", "{}", ""), _deepseek("function{}", "\n```json\n", "\n```"), LLAMA),
+)
 CALL_FORMATS_BY_MARKER = (HERMES, PYTHON_LIST, GRANITE_LIST)  # of families whose templates do not write calls
 
 REASONING_FORMATS = (
@@ -323,6 +395,16 @@ REASONING_FORMATS = (
         skipped=("<|start|>assistant", "<|channel|>final<|message|>", "<|end|>"),
         header_starts=("<|channel|>", "<|start|>"),
         header_end="<|message|>",
+    ),
+    ReasoningFormat(
+        "to=self<|message|>",
+        "<|eom|>",
+        next_header="<|start|>assistant",
+        answer_header="to=user<|message|>",
+        skipped=("<|start|>assistant", "to=user<|message|>", "<|eom|>"),
+        header_starts=("<|start|>",),
+        header_end="<|message|>",
+        space_before_header=True,
     ),
     ReasoningFormat("<|channel>thought\n", "<channel|>", ("<|channel>thought",), skipped=("<|channel>", "<channel|>")),
     ReasoningFormat("[THINK]", "[/THINK]"),

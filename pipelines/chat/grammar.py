@@ -179,13 +179,15 @@ def _write_bound_phases(plan: ReplyPlan, offer: ToolOffer | None, options: Gener
         )
     if not is_forced:
         allowed.append(f"{lark.marker(reasoning.answer_header) if reasoning else ''} {_write_answer(lark, options)}")
+    space = '" "?' if reasoning and reasoning.space_before_header else ""
     if reasoning is None or plan.start not in ("opening", "reasoning"):
-        return {"opening": lark.source(any_of(allowed))}
+        return {"opening": lark.source(f"{space} {any_of(allowed)}")}
     sources: dict[Phase, str] = {}
     if plan.start == "opening":
-        sources["opening"] = lark.source(any_of([lark.marker(reasoning.opening), *allowed]))
+        opening = lark.marker(reasoning.opening, "\n" + reasoning.opening)
+        sources["opening"] = lark.source(f"{space} {any_of([opening, *allowed])}")
     before_answer = lark.marker(reasoning.next_header) or r"/\n{1,4}/?"
-    return sources | {"answer": lark.source(f"{before_answer} {any_of(allowed)}")}
+    return sources | {"answer": lark.source(f"{before_answer} {space} {any_of(allowed)}")}
 
 
 def _write_answer(lark: Lark, options: GenerationOptions) -> str:
@@ -202,15 +204,22 @@ def _write_answer(lark: Lark, options: GenerationOptions) -> str:
 
 
 def _write_calls(lark: Lark, form: CallFormat, tools: Sequence[Tool], parallel: bool, *, may_be_bare: bool) -> str:
-    after_name = lark.rule(lark.marker(*form.after_name)) if any(form.after_name) else ""
-    arguments = [
-        SchemaGrammar(lark, Document(tool.schema, strict=tool.strict), form.arguments).write() for tool in tools
-    ]
-    named = any_of(f"{literal(tool.name)} {after_name} {each}" for tool, each in zip(tools, arguments, strict=True))
-    call, before_name = lark.rule(f"{named} {lark.marker(*form.after_arguments)}"), lark.marker(*form.before_name)
-    openings = [f"{lark.marker(*form.opening, *form.leading)} {lark.marker(*form.after_opening)} {before_name}"] * bool(
-        form.opening
-    )
-    openings += [bare] if may_be_bare and (bare := lark.marker(*form.bare, *form.bare_leading)) else []
+    after_name, before_name = lark.marker(*form.after_name), lark.marker(*form.before_name)
+    after_name = after_name and lark.rule(after_name)
+    rests = {  # what follows each name
+        tool.name: lark.rule(
+            f"{after_name} {lark.marker(form.before_arguments_of(tool.name))} "
+            + SchemaGrammar(lark, Document(tool.schema, strict=tool.strict), form.arguments).write()
+        )
+        for tool in tools
+    }
+    ending = lark.marker(*form.after_arguments)
+    call = lark.rule(f"{any_of(f'{literal(name)} {rest}' for name, rest in rests.items())} {ending}")
+    opening = f"{lark.marker(*form.opening, *form.leading)} {lark.marker(*form.after_opening)} {before_name} {call}"
+    firsts = [opening] if form.opening else []
+    if may_be_bare and (bare := (*form.bare, *form.bare_leading)):
+        # Each is one text with its name, or the lexer could take "to=s" for the start of "to=self" and not go back.
+        named = (f"{lark.marker(*(start + name for start in bare))} {rest}" for name, rest in rests.items())
+        firsts.append(f"{any_of(named)} {ending}" if form.before_arguments else f"{lark.marker(*bare)} {call}")
     more = f"({lark.marker(*form.separator)} {before_name} {call})*" if parallel and form.separator else ""
-    return lark.rule(f"{any_of(openings)} {call} {more} {lark.marker(*form.closing)}")
+    return lark.rule(f"{any_of(firsts)} {more} {lark.marker(*form.closing)}")

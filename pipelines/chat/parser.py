@@ -13,7 +13,17 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 from stillshape.errors import StillshapeError
-from stillshape.pipelines.chat.formats import ID_CHARACTER, PYTHON, CallFormat, Literals, Marks, ReasoningFormat, Tags
+from stillshape.pipelines.chat.formats import (
+    ID_CHARACTER,
+    PYTHON,
+    CallFormat,
+    Elements,
+    Literals,
+    Marks,
+    ReasoningFormat,
+    Syntax,
+    Tags,
+)
 from stillshape.pipelines.chat.schemas import Branch, Document, Schema, Unenforceable, type_of
 
 Result = TypeVar("Result")
@@ -216,6 +226,7 @@ class ReplyParser:
         while True:
             name = names[(yield from cursor.expect([*names]))]
             self._emit("call", name)
+            yield from cursor.expect(marked([form.before_arguments_of(name)]))
             yield from arguments.read(form.arguments, self._plan.tools[name])
             yield from cursor.expect(marked(form.after_arguments))
             self._events.append(Event("call end", ""))
@@ -257,8 +268,20 @@ class ArgumentReader:
     def __init__(self, cursor: "Cursor", marks: Marks, emit: Callable[[str], None]) -> None:
         self._cursor, self._marks, self._emit = cursor, marks, emit
 
-    def read(self, syntax: Literals | Tags, schema: Schema) -> Reading[None]:
-        return self._tags(syntax, schema) if isinstance(syntax, Tags) else self._nested(syntax, syntax.assign)
+    def read(self, syntax: Syntax, schema: Schema) -> Reading[None]:
+        if isinstance(syntax, Literals):
+            return self._nested(syntax, syntax.assign)
+        document = Document(schema, strict=False)
+        shapes = [each for each in document.branches((schema,)) if "object" in each.types and each.constants is None]
+
+        def branches_of(key: str) -> list[Branch]:
+            return [branch for each in shapes for branch in document.branches(each.member(key))] or document.branches(
+                ()
+            )
+
+        return (
+            self._tags(syntax, shapes, branches_of) if isinstance(syntax, Tags) else self._elements(syntax, branches_of)
+        )
 
     def _nested(self, syntax: Literals, outer_assign: str) -> Reading[None]:
         cursor, quotes = self._cursor, self._marks.mark_all(syntax.quotes)
@@ -307,9 +330,8 @@ class ArgumentReader:
         cursor.take(len(quote))
         self._emit('"')
 
-    def _tags(self, tags: Tags, schema: Schema) -> Reading[None]:
-        cursor, document = self._cursor, Document(schema, strict=False)
-        shapes = [each for each in document.branches((schema,)) if "object" in each.types and each.constants is None]
+    def _tags(self, tags: Tags, shapes: list[Branch], branches_of: Callable[[str], list[Branch]]) -> Reading[None]:
+        cursor = self._cursor
         closed, before_key, before_end = tags.endings
         before_end = self._marks.mark_all(each + tags.last for each in before_end)
         keys: list[str] = []
@@ -330,8 +352,20 @@ class ArgumentReader:
             if len(shapes) == 1 and (shape := shapes[0].shape).is_tracked:  # as in the grammar
                 endings += before_key if shape.others or shape.named.keys() - keys else ()
                 endings += before_end if {*keys} >= {*shape.required} else ()
-            branches = [branch for each in shapes for branch in document.branches(each.member(key))]
-            ending = yield from self._tagged_value(branches or document.branches(()), endings)
+            ending = yield from self._tagged_value(branches_of(key), endings)
+        self._emit("}")
+
+    def _elements(self, tags: Elements, branches_of: Callable[[str], list[Branch]]) -> Reading[None]:
+        before_key, after_key, closing, end = map(
+            self._marks.mark_all, (tags.before_key, tags.after_key, [tags.closing], tags.end)
+        )
+        comma = ""
+        self._emit("{")
+        while (yield from self._cursor.expect([*before_key, *end])) in before_key:
+            key, _ = yield from self._text_before(after_key)
+            self._emit(f"{comma}{_quoted(key)}: ")
+            yield from self._tagged_value(branches_of(key), closing)
+            comma = ", "
         self._emit("}")
 
     def _tagged_value(self, branches: list[Branch], endings: tuple[str, ...]) -> Reading[str]:

@@ -1,10 +1,12 @@
 """The one renderer: from a chat's request to its token ids, and to the plan of its reply."""
 
+import json
 from typing import Any, NamedTuple
 
 from stillshape.errors import StillshapeError
 from stillshape.pipelines.chat.detection import ModelFormats
 from stillshape.pipelines.chat.fitting import Fitter
+from stillshape.pipelines.chat.formats import CallFormat
 from stillshape.pipelines.chat.parser import Phase, ReplyPlan
 from stillshape.pipelines.chat.request import EFFORTS, ChatRequest, Message
 from stillshape.pipelines.chat.template import ChatTemplate
@@ -61,7 +63,10 @@ class Renderer:
         fitter = self._fitters[uses_tools]
         template, messages = fitter.template, [self._guarded(message) for message in fitter.messages(chat.messages)]
         variables = _reasoning_variables(template, chat.effort) | self.guard(chat.variables)
-        variables |= {"tools": self.guard(fitter.tools(shown))} if shown else {}
+        if shown and formats.tools.template_shows_tools:
+            variables |= {"tools": self.guard(fitter.tools(shown))}
+        elif shown and formats.tools.calls:
+            messages = _with_tools_described(messages, self.guard(shown), formats.tools.calls)
         text = _continued(template, messages, variables) if chat.continues else _rendered(template, messages, variables)
         tagged = [_tagged(message, index) for index, message in enumerate(messages)]
         tagged_text = _rendered(template, tagged, variables | {"add_generation_prompt": False})
@@ -98,12 +103,28 @@ def _reasoning_variables(template: ChatTemplate, effort: str | None) -> dict[str
     if effort is None:
         return {}
     variables: dict[str, Any] = {"enable_thinking": effort != "none"} if "enable_thinking" in template.names else {}
-    if "reasoning_effort" in template.names and not (variables and effort == "none"):
+    name = next((name for name in ("reasoning_effort", "reasoning_strength") if name in template.names), None)
+    if name and not (variables and effort == "none"):
         named = [each for each in reversed(EFFORTS) if each in template.literals]  # of two as near, the higher
         known = named if len(named) > 1 else _USUAL_EFFORTS  # with one, that is its default and it writes any
         known = [each for each in known if each != "none" or effort == "none"]
-        variables["reasoning_effort"] = min(known, key=lambda each: abs(EFFORTS.index(each) - EFFORTS.index(effort)))
+        variables[name] = min(known, key=lambda each: abs(EFFORTS.index(each) - EFFORTS.index(effort)))
     return variables
+
+
+def _with_tools_described(messages: list[Message], tools: list[dict[str, Any]], form: CallFormat) -> list[Message]:
+    sections = [
+        f"### {each['name']}\nDescription: {each['description']}\n\n"
+        f"Parameters: {json.dumps(each['parameters'], ensure_ascii=False)}"
+        for each in (tool["function"] for tool in tools)
+    ]
+    example = form.write([{"name": "tool_name", "arguments": {"parameter_name": "value"}}])
+    text = "\n\n".join(
+        ["## Tools\nYou can call these tools:", *sections, f"Write a call exactly like this:\n{example}"]
+    )
+    if messages[0]["role"] != "system":
+        return [{"role": "system", "content": text}, *messages]
+    return [messages[0] | {"content": f"{messages[0]['content']}\n\n{text}"}, *messages[1:]]
 
 
 def _rendered(template: ChatTemplate, messages: list[Message], variables: dict[str, Any]) -> str:

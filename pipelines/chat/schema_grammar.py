@@ -11,7 +11,7 @@ from decimal import Decimal
 from typing import Any, NamedTuple
 
 from stillshape.pipelines.chat import patterns
-from stillshape.pipelines.chat.formats import JSON, PYTHON, Literals, Tags
+from stillshape.pipelines.chat.formats import JSON, PYTHON, Elements, Literals, Syntax, Tags
 from stillshape.pipelines.chat.number_grammar import numbers_between
 from stillshape.pipelines.chat.patterns import ANY, Pattern, Ranges, ranges_of, without
 from stillshape.pipelines.chat.schemas import (
@@ -54,12 +54,27 @@ class _Member(NamedTuple):
     is_counted: bool
 
 
+class _Places(NamedTuple):
+    """An object's rules: at a member, after one, and after one that is counted."""
+
+    member: str
+    after: str
+    counted: str
+
+    @classmethod
+    def new(cls, lark: Lark) -> "_Places":
+        return cls(lark.new_name(), lark.new_name(), lark.new_name())
+
+    def following(self, member: _Member) -> str:
+        return f"{self.counted if member.is_counted else self.after}::{member.change} %if {member.condition}"
+
+
 class SchemaGrammar:
     """With no syntax it is an answer: strict JSON, on one line."""
 
-    def __init__(self, lark: Lark, document: Document, syntax: Literals | Tags | None = None) -> None:
+    def __init__(self, lark: Lark, document: Document, syntax: Syntax | None = None) -> None:
         self._lark, self._document, self._outer = lark, document, syntax
-        self._syntax = PYTHON if isinstance(syntax, Tags) else syntax or JSON  # of nested values
+        self._syntax = PYTHON if isinstance(syntax, Tags | Elements) else syntax or JSON  # of nested values
         # With free whitespace, small models write blank lines until they run out of tokens.
         self._space = r"( |\n[ \t]{0,40})?" if syntax else ""
         self._comma = lark.terminal(f"/{self._space},{self._space or ' ?'}/")
@@ -76,12 +91,14 @@ class SchemaGrammar:
             self._lark.define(name, self._either(self._alternatives(self._document.branches(nodes))))
         return expression
 
-    def _arguments(self, outer: Literals | Tags, branches: list[Branch]) -> str:
+    def _arguments(self, outer: Syntax, branches: list[Branch]) -> str:
         branches = [each for branch in branches for each in self._spelled_out(branch) if "object" in each.types]
+        if len(branches) > 1 and not isinstance(outer, Literals):  # the parser could not tell which type a value has
+            self._document.cannot_enforce("a choice among whole sets of arguments")
         if isinstance(outer, Tags):
-            if len(branches) > 1:  # the parser could not tell which type a value has
-                self._document.cannot_enforce("a choice among whole sets of arguments")
             found = [self._tagged_arguments(branch, outer, len(branches) == 1) for branch in branches]
+        elif isinstance(outer, Elements):
+            found = [self._elements(branch, outer) for branch in branches]
         else:
             found = [self._object(branch, outer.brackets, outer.assign) for branch in branches]
         return self._either(
@@ -223,28 +240,32 @@ class SchemaGrammar:
         lark, shape, (opening, closing) = self._lark, branch.shape, self._brackets(brackets)
         if not self._can_be_written(shape):
             return ""
-        members, after, counted = lark.new_name(), lark.new_name(), lark.new_name()
+        names, alternatives = _Places.new(lark), []
         between = lark.terminal(f"/{' ?' if self._outer else ''}{assign or ':'} ?/")
-        alternatives = []
         for member in _members(shape):
             text_for = functools.partial(self._key, branch, member.key)
             keys = [f"{each} {between}" for each in self._quoted(text_for)]
             if assign and (bare := self._bare_key(member.key, text_for, assign)):
                 keys.append(lark.terminal(f"{bare} /{assign} ?/"))
-            following = f"{counted if member.is_counted else after}::{member.change}"
-            alternatives += [f"{key} {self._value(member.nodes)} {following} %if {member.condition}" for key in keys]
+            alternatives += [f"{key} {self._value(member.nodes)} {names.following(member)}" for key in keys]
+        contents = self._in_any_order(shape, names, alternatives, "", self._comma, closing)
+        return contents and f"{opening} {contents}"
+
+    def _in_any_order(
+        self, shape: Shape, names: "_Places", members: list[str], first: str, later: str, end: str
+    ) -> str:
+        """`first` or `later` goes before a member."""
         is_complete, goes_on = _conditions(shape)
-        self._define_parametric(members, alternatives)
-        self._define_parametric(
-            after, [f"{closing} %if {is_complete}", f"{self._comma} {members}::_ %if {goes_on}"] * bool(alternatives)
-        )
-        self._define_parametric(
-            counted, [f"{after}::incr({_OPTIONAL}) %if {_ALWAYS}"] * any(each.is_counted for each in _members(shape))
-        )
-        contents = [f"{members}::0x0"] * bool(alternatives) + [closing] * (
-            not shape.required and not shape.least_optional
-        )
-        return f"{opening} {any_of(contents)}" if contents else ""
+        if members:
+            self._define_parametric(names.member, members)
+            self._define_parametric(
+                names.after, [f"{end} %if {is_complete}", f"{later} {names.member}::_ %if {goes_on}"]
+            )
+        if any(each.is_counted for each in _members(shape)):
+            self._define_parametric(names.counted, [f"{names.after}::incr({_OPTIONAL}) %if {_ALWAYS}"])
+        contents = [f"{first} {names.member}::0x0"] if members else []
+        contents += [] if shape.required or shape.least_optional else [end]
+        return any_of(contents) if contents else ""
 
     def _key(self, branch: Branch, key: str | OtherMembers, quoting: _Quoting) -> str:
         if isinstance(key, str):
@@ -277,7 +298,7 @@ class SchemaGrammar:
         lark, shape = self._lark, branch.shape
         if not self._can_be_written(shape):
             return ""
-        members, after, counted = lark.new_name(), lark.new_name(), lark.new_name()
+        members, after, counted = names = _Places.new(lark)
         is_complete, goes_on = _conditions(shape)
         tails: dict[tuple[str, bool], str] = {}
 
@@ -301,33 +322,36 @@ class SchemaGrammar:
 
         alternatives = []
         for member in _members(shape):
-            if isinstance(member.key, str) and tags.after_key in member.key:
-                self._document.cannot_enforce(f"the name {member.key!r}, which this format cannot write")
-            key = self._key(branch, member.key, _Quoting())
-            key = (
-                key
-                if isinstance(member.key, str) or not key
-                else f"({key} & /[^\\n]*/ & {_lacking(literal(tags.after_key))})"
-            )
+            key = self._raw_key(branch, member.key, tags.after_key)
             for value, text in self._tagged_value(member.nodes, tags) if key else ():
                 opening = lark.terminal(f'{key} {literal(tags.after_key)} "\\n"?')
                 alternatives.append(
                     f"{opening} {value} {tail(text, member.is_counted)}::{member.change} %if {member.condition}"
                 )
         more, end = (lark.terminal(f'"\\n"? {literal(tag)}') for tag in (tags.before_key, tags.end))
-        self._define_parametric(members, alternatives)
-        self._define_parametric(
-            after, [f"{end} %if {is_complete}", f"{more} {members}::_ %if {goes_on}"] * bool(alternatives)
-        )
-        self._define_parametric(
-            counted, [f"{after}::incr({_OPTIONAL}) %if {_ALWAYS}"] * any(each.is_counted for each in _members(shape))
-        )
-        contents = [f"{more} {members}::0x0"] * bool(alternatives) + [end] * (
-            not shape.required and not shape.least_optional
-        )
-        return any_of(contents) if contents else ""
+        return self._in_any_order(shape, names, alternatives, more, more, end)
 
-    def _tagged_value(self, nodes: Nodes, tags: Tags) -> list[tuple[str, str]]:
+    def _elements(self, branch: Branch, tags: Elements) -> str:
+        lark, names, alternatives = self._lark, _Places.new(self._lark), []
+        if not self._can_be_written(branch.shape):
+            return ""
+        for member in _members(branch.shape):
+            if key := self._raw_key(branch, member.key, tags.after_key[0].partition(">")[0] + ">"):
+                opening = lark.up_to(key, *tags.after_key)
+                alternatives += [
+                    f"{opening} {value} {lark.up_to(text, tags.closing)} {names.following(member)}"
+                    for value, text in self._tagged_value(member.nodes, tags)
+                ]
+        more = lark.marker(*tags.before_key)
+        return self._in_any_order(branch.shape, names, alternatives, more, more, lark.marker(*tags.end))
+
+    def _raw_key(self, branch: Branch, key: str | OtherMembers, ending: str) -> str:
+        if isinstance(key, str) and ending in key:
+            self._document.cannot_enforce(f"the name {key!r}, which this format cannot write")
+        text = self._key(branch, key, _Quoting())
+        return text if isinstance(key, str) or not text else f"({text} & /[^\\n]*/ & {_lacking(literal(ending))})"
+
+    def _tagged_value(self, nodes: Nodes, tags: Tags | Elements) -> list[tuple[str, str]]:
         """Its alternatives: a rule or nothing, and then raw text. The parser tells which it is, by the schema."""
         branches, raw = self._document.branches(nodes), _Quoting()
         if any(branch.is_any_text for branch in branches):

@@ -75,6 +75,18 @@ class Lark:
         """A terminal that ends at its first match."""
         return self._named("lazy", body)
 
+    def up_to(self, text: str, *endings: str) -> str:
+        """Such text, and the first of these markers after it."""
+        options = []
+        for first, *rest in map(self.runs_of, endings):
+            own = (
+                self.shortest(f"{text} {literal(first)}")
+                if isinstance(first, str)
+                else f"{self.terminal(text)} {_expression(first)}"
+            )
+            options.append(" ".join([own, *map(_expression, rest)]))
+        return any_of(options)
+
     def json(self, schema: Mapping[str, Any]) -> str:
         return self.rule("%json " + json.dumps({**schema, "x-guidance": {"whitespace_flexible": False}}))
 

@@ -21,6 +21,17 @@ def _each_call(text, between=""):
     )
 
 
+def _elements(before_key, after_key, closing):
+    value = "{{ item if item is string else item | tojson }}"
+    return (
+        f"{{% for key, item in given.items() %}}{{{{ {before_key!r} + key }}}}{after_key}{value}{closing}{{% endfor %}}"
+    )
+
+
+def _wide(name):
+    return f"<\uff5ctool▁{name}\uff5c>"
+
+
 _AS_JSON = """{"name": "{{ name }}", "arguments": {{ given | tojson }}"""
 _GEMMA_VALUE = (
     "{% macro value(item) %}"
@@ -45,6 +56,18 @@ _HARMONY = (
     + _each_call("<|channel|>commentary to=functions.{{ name }} json<|message|>{{ given | tojson }}<|call|>")
     + "{% else %}{{ '<|channel|>final<|message|>' if message.role == 'assistant' else '<|message|>' }}"
     "{{ message.content }}<|end|>{% endif %}{% endfor %}{{ '<|start|>assistant' if add_generation_prompt }}"
+)
+_ATEM = (
+    f"{_TOOLS}{{% for message in messages %}}<|start|>{{{{ message.role }}}}{{% if message.reasoning_content %}}"
+    " to=self<|message|>{{ message.reasoning_content }}<|eom|><|start|>assistant{% endif %}{% if message.tool_calls %}"
+    + _each_call(
+        ' to={{ name }}<|message|><atem:function_calls>\n<atem:invoke name="{{ name }}">'
+        + _elements('\n<atem:parameter name="', '">', "</atem:parameter>")
+        + "{{ '\\n' }}</atem:invoke>\n</atem:function_calls>",
+        "<|eom|><|start|>assistant",
+    )
+    + "{% else %}{{ ' to=user' if message.role == 'assistant' }}<|message|>{{ message.content }}{% endif %}<|eot|>"
+    "{% endfor %}{{ '<|start|>assistant' if add_generation_prompt }}"
 )
 _HERMES = _chat(_each_call(f"<tool_call>\n{_AS_JSON}}}\n</tool_call>", "\n"), reasoning=_THINK)
 _ALTERNATING = (
@@ -78,6 +101,21 @@ OWN_TEMPLATES = {
         _each_call("[TOOL_CALLS]{{ name }}[CALL_ID]{{ call.id }}[ARGS]{{ given | tojson }}"), end="{{ eos_token }}"
     ),
     "Mistral": _chat(_each_call("[TOOL_CALLS]{{ name }}[ARGS]{{ given | tojson }}"), end="{{ eos_token }}"),
+    "GLM": _chat(
+        _each_call(
+            "<tool_call>{{ name }}" + _elements("<arg_key>", "</arg_key><arg_value>", "</arg_value>") + "</tool_call>"
+        ),
+        end="<|observation|>",
+        reasoning=_THINK,
+    ),
+    "ATEM": _ATEM,
+    "Nemotron's list": _chat(f"<TOOLCALL>[{_each_call(_AS_JSON + '}', ', ')}]</TOOLCALL>", end="<SPECIAL_12>"),
+    "DeepSeek": _chat(
+        _wide("calls▁begin")
+        + _each_call(f"{_wide('call▁begin')}{{{{ name }}}}{_wide('sep')}{{{{ given | tojson }}}}{_wide('call▁end')}")
+        + _wide("calls▁end"),
+        reasoning=_THINK,
+    ).removeprefix(_TOOLS),
     "narrow roles": _HERMES.replace(
         "in messages %}",
         "in messages if message is sameas messages[0] or message.role in ('user', 'assistant', 'tool') %}",

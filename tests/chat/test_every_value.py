@@ -161,6 +161,9 @@ def as_gemma(value):
     return [('<|"|>',), value, ('<|"|>',)] if isinstance(value, str) else [json.dumps(value)]
 
 
+ELEMENTS = ("GLM", "ATEM")
+
+
 def written(name, value, chance):
     """Pieces of text, and in tuples the tokens of the format."""
     if name == "Gemma":
@@ -178,6 +181,21 @@ def written(name, value, chance):
             for key, item in value.items()
         )
         return [("<tool_call>",), f"\n<function=f>\n{''.join(tags)}</function>\n", ("</tool_call>",)]
+    raw = (
+        {key: item if isinstance(item, str) else nested(item) for key, item in value.items()}
+        if name in ELEMENTS
+        else {}
+    )
+    if name == "GLM":
+        tags = ([("<arg_key>",), key, ("</arg_key>",), ("<arg_value>",), raw[key], ("</arg_value>",)] for key in raw)
+        return [("<tool_call>",), "f", *(piece for each in tags for piece in each), ("</tool_call>",)]
+    if name == "ATEM":
+        tags = "".join(f'\n<atem:parameter name="{key}">{raw[key]}</atem:parameter>' for key in raw)
+        return [
+            " to=f",
+            ("<|message|>",),
+            f'<atem:function_calls>\n<atem:invoke name="f">{tags}\n</atem:invoke>\n</atem:function_calls>',
+        ]
     text = as_json(value, chance)
     return {
         "Hermes JSON": [("<tool_call>",), f'\n{{"name": "f", "arguments": {text}}}\n', ("</tool_call>",)],
@@ -237,7 +255,7 @@ def check(pipe, name, seeds):
     for seed in seeds:
         schema, value = object_case(chance := random.Random(seed), 2)
         jsonschema.validate(value, schema)
-        if name == "Qwen XML" and is_beyond_tags(schema, value):
+        if name in ("Qwen XML", *ELEMENTS) and is_beyond_tags(schema, value):
             continue
         pieces = written(name, value, chance)
         message = spoken(pipe, pieces, tools=[tool("f", schema, strict=True)])
@@ -245,17 +263,17 @@ def check(pipe, name, seeds):
         assert json.dumps(calls_of(message)) == json.dumps([("f", value)]), (seed, pieces, schema)
 
 
-FORMATS = ["Hermes JSON", "Qwen XML", "Gemma", "Python list", "Harmony", "Llama JSON", "Mistral"]
+FORMATS = ["Hermes JSON", "Qwen XML", "Gemma", "Python list", "Harmony", "Llama JSON", "Mistral", *ELEMENTS]
 
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_value_comes_back_from_a_call(load, name):
     start = 1000 * FORMATS.index(name)
-    check(load(name), name, range(start, start + (80 if name in FORMATS[:4] else 15)))
+    check(load(name), name, range(start, start + (80 if name in FORMATS[:4] else 40 if name in ELEMENTS else 15)))
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", FORMATS[:4])
+@pytest.mark.parametrize("name", [*FORMATS[:4], *ELEMENTS])
 def test_many_more_values(load, name):
     check(load(name), name, range(10_000, 12_000))
 
@@ -313,7 +331,7 @@ def test_a_number_can_be_written_exactly_when_it_is_within_its_bounds(load, kind
                 ) == check(value), (schema, text)
 
 
-@pytest.mark.parametrize("name", FORMATS[:4])
+@pytest.mark.parametrize("name", [*FORMATS[:4], *ELEMENTS])
 def test_many_members_in_any_order(load, name):
     keys = [f"k{index}" for index in range(70)]
     schema = object_of(keys[:45], **dict.fromkeys(keys, WHOLE))
