@@ -34,18 +34,24 @@ def child_environment(extra: Mapping[str, str] | None = None) -> dict[str, str]:
     return {**os.environ, **TELEMETRY_OFF, **(extra or {})}
 
 
-def run(*command: str | Path) -> None:
-    """Run a set-up command, and show its output only if it fails."""
+def run(*command: str | Path) -> str:
+    """Run a set-up command, and return its output, which is shown only if it fails."""
     words = [str(word) for word in command]
     try:
         # Not in the checkout: its top-level folders would shadow installed packages.
         done = subprocess.run(
-            words, cwd=CACHE, env=child_environment(), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+            words,
+            cwd=CACHE,
+            env=child_environment(),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            errors="replace",
         )
     except FileNotFoundError:
         raise BenchmarkError(f"{words[0]} is needed to set the peers up, and was not found") from None
     if done.returncode:
         raise BenchmarkError(f"`{' '.join(words)}` failed:\n{done.stdout[-4000:]}")
+    return done.stdout
 
 
 @contextmanager

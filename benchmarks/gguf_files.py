@@ -1,28 +1,65 @@
-"""One GGUF file in Stillshape and in llama.cpp: token ids, KL from float32, speed and size.
+"""One GGUF file in Stillshape and in its peers: python -m benchmarks.gguf_files [FORMAT ...]
 
-python -m benchmarks.gguf_files [FORMAT ...]
+Each format is made with an importance matrix. The tables are of size, speed, KL from float32 and the first open.
 """
 
 import argparse
+import sys
+import tempfile
 from pathlib import Path
 from statistics import median
 
-import transformers
-
 import stillshape
-from benchmarks import ours, quality
+from benchmarks import machine, ours, quality, report
+from benchmarks.cache import CACHE
 from benchmarks.contender import Contender, Worker
-from benchmarks.models import HEADLINE_MODEL, Checkpoint, checkpoint
+from benchmarks.models import LARGE_MODEL, Checkpoint, checkpoint
 from benchmarks.peer_quality import peer_quality
 from benchmarks.peers import llama_cpp
-from benchmarks.scenarios.races import STANDARD
-from benchmarks.timing import Row, fastest, race
+from benchmarks.scenarios.footprint import in_fresh_process
+from benchmarks.targets import ratio
+from benchmarks.timing import Row, Workload, fastest, race
+from benchmarks.traffic import bytes_per_token
+from stillshape.folder import open_folder
 from stillshape.resources import usable_cores
 
+FORMATS = ["Q6_K", "Q5_K_M", "Q4_K_M", "IQ4_XS", "MXFP4", "Q3_K_M", "Q2_K"]
+WORKLOAD = Workload(prompt_tokens=256, new_tokens=32)
 _TEXT_CHARACTERS = 200_000
 
 
+def add_peer_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", default=LARGE_MODEL)
+    parser.add_argument(
+        "--fork",
+        action="append",
+        default=[],
+        type=llama_cpp.find_build,
+        metavar="'BUILD [FLAG ...]'",
+        help="a build of ik_llama.cpp, once for each choice of flags. It needs llama-batched-bench, llama-imatrix, "
+        "llama-quantize and llama-perplexity",
+    )
+    parser.add_argument("--rounds", type=int, default=5, help="0 leaves speed out")
+    parser.add_argument("--text", type=Path, default=quality.DEFAULT_TEXT)
+    parser.add_argument("--calibration", type=Path, default=quality.DEFAULT_CALIBRATION)
+    parser.add_argument("--no-kl", action="store_true")
+
+
+def peers_on(file: Path, kind: str, forks: list[llama_cpp.Build]) -> list[Contender]:
+    mainline = [] if kind in llama_cpp.FORK_ONLY_FORMATS else llama_cpp.on_file(file)
+    return [*mainline, *(llama_cpp.build_on_file(fork, file) for fork in forks)]
+
+
+def speed_cell(own: Row, peers: list[Row], speed: str) -> str:
+    """The median of each round's ratio, over the fastest peer and setting."""
+    peer, digits = fastest(peers, speed), int(speed == "decode")
+    speeds = (f"{median(row[speed]):.{digits}f}" for row in (own, peer))
+    return f"{' / '.join(speeds)} = {ratio(own[speed], peer[speed]):.2f} x ({peer['runtime']})"
+
+
 def same_ids(file: Path, source: Checkpoint, text: Path) -> bool:
+    import transformers
+
     sample = text.read_text(encoding="utf-8")[:_TEXT_CHARACTERS] + Path(argparse.__file__).read_text(encoding="utf-8")
     with stillshape.TextGenerationPipeline(file, sequence_length=16) as pipe:
         return bool(
@@ -33,36 +70,50 @@ def same_ids(file: Path, source: Checkpoint, text: Path) -> bool:
 def kl_cell(own: Contender, peer: Contender, source: Checkpoint, text: Path, threads: int) -> str:
     with Worker(own, threads, quality.WINDOW_TOKENS) as worker:
         kl = quality.measure(worker.logits, source, text).kl
-    theirs = peer_quality(peer, source, text, threads)["kl"]
-    return f"{kl:.4f} / {theirs:.4f} = {kl / theirs:.2f}"
+    return f"{kl:.4f} / {peer_quality(peer, source, text, threads)['kl']:.4f}"
 
 
-def speed_cell(rows: list[Row], speed: str) -> str:
-    """The median of each round's ratio, over llama.cpp's faster setting."""
-    own, peer = rows[0][speed], fastest(rows[1:], speed)[speed]
-    ratio = median(a / b for a, b in zip(own, peer, strict=True))
-    return f"{median(own):.0f} / {median(peer):.0f} = {ratio:.2f}"
+def first_open_cells(file: Path, baseline: Path, rounds: int) -> list[str]:
+    def first_open(python: Path) -> dict[str, float]:
+        with tempfile.TemporaryDirectory(dir=CACHE) as cache:
+            return in_fresh_process("first_open", python, Path(cache), model=str(file))
+
+    opens = [(first_open(Path(sys.executable)), first_open(baseline)) for _ in range(rounds)]
+    own, theirs = ([each["seconds"] for each in side] for side in zip(*opens, strict=True))
+    private = max(each["private_bytes"] for each, _ in opens)
+    return [f"{median(own):.1f} / {median(theirs):.1f} s = {ratio(theirs, own):.1f} x", f"{private / 1e6:.0f} MB"]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("formats", nargs="*", default=["Q8_0", "Q4_0", "Q4_K_M"])
-    parser.add_argument("--model", default=HEADLINE_MODEL)
-    parser.add_argument("--rounds", type=int, default=7, help="0 leaves speed out")
-    parser.add_argument("--text", type=Path, default=quality.DEFAULT_TEXT)
-    parser.add_argument("--no-kl", action="store_true")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("formats", nargs="*", default=FORMATS)
+    add_peer_arguments(parser)
+    parser.add_argument("--baseline", type=Path, help="a Python with another release, to time the first open beside")
+    parser.add_argument("--opens", type=int, default=3, help="rounds of that")
     arguments = parser.parse_args()
-    source, threads = checkpoint(arguments.model), usable_cores()
-    print("| File | Same ids | MB | KL | Prefill | Decode |\n| --- | --- | --: | --: | --: | --: |")
-    for name in arguments.formats:
-        peers = llama_cpp.candidates(source, name)
-        file = peers[0].model
-        own = ours.of_folder(Path(stillshape.inspect(file, slots=1)["path"]), name)
-        cells = [name, "yes" if same_ids(file, source, arguments.text) else "NO"]
-        cells.append(f"{own.weights.stat().st_size / 1e6:.0f} / {file.stat().st_size / 1e6:.0f}")
-        cells.append("" if arguments.no_kl else kl_cell(own, peers[0], source, arguments.text, threads))
-        rows = race([own, *peers], STANDARD, threads, arguments.rounds) if arguments.rounds else None
-        cells += [speed_cell(rows, speed) if rows else "" for speed in ("prefill", "decode")]
+    source, threads, forks = checkpoint(arguments.model), usable_cores(), arguments.fork
+    header = ["File", "MB", "MB a token", "Rounded again", *(["Prefill", "Decode"] if arguments.rounds else [])]
+    header += [] if arguments.no_kl else ["KL", "Same ids"]
+    header += ["First open", "Private memory"] if arguments.baseline else []
+    print(f"{arguments.model}, with {threads} threads on {machine.cpu()}.\n\n{report.table(header, [])}")
+    for kind in arguments.formats:
+        file = llama_cpp.fitted_gguf(source, kind, arguments.calibration, forks[0] if forks else None)
+        folder = Path(stillshape.inspect(file, slots=1)["path"])
+        own, peers = ours.of_folder(folder, kind), peers_on(file, kind, forks)
+        sizes = [each.weights.stat().st_size / 1e6 for each in (own, peers[0])]
+        cells = [kind, f"{sizes[0]:.0f} / {sizes[1]:.0f} = {sizes[0] / sizes[1]:.3f}"]
+        cells.append(" / ".join(f"{bytes_per_token(each.model, each.weights) / 1e6:.0f}" for each in (own, peers[0])))
+        cells.append(
+            "nothing" if all(each["kept"] for each in open_folder(folder).manifest.details["codes"]) else "some"
+        )
+        if arguments.rounds:
+            first, *others = race([own, *peers], WORKLOAD, threads, arguments.rounds)
+            cells += [speed_cell(first, others, speed) for speed in ("prefill", "decode")]
+        if not arguments.no_kl:
+            cells.append(kl_cell(own, peers[0], source, arguments.text, threads))
+            cells.append("yes" if same_ids(file, source, arguments.text) else "NO")
+        if arguments.baseline:
+            cells += first_open_cells(file, arguments.baseline.absolute(), arguments.opens)
         print(f"| {' | '.join(cells)} |", flush=True)
 
 

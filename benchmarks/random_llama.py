@@ -9,13 +9,18 @@ from safetensors.numpy import save_file
 HEADS, VOCABULARY = 32, 49152
 
 
-def write_llama(folder: Path, *, layers: int, hidden: int, inner: int, kv_heads: int, zeros: float = 0) -> None:
-    """Speed and memory do not depend on the values, so the layers are all alike. The head is tied, and has no zeros."""
+def write_llama(folder: Path, *, layers: int, hidden: int, inner: int, kv_heads: int, zeros: float | str = 0) -> None:
+    """Speed and memory do not depend on the values, so the layers are all alike. The head is tied, and has no zeros.
+
+    `zeros` is their share, or "2:4".
+    """
     random = np.random.default_rng(0)
 
-    def noise(shape: tuple[int, int], share: float) -> np.ndarray:
+    def noise(shape: tuple[int, int], share: float | str) -> np.ndarray:
         values = random.standard_normal(shape, np.float32) * 0.02
-        return (values * (random.random(shape, np.float32) >= share)).astype(np.float16)
+        draws = random.random(shape, np.float32)
+        kept = (draws.reshape(-1, 4).argsort() < 2).reshape(shape) if share == "2:4" else draws >= share
+        return (values * kept).astype(np.float16)
 
     matrices = {
         **dict.fromkeys(("self_attn.q_proj", "self_attn.o_proj"), (hidden, hidden)),

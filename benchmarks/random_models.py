@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 PHI2, LFM2, QWEN3_5, LARGE_MIXTURE = "random-phi-2", "random-lfm2-1.2b", "random-qwen3.5-0.8b", "random-qwen3-moe"
+QWEN3_LAYERS = "random-qwen3-4b-layers"
 
 CONFIGS: dict[str, dict[str, Any]] = {
     PHI2: {
@@ -69,6 +70,19 @@ CONFIGS: dict[str, dict[str, Any]] = {
             "mrope_section": [11, 11, 10],
         },
         "rms_norm_eps": 1e-6,
+        "tie_word_embeddings": True,
+    },
+    QWEN3_LAYERS: {  # 4 of Qwen3-4B's 36 layers. Its head is cut less than that, to GPT-2's vocabulary
+        "architectures": ["Qwen3ForCausalLM"],
+        "model_type": "qwen3",
+        "hidden_size": 2560,
+        "intermediate_size": 9728,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "vocab_size": 50257,
+        "max_position_embeddings": 40960,
         "tie_word_embeddings": True,
     },
     LARGE_MIXTURE: {  # Qwen3-30B-A3B, with 13 of its 48 layers

@@ -62,7 +62,8 @@ def _race(results: ByPrecision, kl: dict[str, float]) -> str:
     for precision, result in results.items():
         for row in result["rows"]:
             label = f"**{row['label']}**" if row is result["rows"][0] else row["label"]
-            rows.append([label, _megabytes(row["bytes"]), _speed(row["prefill"], 0), _speed(row["decode"], 1)])
+            sizes = _megabytes(row["bytes"]), _megabytes(row["bytes_per_token"]) if "bytes_per_token" in row else ""
+            rows.append([label, *sizes, _speed(row["prefill"], 0), _speed(row["decode"], 1)])
             if kl:
                 rows[-1].append(f"{kl[row['label']]:.4f}" if row["label"] in kl else "")
         if workload["requests"] == 1 and workload["prompt_tokens"] <= 256:  # otherwise the cache is much of the traffic
@@ -73,7 +74,7 @@ def _race(results: ByPrecision, kl: dict[str, float]) -> str:
             lines.append(
                 f"A turn of {turns['tokens']:,} tokens starts in {first:.1f} s, and the next in {second:.2f} s."
             )
-    header = ["", "Weights", "Prefill, tokens/s", "Decode, tokens/s", *(["KL"] if kl else [])]
+    header = ["", "Weights", "Read for a token", "Prefill, tokens/s", "Decode, tokens/s", *(["KL"] if kl else [])]
     return "\n".join(lines) + "\n\n" + table(header, rows)
 
 

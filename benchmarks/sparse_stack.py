@@ -17,8 +17,9 @@ from benchmarks import report
 from benchmarks.targets import Check, ratio
 from stillshape import kernel_library
 from stillshape.graph_tools.fused.layout import OPERATOR_DOMAIN
+from stillshape.graph_tools.weights.encodings import BLOCK, EVEN
 from stillshape.graph_tools.weights.pack import pack_matrix
-from stillshape.graph_tools.weights.quantize import BLOCK, Quantized
+from stillshape.graph_tools.weights.quantized import Quantized
 from stillshape.pipelines.engines import deepsparse, deepsparse_install
 from stillshape.pipelines.engines.deepsparse_process import WorkerProcess
 
@@ -37,7 +38,7 @@ def model(nodes: list[onnx.NodeProto], constants: dict[str, np.ndarray], rows: i
 
 def on_our_kernels(codes: np.ndarray, x: np.ndarray, threads: int) -> Run:
     scales = np.full((WIDTH, WIDTH // BLOCK), WEIGHT_STEP, np.float16)
-    encoding, pieces = pack_matrix([Quantized(codes.reshape(WIDTH, -1, BLOCK), scales)], 8)
+    encoding, _, pieces = pack_matrix([Quantized(EVEN[8], codes.reshape(WIDTH, -1, BLOCK), scales)])
     nodes = [
         helper.make_node("Linear", [f"x{i}", f"w{i}"], [f"x{i + 1}"], domain=OPERATOR_DOMAIN) for i in range(LAYERS)
     ]

@@ -10,6 +10,7 @@ import numpy as np
 
 from benchmarks.cache import say
 from benchmarks.contender import Contender, Worker
+from benchmarks.traffic import bytes_per_token
 
 Row = dict[str, Any]
 
@@ -69,6 +70,7 @@ def describe(worker: Worker) -> Row:
         "runtime": contender.runtime,
         "version": worker.version,
         "bytes": contender.weights.stat().st_size,
+        "bytes_per_token": bytes_per_token(contender.model, contender.weights),
     }
 
 

@@ -10,7 +10,7 @@ from stillshape import cache, patches
 from stillshape.console import notice
 from stillshape.errors import StillshapeError, check_choice
 from stillshape.files import read_json
-from stillshape.folder import GENERATION_CONFIG_FILE, Manifest, ModelFolder, write_manifest
+from stillshape.folder import GENERATION_CONFIG_FILE, NARROW_PRECISIONS, Manifest, ModelFolder, write_manifest
 from stillshape.graph_tools.checkpoint.generation_config import write_generation_config
 from stillshape.graph_tools.fused.layout import OPERATOR_DOMAIN, describe_codes
 from stillshape.graph_tools.gguf_names import is_gguf
@@ -123,6 +123,7 @@ def write_folder(
     precision: str | None,
     sequence_length: int | None,
     appraise: Appraise | None = None,
+    bits: float | None = None,
 ) -> None:
     origin, kind = _fetch_if_convertible(source, form, sequence_length)
     if kind != CHECKPOINT:
@@ -130,26 +131,36 @@ def write_folder(
 
         return write_imported(origin, source.name, folder, precision, sequence_length)
     checkpoint = _open(source, origin)
-    manifest = write_checkpoint(checkpoint, folder, form, precision, sequence_length)
+    manifest = write_checkpoint(checkpoint, folder, form, precision, sequence_length, bits)
     if appraise:
         appraise(ModelFolder(folder, manifest), checkpoint)
     write_manifest(folder, manifest)
 
 
 def write_checkpoint(
-    checkpoint: "Checkpoint", folder: Path, form: str, precision: str | None, sequence_length: int | None
+    checkpoint: "Checkpoint",
+    folder: Path,
+    form: str,
+    precision: str | None,
+    sequence_length: int | None,
+    bits: float | None = None,
 ) -> Manifest:
-    """Writes all but the manifest. With no `precision`, codes are kept, and floats take the form's default."""
+    """Writes all but the manifest. With no `precision`, codes are kept, and floats take the form's default.
+
+    `bits` is the size of a narrow precision, in bits a weight.
+    """
     from stillshape.graph_tools.compression.calibration import sample_windows
     from stillshape.graph_tools.compression.compressor import Compressor
     from stillshape.graph_tools.compression.kept_codes import CodeKeeper
+    from stillshape.graph_tools.compression.options import CompressionOptions
 
     writer = find_writer(form)
     check_length(sequence_length or 1, checkpoint.architecture.max_positions)
     write_text_files(checkpoint, folder)
     keeper = CodeKeeper(checkpoint)
-    if keeper.has_codes and form == "fused" and precision in (None, f"int{keeper.usual_bits}"):
-        details = writer.write(checkpoint, folder, writer.DEFAULT_PRECISION, sequence_length, keeper=keeper)
+    if keeper.has_codes and form == "fused" and precision in (None, f"int{keeper.usual_bits}") and bits is None:
+        with working_threads():
+            details = writer.write(checkpoint, folder, writer.DEFAULT_PRECISION, sequence_length, keeper=keeper)
         notice(describe_codes(keeper.record))
         return _manifest(checkpoint, form, keeper.precision, sequence_length, details)
     precision = precision or writer.DEFAULT_PRECISION
@@ -159,8 +170,10 @@ def write_checkpoint(
         details = writer.write(checkpoint, folder, precision, sequence_length)
         return _manifest(checkpoint, form, precision, sequence_length, details)
     with working_threads():
-        windows = sample_windows(folder, checkpoint.architecture) if precision == "int4" else None
-        compressor = None if windows is None else Compressor(checkpoint, windows)
+        compressor = None
+        if precision in NARROW_PRECISIONS:
+            windows = sample_windows(folder, checkpoint.architecture)
+            compressor = Compressor(checkpoint, windows, CompressionOptions(precision, bits))
         details = writer.write(checkpoint, folder, precision, sequence_length, compressor)
     return _manifest(checkpoint, form, precision, sequence_length, details)
 

@@ -4,76 +4,15 @@
 #pragma once
 
 #include <stdatomic.h>
-#include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
 
-#define EXPORT __attribute__((visibility("default")))
-#ifndef INLINE /* sanitized builds override this and UNROLL, or they take many minutes */
-#define INLINE static inline __attribute__((always_inline))
-#endif
-
-INLINE size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
-INLINE size_t larger(size_t a, size_t b) { return a > b ? a : b; }
-INLINE size_t divide_up(size_t a, size_t b) { return (a + b - 1) / b; }
-
-/* ---- Matrices. docs/model-format.md gives the layouts. */
-
-enum { PANEL = 16, BLOCK = 32, SCALE_BYTES = 2 * PANEL, ZERO_POINT_BYTES = 2 * PANEL };
-/* FINE_INT8 has the bytes of INT8. Without VNNI it rounds its inputs more finely, and takes a fifth more arithmetic. */
-typedef enum {
-  FLOAT32, FLOAT16, INT8, FINE_INT8, INT6, INT5, INT4, SHIFTED_INT5, SHIFTED_INT4, COMPACT_INT6, COMPACT_INT5, COMPACT_INT4,
-  SPARSE_INT8, SPARSE_INT4
-} Encoding;
-
-/* A compact block's scale is a signed byte: so many 128ths of its row's scale. The rows' scales end the panel. */
-#define ROW_SCALE_UNIT 0x1p-7f
-
-/* A sparse matrix ends with this many spare bytes, so that a block which starts inside it can be read whole. */
-enum { SPARSE_SLACK = 704 };
+#include "encodings.h"
 
 typedef struct {
   const uint8_t *data;
   size_t bytes;
-  Encoding encoding;
+  const Encoding *encoding;
   const float *bias; /* [outputs], or NULL */
 } Matrix;
-
-INLINE bool is_quantized(Encoding encoding) { return encoding >= INT8; }
-INLINE bool has_zero_points(Encoding encoding) { return encoding == SHIFTED_INT5 || encoding == SHIFTED_INT4; }
-INLINE bool is_compact(Encoding encoding) { return encoding >= COMPACT_INT6 && encoding <= COMPACT_INT4; }
-INLINE bool is_sparse(Encoding encoding) { return encoding >= SPARSE_INT8; }
-
-INLINE int code_bits(Encoding encoding) {
-  if (encoding == INT4 || encoding == SHIFTED_INT4 || encoding == COMPACT_INT4 || encoding == SPARSE_INT4) return 4;
-  if (encoding == INT5 || encoding == SHIFTED_INT5 || encoding == COMPACT_INT5) return 5;
-  return encoding == INT6 || encoding == COMPACT_INT6 ? 6 : 8;
-}
-
-/* For codes of 8 or 4 bits: the size of a sparse block's mask, and the byte that it leaves out. */
-INLINE size_t mask_bytes(int bits) { return PANEL * BLOCK / 64 * (size_t)bits; }
-INLINE uint8_t zero_byte(int bits) { return bits == 4 ? 0x88 : 0x80; }
-
-/* The layout of an encoding's lines once they are spread. */
-INLINE Encoding dense_layout(Encoding encoding) {
-  return encoding == SPARSE_INT8 ? INT8 : encoding == SPARSE_INT4 ? INT4 : encoding;
-}
-
-/* Its offsets and its slack. The kernels check the rest as they read. */
-INLINE size_t least_sparse_bytes(size_t outputs) { return (divide_up(outputs, PANEL) + 1) * sizeof(uint64_t) + SPARSE_SLACK; }
-
-/* A block's scales precede its codes, and its zero points, if it has them, follow. */
-INLINE size_t codes_start(Encoding encoding) { return is_compact(encoding) ? PANEL : SCALE_BYTES; }
-INLINE size_t codes_end(Encoding encoding) { return codes_start(encoding) + PANEL * BLOCK * code_bits(encoding) / 8; }
-INLINE size_t row_scale_bytes(Encoding encoding) { return is_compact(encoding) ? SCALE_BYTES : 0; }
-
-/* These two are the sizes when dense. */
-INLINE size_t block_bytes(Encoding encoding) { return codes_end(encoding) + (has_zero_points(encoding) ? ZERO_POINT_BYTES : 0); }
-
-INLINE size_t panel_bytes(Encoding encoding, size_t inputs) {
-  if (is_quantized(encoding)) return divide_up(inputs, BLOCK) * block_bytes(encoding) + row_scale_bytes(encoding);
-  return inputs * PANEL * (encoding == FLOAT32 ? 4 : 2);
-}
 
 /* ---- Norms and linear layers */
 
@@ -88,11 +27,31 @@ typedef struct {
   const float *weight, *bias; /* bias may be NULL */
 } Norm;
 
+/* BLOCK inputs, rounded for the weights of one layout. Each of the weights' steps has a correction, which starts its dot
+ * product so as to take away value_offset: see dot_start. If they have minima, each one's sum of inputs follows. */
 typedef struct {
   int8_t codes[BLOCK];
   float scale;
-  int32_t correction; /* starts the dot product, to take away the offset of the weights' codes. See dot_start */
+  union {
+    int32_t correction;
+    float sum;
+  } extras[];
 } InputBlock;
+
+INLINE size_t input_bytes(Layout layout) {
+  return sizeof(InputBlock) + sizeof(float) * (size_t)steps_in_block(layout) * (has_minima(layout) ? 2 : 1);
+}
+
+INLINE InputBlock *input_at(const void *blocks, size_t index, Layout layout) {
+  return (InputBlock *)((const uint8_t *)blocks + index * input_bytes(layout));
+}
+
+/* Whether the same prepared inputs serve both. */
+INLINE bool reads_same_inputs(Layout a, Layout b) {
+  if (!is_quantized(a) || !is_quantized(b)) return is_quantized(a) == is_quantized(b);
+  return value_offset(a) == value_offset(b) && TRAITS[a].short_sums == TRAITS[b].short_sums &&
+         steps_in_block(a) == steps_in_block(b) && has_minima(a) == has_minima(b);
+}
 
 /* A product is strips * bands tasks: band task / strips of its rows, times strip task % strips of its panels.
  * In that order a thread keeps the same rows from layer to layer, and they stay in its own cache. */
@@ -105,24 +64,39 @@ typedef struct {
  * Weight [n, k] is its stored value * column_scale[k] + column_offset[k]. With column_order, that is for x'[order[k]]. */
 typedef struct {
   size_t rows, inputs, outputs;
+  size_t stride; /* of the rows of y, residual and times: more than `outputs` where this is one part of a matrix */
   const float *x, *residual, *column_scale, *column_offset, *column_order;
   const uint32_t *picked; /* [rows]: which rows of x, or NULL for the first ones */
-  const float *times;     /* [rows, times_width], or NULL */
-  size_t times_width;     /* 1 or `outputs` */
+  const float *times;     /* like y, or NULL */
+  bool times_by_row;      /* it has just one number for each row */
   Norm norm;
-  Matrix matrix, gate; /* gate.data may be NULL; otherwise both have the same number of bits */
+  Matrix matrix, gate; /* gate.data may be NULL */
   Activation activation;
   float limit;
   float *y;
   LinearSplit split;
-  void *prepared; /* x': [bands, blocks, a band's rows] of InputBlock, or [rows, inputs] of float */
+  void *prepared; /* x': [bands, blocks, a band's rows] of InputBlock, or [rows, inputs] of float. See gate_inputs */
   float *shifts;  /* [rows]: norm(x) . column_offset */
   atomic_bool *damaged; /* set if a sparse matrix's offsets and masks disagree */
 } Linear;
 
+INLINE size_t row_input_bytes(const Linear *job, const Matrix *matrix) {
+  const Layout layout = matrix->encoding->layout;
+  return is_quantized(layout) ? divide_up(job->inputs, BLOCK) * input_bytes(layout) : job->inputs * sizeof(float);
+}
+
+INLINE bool gate_has_own_inputs(const Linear *job) {
+  return job->gate.data && !reads_same_inputs(job->gate.encoding->layout, job->matrix.encoding->layout);
+}
+
+/* Its own follow those of the matrix. */
+INLINE void *gate_inputs(const Linear *job) {
+  return (uint8_t *)job->prepared + (gate_has_own_inputs(job) ? job->rows * row_input_bytes(job, &job->matrix) : 0);
+}
+
 /* Of one row. */
 INLINE size_t prepared_bytes(const Linear *job) {
-  return is_quantized(job->matrix.encoding) ? divide_up(job->inputs, BLOCK) * sizeof(InputBlock) : job->inputs * sizeof(float);
+  return row_input_bytes(job, &job->matrix) + (gate_has_own_inputs(job) ? row_input_bytes(job, &job->gate) : 0);
 }
 
 typedef struct {
@@ -139,9 +113,12 @@ INLINE Band band_of(const Linear *job, size_t index) {
  * One head of one slot's cache is a list of pages, each of 16 positions. A float page holds keys [padded head, 16], then
  * values [16, padded head]. An int16 page keeps together each two numbers whose products add up: keys [padded head / 2,
  * 16, 2], then values [8, padded head, 2], then 16 float scales for the keys and 16 for the values.
+ * An int8 page is the same, but for its keys, which are unsigned and in fours: [key_features / 4, 16, 4]. Its keys and values
+ * are stored after a Hadamard transform, which spreads an outlying feature over all the others.
  * The pages lie in a pool, where a table says. With a window they may instead be a ring of whole spans, in each slot. */
 
 enum { PAGE = 16, SPAN = 128, MAX_HEAD = 512, TILE_QUERIES = 24 };
+typedef enum { FLOAT_CACHE, INT16_CACHE, INT8_CACHE } CacheType;
 
 typedef struct {
   size_t rows, heads, kv_heads, head_size, window, pairs, capacity;
@@ -149,7 +126,7 @@ typedef struct {
   float growth; /* the scale is multiplied by 1 + growth * ln(1 + whole periods before the position) */
   size_t growth_period;
   float soft_cap; /* of the scores, or 0 */
-  bool quantized_cache;
+  CacheType cache_type;
   bool reads_only;        /* x has only queries: an earlier operator has stored the keys and values */
   bool norms_all_heads;   /* q_norm spans all of a row's query heads, and k_norm all its key heads */
   Norm q_norm, k_norm, v_norm;
@@ -165,8 +142,22 @@ typedef struct {
 
 INLINE size_t padded_head(size_t head_size) { return divide_up(head_size, 16) * 16; }
 
-INLINE size_t position_bytes(size_t head_size, bool quantized) {
-  return quantized ? 2 * (padded_head(head_size) * 2 + 4) : 2 * padded_head(head_size) * 4;
+INLINE size_t key_features(size_t head_size, CacheType type) {
+  return type == INT8_CACHE ? divide_up(head_size, BLOCK) * BLOCK : padded_head(head_size);
+}
+
+INLINE size_t feature_bytes(CacheType type) {
+  switch (type) {
+    case FLOAT_CACHE: return 4;
+    case INT16_CACHE: return 2;
+    case INT8_CACHE: return 1;
+  }
+  __builtin_unreachable();
+}
+
+/* For one size of head, no two types have the same. */
+INLINE size_t position_bytes(size_t head_size, CacheType type) {
+  return (key_features(head_size, type) + padded_head(head_size)) * feature_bytes(type) + (type == FLOAT_CACHE ? 0 : 2 * sizeof(float));
 }
 
 INLINE size_t projected_heads(const Attention *job) { return job->heads + (job->reads_only ? 0 : 2 * job->kv_heads); }
@@ -236,8 +227,8 @@ INLINE size_t prepared_width(const Scan *job) { return scan_input_width(job) + 2
 /* ---- Conversion */
 
 typedef struct {
-  int bits;
-  const double *peak_codes; /* onto which a block's largest weight is tried */
+  const Encoding *encoding;
+  const double *peak_codes; /* onto which a block's largest weight is tried. For a table, one value around which it is */
   size_t peak_count;
   const float *costs; /* of a squared error in each column, or NULL if they are all the same */
 } ScaleSearch;
@@ -246,12 +237,13 @@ typedef struct {
 enum { MOST_SWEPT_COLUMNS = 128 };
 typedef struct {
   size_t columns, outputs;
+  size_t step_columns;     /* that share a step: one block or two */
   const float *weights;    /* [columns, outputs]. A zero stays zero */
   const float *moves;      /* [columns, columns]: the share of column j's error that a later column k takes on, at [j, k] */
-  const float *row_scales; /* [outputs] for a compact matrix, or NULL */
+  const float *row_scales; /* [outputs], or NULL if the encoding has none */
   float *errors;           /* [columns, outputs]: what earlier columns pass on, and afterwards weight less rounded weight */
   int8_t *codes;           /* [columns, outputs] */
-  float *scales;           /* [blocks, outputs]: values of float16, or for a compact matrix whole numbers */
+  float *scales;           /* [steps, outputs]: as the encoding stores them */
 } Sweep;
 
 /* ---- One instruction set */
@@ -262,6 +254,7 @@ typedef struct {
   void (*normalize)(const Norm *, const float *x, float *y, size_t width);
   void (*prepare)(const Linear *, size_t row);
   void (*multiply)(const Linear *, size_t first_task, size_t end_task);
+  void (*decode_row)(const Matrix *, size_t row, size_t inputs, float *y); /* of a matrix that has no bitmask */
   void (*store)(const Attention *, size_t row, size_t kv_head);
   void (*attend)(const Attention *, QueryTile);
   /* The same in two steps: one span's partials[queries], and then one query's result from all partials[spans, queries]. */
@@ -279,11 +272,14 @@ typedef struct {
   void (*finish_scan)(const Scan *, size_t row);
   uint32_t (*read_memory)(const uint8_t *data, size_t bytes, size_t streams, bool prefetching);
   /* weights and codes are [rows, blocks, BLOCK]. A block that is not finite gets NaN for its scale. */
-  void (*search_scales)(const float *weights, size_t rows, size_t blocks, const ScaleSearch *, float *scales);
+  void (*search_scales)(const float *weights, size_t rows, size_t blocks, size_t step_columns, const ScaleSearch *, float *scales);
   void (*round_weights)(const float *weights, size_t blocks, int bits, const float *scales, int8_t *codes);
   /* Both in one pass, for weights[rows, blocks, BLOCK] over their columns' scales, into panels. It gives the count of
    * weights that are zero, or -1 if float16 cannot hold a scale. */
   ptrdiff_t (*pack_int8)(const float *weights, size_t rows, size_t blocks, const float *column_scale, const ScaleSearch *, uint8_t *panels);
+  /* The same shapes, for an encoding with row scales whose headers are nibbles. The search must have costs. */
+  void (*round_to_table)(const float *weights, size_t rows, size_t blocks, const ScaleSearch *, const float *row_scales,
+                         uint8_t *multipliers, int8_t *codes);
   void (*sweep_columns)(const Sweep *, const ScaleSearch *);
 } Kernels;
 

@@ -22,7 +22,8 @@ from stillshape.privacy import OWNER_ONLY, restrict, restrict_one
 from stillshape.publishing import publish_once
 
 # Raise this when a converter's output is corrected or improved, so that old conversions are not served.
-CONVERTER_REVISION = 5
+CONVERTER_REVISION = 6
+_FIRST_VERSIONS = 5, 4  # of the format and the converter, in release 0.1
 
 _ENTRY_NAME = re.compile(r"\.?(?P<label>.+)-[0-9a-f]{20}(\.(stillshape-)?partial)?")
 _LABEL_ENDINGS = (*PRECISIONS, "kept", "static", "graph", "compiled", "copy")  # after the model's name
@@ -44,7 +45,15 @@ def cached(label: str, key: object, write: Callable[[Path], None]) -> Path:
         _report_edits_left_behind(path)
     elif not os.access(path, os.R_OK | os.X_OK):
         raise StillshapeError(f"{path} is another user's, and a cache is not shared between users.{_REMEDY}")
+    if os.path.exists(first := path.with_name(_entry_name(label, key, _FIRST_VERSIONS))):
+        remember(["first release", path.name], first.name)
     return path
+
+
+def first_release_entry(entry: Path) -> Path | None:
+    """What release 0.1 made of the same source with the same options, if this is an entry and that is still there."""
+    name = recall(["first release", entry.name])
+    return entry.with_name(name) if name and is_model_folder(entry.with_name(name)) else None
 
 
 def open_entry(label: str, key: object) -> Path:
@@ -57,7 +66,11 @@ def _entry_path(label: str, key: object) -> Path:
     with contextlib.suppress(OSError):  # a writer reports it
         _make_folder("models")
     _close_to_others()
-    return cache_root() / "models" / f"{_readable(label)}-{_digest([FORMAT_VERSION, CONVERTER_REVISION, key])}"
+    return cache_root() / "models" / _entry_name(label, key, (FORMAT_VERSION, CONVERTER_REVISION))
+
+
+def _entry_name(label: str, key: object, versions: tuple[int, int]) -> str:
+    return f"{_readable(label)}-{_digest([*versions, key])}"
 
 
 def _make_folder(name: str) -> Path:

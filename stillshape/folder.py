@@ -11,7 +11,7 @@ from typing import Any
 from stillshape.errors import StillshapeError
 from stillshape.files import read_json, refuse_lfs_pointer, sha256_of, write_json
 
-FORMAT_VERSION = 5  # this one is written, and every earlier one is read
+FORMAT_VERSION = 6  # this one is written, and every earlier one is read
 MANIFEST_FILE = "stillshape.json"
 TOKENIZER_FILE = "tokenizer.json"
 TOKENIZER_CONFIG_FILE = "tokenizer_config.json"
@@ -19,7 +19,9 @@ CHAT_TEMPLATE_FILE = "chat_template.jinja"
 TOKENIZER_FILES = (TOKENIZER_FILE, TOKENIZER_CONFIG_FILE, CHAT_TEMPLATE_FILE)
 GENERATION_CONFIG_FILE = "generation_config.json"
 FUSED_GRAPH_FILE = "model.onnx"
-PRECISIONS = ("int8", "int4", "float16", "float32")
+NARROW_PRECISIONS = ("int4", "int3", "int2")  # mixtures of encodings, which lose enough to be worth measuring
+INTEGER_PRECISIONS = ("int8", *NARROW_PRECISIONS)
+PRECISIONS = (*INTEGER_PRECISIONS, "float16", "float32")
 
 
 @dataclass(frozen=True)

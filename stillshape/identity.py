@@ -1,5 +1,6 @@
 """Which model this is, told from the content of its files. Names, paths and dates play no part."""
 
+import contextlib
 import dataclasses
 import hashlib
 import json
@@ -9,7 +10,7 @@ from pathlib import Path
 from stillshape import cache
 from stillshape.errors import StillshapeError
 from stillshape.files import sha256_of
-from stillshape.folder import TOKENIZER_FILES, ModelFolder
+from stillshape.folder import TOKENIZER_FILES, ModelFolder, open_folder
 
 _ALWAYS_HASHED_BYTES = 1 << 22
 _FIELDS_THAT_CHANGE_ANSWERS = ("form", "precision", "vocabulary", "end_token_ids")
@@ -21,6 +22,14 @@ def folder_identity(folder: ModelFolder) -> str:
     fields = [*(manifest[name] for name in _FIELDS_THAT_CHANGE_ANSWERS), manifest["details"].get("architecture")]
     names = [*folder.manifest.weight_files, *(name for name in TOKENIZER_FILES if (folder.path / name).exists())]
     return _digest([fields, files_identity(folder.path, map(folder.require, names))])
+
+
+def first_release_identity(folder: ModelFolder) -> str | None:
+    """For a conversion in the cache: the identity of the one that release 0.1 made of its source, whose bytes may differ."""
+    with contextlib.suppress(StillshapeError):  # a damaged one is as good as none
+        if entry := cache.first_release_entry(folder.path):
+            return folder_identity(open_folder(entry))
+    return None
 
 
 def files_identity(root: Path, files: Iterable[Path]) -> str:

@@ -27,16 +27,20 @@ def functions() -> ctypes.CDLL:
     size, bits = ctypes.c_size_t, ctypes.c_int
     floats, doubles, codes, packed = (ndpointer(dtype, flags="C") for dtype in ("f4", "f8", "i1", "u1"))
     flag, optional = ctypes.c_bool, ctypes.c_void_p
-    search = [size, size, bits, doubles, size]  # a matrix's two sizes, and the codes to try
+    name = ctypes.c_char_p
+    search = [floats, size, size, name, doubles, size]  # a matrix with its two sizes, an encoding, and the codes to try
     for function, result, arguments in (
-        (library.stillshape_usable_kernel, ctypes.c_char_p, [size]),
+        (library.stillshape_usable_kernel, name, [size]),
+        (library.stillshape_encoding_name, name, [size]),
         (library.stillshape_read_memory, size, [ctypes.c_void_p, size, size, flag, ctypes.c_double]),
         (library.stillshape_sum_squares, None, [floats, size, size, floats, floats, floats]),
-        (library.stillshape_search_scales, None, [floats, *search, optional, floats]),
+        (library.stillshape_pack_lines, None, [codes, size, size, size, bits, packed, size, packed]),
+        (library.stillshape_search_scales, None, [*search, optional, size, floats]),
         (library.stillshape_round_weights, None, [floats, size, bits, floats, codes]),
+        (library.stillshape_round_to_table, None, [*search, floats, floats, packed, codes]),
         (library.stillshape_pack_int8, ctypes.c_ssize_t, [floats, size, size, doubles, size, floats, packed]),
-        (library.stillshape_sweep_columns, None, [floats, *search, floats, floats, optional, floats, codes, floats]),
-        (library.stillshape_multiply, flag, [floats, size, size, size, packed, bits, flag, floats, floats]),
+        (library.stillshape_sweep_columns, None, [*search, floats, size, floats, optional, floats, codes, floats]),
+        (library.stillshape_multiply, flag, [floats, size, size, size, packed, name, floats, ctypes.c_void_p, size]),
     ):
         function.restype, function.argtypes = result, arguments  # type: ignore[assignment]
     return library

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.cache import CACHE, built, built_in_place, environment, run
+from benchmarks.cache import CACHE, BenchmarkError, built, built_in_place, environment, run
 from benchmarks.contender import Contender
 from benchmarks.machine import vector_features
 from benchmarks.models import HEADLINE_MODEL, Checkpoint, checkpoint
@@ -18,6 +18,9 @@ VERSION = "0.3.38"
 HOME = CACHE / "llama.cpp"
 REQUIREMENTS = ["torch==2.13.0", "transformers==4.57.6", "sentencepiece", "protobuf", "diskcache"]
 FORMATS = {"int8": "Q8_0", "int4": "Q4_0"}
+FORK_ONLY_FORMATS = ("IQ4_KS", "IQ3_K")
+FORK_FORMATS = (*FORK_ONLY_FORMATS, "MXFP4")  # llama.cpp reads the last, but writes it for experts only
+_IMPORTANCE_WINDOWS = 32  # of 512 tokens: as many as our calibration ever reads
 
 COMMON_FLAGS = [
     "-DCMAKE_BUILD_TYPE=Release",
@@ -50,14 +53,12 @@ def find_build(text: str) -> Build:
 
 
 def other_builds(builds: Sequence[Build], source: Checkpoint, precision: str) -> list[Contender]:
-    contenders = []
-    for build in builds:
-        model, variant = gguf(source, precision), " ".join([FORMATS[precision], *build.flags])
-        settings = {"command": [str(build.program), *build.flags]}
-        contenders.append(
-            Contender(build.name, variant, Path(sys.executable), "run_batched_bench.py", model, model, settings)
-        )
-    return contenders
+    return [build_on_file(build, gguf(source, precision)) for build in builds]
+
+
+def build_on_file(build: Build, model: Path) -> Contender:
+    variant, settings = " ".join([model.stem, *build.flags]), {"command": [str(build.program), *build.flags]}
+    return Contender(build.name, variant, Path(sys.executable), "run_batched_bench.py", model, model, settings)
 
 
 def server_paths(precision: str = "int8", model: str = HEADLINE_MODEL) -> tuple[Path, Path]:
@@ -76,21 +77,50 @@ def program(name: str) -> Path:
 def gguf(source: Checkpoint, precision: str) -> Path:
     """`precision` is ours, or one of llama.cpp's own formats."""
     kind = FORMATS.get(precision, precision)
-    folder = HOME / "models" / source.key
 
+    def quantize(target: Path) -> None:
+        run(program("llama-quantize"), _float_gguf(source), target, kind)
+
+    return built(_folder(source) / f"{kind}.gguf", quantize)
+
+
+def fitted_gguf(source: Checkpoint, kind: str, text: Path, fork: Build | None) -> Path:
+    """Quantized with an importance matrix from the text. ik_llama.cpp writes its own formats, if it is the `fork`."""
+    if kind in FORK_FORMATS and fork is None:
+        raise BenchmarkError(f"only ik_llama.cpp writes {kind}: give a build of it with --fork")
+
+    def measure(target: Path) -> None:
+        tool = fork.program.with_name("llama-imatrix") if fork else program("llama-imatrix")  # the fork's is faster
+        run(
+            tool, "-m", _float_gguf(source), "-f", text, "-c", "512", "--chunks", str(_IMPORTANCE_WINDOWS), "-o", target
+        )
+
+    def quantize(target: Path) -> None:
+        tool = fork.program.with_name("llama-quantize") if fork and kind in FORK_FORMATS else program("llama-quantize")
+        importance = built(_folder(source) / f"{text.stem}.imatrix", measure)
+        run(tool, "--imatrix", importance, _float_gguf(source), target, kind)
+
+    return built(_folder(source) / f"{kind}-{text.stem}.gguf", quantize)
+
+
+def _folder(source: Checkpoint) -> Path:
+    return HOME / "models" / source.key
+
+
+def _float_gguf(source: Checkpoint) -> Path:
     def convert(target: Path) -> None:
         script = _package() / "vendor/llama.cpp/convert_hf_to_gguf.py"
         flags = ["--no-mtp"] if source.name == QWEN3_5 else []  # it lacks the layer that predicts further tokens
         run(_python(), script, source.path, "--outtype", "f16", "--outfile", target, *flags)
 
-    def quantize(target: Path) -> None:
-        run(program("llama-quantize"), built(folder / "F16.gguf", convert), target, kind)
-
-    return built(folder / f"{kind}.gguf", quantize)
+    return built(_folder(source) / "F16.gguf", convert)
 
 
 def candidates(source: Checkpoint, precision: str, isa: str = "native") -> list[Contender]:
-    model = gguf(source, precision)
+    return on_file(gguf(source, precision), isa)
+
+
+def on_file(model: Path, isa: str = "native") -> list[Contender]:
     libraries = _build("native" if vector_features() == [isa] else isa)  # with nothing beyond AVX2, one build serves
     return [
         Contender(

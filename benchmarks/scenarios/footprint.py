@@ -6,6 +6,7 @@ import sys
 import tempfile
 import time
 from functools import partial
+from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -18,9 +19,13 @@ from benchmarks.scenarios.races import STANDARD
 from benchmarks.scenarios.setting import Result, Scenario, Setting
 
 
-def _in_fresh_process(job: str, **arguments: Any) -> dict[str, float]:
-    command = [sys.executable, WORKERS / "footprint.py", job, json.dumps(arguments | {"started": time.time()})]
-    done = subprocess.run(command, env=child_environment(), capture_output=True, text=True)
+def in_fresh_process(
+    job: str, python: Path = Path(sys.executable), cache: Path | None = None, **arguments: Any
+) -> dict[str, float]:
+    """One of the jobs in workers/footprint.py."""
+    command = [python, WORKERS / "footprint.py", job, json.dumps(arguments | {"started": time.time()})]
+    environment = child_environment({"STILLSHAPE_CACHE": str(cache)} if cache else None)
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
     if done.returncode:
         raise BenchmarkError(f"the {job} failed:\n{done.stderr[-3000:]}")
     return json.loads(done.stdout)
@@ -36,10 +41,8 @@ def _measure(model: str, contenders: list[Contender], setting: Setting) -> Resul
     request = {"prompt": STANDARD.prompts(seed=0)[0], "new_tokens": STANDARD.new_tokens}
     with tempfile.TemporaryDirectory(dir=CACHE) as folder:
         source, out = str(checkpoint(model).path), f"{folder}/model"
-        export = _in_fresh_process("export", model=source, out=out, precision=setting.precision)
-        loads = [
-            _in_fresh_process("load", model=out, threads=setting.threads, **request) for _ in range(setting.rounds)
-        ]
+        export = in_fresh_process("export", model=source, out=out, precision=setting.precision)
+        loads = [in_fresh_process("load", model=out, threads=setting.threads, **request) for _ in range(setting.rounds)]
         report = stillshape.inspect(out, sequence_length=STANDARD.prompt_tokens + STANDARD.new_tokens, slots=1)
     sizes = {name: report[name] for name in ("cache_bytes", "weights_bytes")}
     return {name: median(load[name] for load in loads) for name in loads[0]} | export | sizes

@@ -10,6 +10,7 @@ import numpy as np
 
 from stillshape.arrays import Array, Floats
 from stillshape.errors import StillshapeError
+from stillshape.graph_tools.weights.quantized import Quantized
 
 
 class Codes(NamedTuple):
@@ -27,8 +28,37 @@ class Codes(NamedTuple):
         return values if self.order is None else values[:, np.argsort(self.order)]
 
 
-def as_floats(rows: Codes | Floats) -> Floats:
-    return rows.dequantize() if isinstance(rows, Codes) else rows
+class Blocks(NamedTuple):
+    """Rows of a matrix whose format has one of our encodings."""
+
+    quantized: Quantized
+    order: Array | None = None  # as for Codes
+
+    def dequantize(self) -> Floats:
+        values = self.quantized.dequantize(self.quantized.codes[0].size)
+        return values if self.order is None else values[:, np.argsort(self.order)]
+
+
+Rows = Codes | Blocks | Floats
+
+
+def as_floats(rows: Rows) -> Floats:
+    return rows.dequantize() if isinstance(rows, Codes | Blocks) else rows
+
+
+def is_finite(rows: Rows) -> bool:
+    if isinstance(rows, Blocks):
+        return rows.quantized.is_finite
+    return all(np.isfinite(each).all() for each in ((rows.scales, rows.zeros) if isinstance(rows, Codes) else (rows,)))
+
+
+def multiplied(rows: Rows, factors: Floats) -> Rows:
+    """Each row times its factor. They stay codes if they have scales that can take it."""
+    if isinstance(rows, Codes):
+        return rows._replace(scales=rows.scales * factors[:, None])
+    if isinstance(rows, Blocks) and (quantized := rows.quantized.times(factors)):
+        return rows._replace(quantized=quantized)
+    return as_floats(rows) * factors[:, None]
 
 
 @dataclass(frozen=True)
@@ -39,11 +69,12 @@ class CodedTensor:
     dtype: str  # the format's own name for it, such as "Q4_0"
     shape: tuple[int, ...]
     bits: int  # of a code in the file. Above 8, it is not quantized
-    read_codes: Callable[[Array], Codes | Floats]  # floats, where codes are not evenly spaced
+    read_codes: Callable[[Array], Rows]  # floats, where no encoding could hold the codes
     flipped: bool = False  # `shape` ends in [inputs, outputs], as transformers has GPT-2's matrices
     has_zero_points: bool | None = None  # False if every zero is 0 and the codes are signed. None: read them to know
     narrow: Callable[[slice], "CodedTensor"] | None = None  # some of its inputs, where the format can read them alone
     rows: range | None = None  # set by `select`
+    kind_of_row: Callable[[int], tuple[str, int]] | None = None  # its dtype and bits, where the rows differ in those
 
     @property
     def is_float(self) -> bool:
@@ -63,7 +94,14 @@ class CodedTensor:
         shape = (inputs, len(rows)) if self.flipped else (len(rows), inputs)
         return dataclasses.replace(self, shape=shape, rows=rows)
 
-    def codes(self, rows: Array) -> Codes | Floats:
+    def as_at(self, row: int) -> "CodedTensor":
+        """With the dtype and the bits of this output."""
+        if self.kind_of_row is None:
+            return self
+        dtype, bits = self.kind_of_row(row if self.rows is None else self.rows[row])
+        return dataclasses.replace(self, dtype=dtype, bits=bits)
+
+    def codes(self, rows: Array) -> Rows:
         """Of these outputs."""
         return self.read_codes(rows if self.rows is None else self.rows.start + rows * self.rows.step)
 

@@ -2,26 +2,35 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from stillshape import patches
 from stillshape.arrays import Array, Floats
 from stillshape.errors import StillshapeError
-from stillshape.graph_tools.checkpoint.coded_tensor import CodedTensor, Codes
+from stillshape.graph_tools.checkpoint.coded_tensor import CodedTensor, Rows, is_finite, multiplied
 from stillshape.graph_tools.checkpoint.formats import open_reader
 from stillshape.graph_tools.checkpoint.protocol import Reader, Tensor
+from stillshape.graph_tools.weights.encodings import PANEL
 from stillshape.parallel import in_parallel, pieces
 from stillshape.patches.description import Part
 from stillshape.patches.wrappers import text_name
 
 _BAND_ELEMENTS = 3 << 18
 _BAND_ROW_MULTIPLE = 64
-_PANEL_ROWS = 16
 
 Result = TypeVar("Result")
+
+
+class CodedPart(NamedTuple):
+    """Rows of a matrix that come from one tensor."""
+
+    tensor: CodedTensor | None  # None if it is not quantized
+    rows: int
+    read_first: Callable[[], Rows]  # its first row, which shows what kind of codes it has
 
 
 class Checkpoint:
@@ -52,7 +61,7 @@ class Checkpoint:
 
     def shape(self, name: str) -> tuple[int, ...]:
         parts = self._parts[name]
-        return sum(len(_rows(part)) for part in parts), *parts[0].shape[1:]
+        return sum(part.shape[0] if part.rows is None else len(part.rows) for part in parts), *parts[0].shape[1:]
 
     def read(self, name: str, start: int = 0, stop: int | None = None) -> Floats:
         """The tensor, or its rows from `start` to `stop`."""
@@ -70,21 +79,27 @@ class Checkpoint:
             yield self.read(name, start, stop)
 
     def map_bands(self, work: Callable[[Floats], Result], modules: Sequence[str], least_rows: int = 0) -> list[Result]:
-        """`work` on the bands of these modules' matrices, in parallel. All but a matrix's last are whole panels."""
-        bands = []
-        for name in (f"{module}.weight" for module in modules):
-            height = max(self._band_height(name), least_rows)
-            bands += [(name, rows.start, rows.stop) for rows in pieces(self.shape(name)[0], height, _PANEL_ROWS)]
-        return in_parallel(lambda band: work(self.read(*band)), bands)
+        """`work` on the bands of these modules' matrices, in parallel."""
+        names = (f"{module}.weight" for module in modules)
+        bands = [(name, band) for name in names for band in self.cut(name, range(self.shape(name)[0]), least_rows)]
+        return in_parallel(lambda band: work(self.read(band[0], band[1].start, band[1].stop)), bands)
 
-    def coded_parts(self, name: str) -> list[tuple[CodedTensor | None, int]]:
-        """For each part of a matrix, its quantized tensor or None, and how many weights it has."""
-        return [(self._coded(part), len(_rows(part)) * part.shape[1]) for part in self._parts[name]]
+    def cut(self, name: str, rows: range, least_rows: int = 0) -> list[slice]:
+        """These rows of a matrix, in bands of a few megabytes. All but the last are whole panels."""
+        bands = pieces(len(rows), max(self._band_height(name), least_rows), PANEL)
+        return [slice(rows.start + band.start, rows.start + band.stop) for band in bands]
 
-    def coded_bands(self, name: str) -> Iterator[list[Codes | Floats]]:
-        """The same bands, each in pieces, which are codes where the file has them."""
-        for start, stop in self._band_edges(name):
-            yield [self._read_codes(part, rows) for part, rows in self._pieces(name, start, stop)]
+    def coded_parts(self, name: str) -> list[CodedPart]:
+        found = []
+        for part in self._parts[name]:
+            rows, tensor = _rows(part), self._coded(part)
+            first = partial(self._read_codes, part, rows[:1].copy())
+            found.append(CodedPart(tensor and tensor.as_at(int(rows[0])), len(rows), first))
+        return found
+
+    def read_codes(self, name: str, start: int, stop: int) -> list[Rows]:
+        """Rows of a matrix, in a piece for each of its parts. They are codes where the file has them."""
+        return [self._read_codes(part, rows) for part, rows in self._pieces(name, start, stop)]
 
     def _band_height(self, name: str) -> int:
         return max(_BAND_ELEMENTS // self.shape(name)[1] // _BAND_ROW_MULTIPLE, 1) * _BAND_ROW_MULTIPLE
@@ -107,16 +122,17 @@ class Checkpoint:
             return None if part.added else stored
         return None
 
-    def _read_codes(self, part: Part, rows: Array) -> Codes | Floats:
-        coded = self._coded(part)
-        codes = coded.codes(rows) if coded else None
-        if not isinstance(codes, Codes):
-            return self._altered(part, codes) if codes is not None else self._read_part(part, rows)
-        self._require_finite(part, codes.scales, codes.zeros)
-        return codes._replace(scales=codes.scales * np.float32(part.times))
+    def _read_codes(self, part: Part, rows: Array) -> Rows:
+        if (coded := self._coded(part)) is None:
+            return self._read_part(part, rows)
+        codes = coded.codes(rows)
+        if part.times != 1:
+            codes = multiplied(codes, np.full(len(rows), part.times, np.float32))
+        self._require_finite(part, codes)
+        return codes
 
-    def _require_finite(self, part: Part, *arrays: Array) -> None:
-        if not all(np.isfinite(array).all() for array in arrays):
+    def _require_finite(self, part: Part, rows: Rows) -> None:
+        if not is_finite(rows):
             raise StillshapeError(f"{part.name} in {self.folder} holds NaN or infinity: the checkpoint is damaged.")
 
     def _read_part(self, part: Part, rows: Array) -> Floats:

@@ -1,132 +1,133 @@
-"""Choosing each matrix's bits, so that a size budget is spent where rounding hurts most."""
+"""Choosing each matrix's encoding, so that a size budget is spent where rounding hurts most."""
 
 import heapq
-import itertools
 import math
+from collections.abc import Callable
 
 import numpy as np
 
 from stillshape.errors import StillshapeError
 from stillshape.graph_tools.checkpoint.reader import Checkpoint
-from stillshape.graph_tools.compression.forward import Group, layer_groups
 from stillshape.graph_tools.compression.options import CompressionOptions
 from stillshape.graph_tools.compression.recipe import Recipe
-from stillshape.graph_tools.compression.rounding import Coding
-from stillshape.graph_tools.weights.pack import ALIGNMENT, PANEL, dense_bytes
-from stillshape.graph_tools.weights.quantize import CODE_BITS
-from stillshape.patches.steps import stack_name
-from stillshape.patches.wiring import head_of
+from stillshape.graph_tools.compression.units import Plan, Unit, layer_units, plan_of, whole_unit
+from stillshape.graph_tools.weights.encodings import COMPACT, ENCODINGS, EVEN, PANEL, TABLES, TWO_OF_FOUR, Encoding
+from stillshape.graph_tools.weights.quantized import has_two_of_four
+from stillshape.graph_tools.weights.weights_file import ALIGNMENT
+from stillshape.patches import wiring
 
-_LADDER = [Coding(4, compact=True), Coding(5, compact=True), Coding(6, compact=True), Coding(8)]
-_MORE_BITS = dict(itertools.pairwise(_LADDER))
-_PRUNED = 0.3  # a matrix with more zeros stays plain int4, which can be stored sparse
+Harm = dict[Unit, float]  # what rounding each to one encoding costs, in any common unit
 
-_Unit = tuple[Group, ...]  # groups that have one coding: a single one, or the same one of a layer's experts
-
-
-def choose_codings(checkpoint: Checkpoint, options: CompressionOptions | None) -> dict[Group, Coding]:
-    """With no options, for plain int4. It is quick, and refuses options that this model cannot meet."""
-    if options is None:
-        return _allocate_bits(checkpoint, None, calibrated=False)
-    if options.precision == "int4" and not options.sparsity:
-        return _allocate_bits(checkpoint, options.bits_per_weight, calibrated=True)
-    groups = [group for layer in layer_groups(checkpoint) for group in layer]
-    for module, *_ in groups:
-        if (width := checkpoint.shape(f"{module}.weight")[1]) % (options.sparsity.run if options.sparsity else 1):
-            raise StillshapeError(f"2:4 sparsity needs widths that 4 divides, and {module} has {width} inputs.")
-    return dict.fromkeys(groups, Coding(CODE_BITS[options.precision]))
+# Each with its squared error on real weights, relative to their own squares.
+_LADDER = {
+    TABLES[2]: 0.096,
+    TABLES[3]: 0.0248,
+    TABLES[4]: 0.0062,
+    COMPACT[5]: 0.0017,
+    COMPACT[6]: 0.00042,
+    EVEN[8]: 3e-5,
+}
+_PRUNED = 0.3  # a matrix with more zeros keeps even codes, which can be stored sparse
 
 
-def _allocate_bits(checkpoint: Checkpoint, bits_per_weight: float | None, *, calibrated: bool) -> dict[Group, Coding]:
-    """For every group and, if calibrated, the head. The budget is for the whole weights file.
+class Allocation:
+    """Making one is quick, and refuses options that this model cannot meet."""
 
-    By default it is that of 4-bit layers with float16 scales. The head then counts with 6 bits or, if calibrated, with
-    8, as in llama.cpp's Q4_0.
-    """
-    head: _Unit = (head_of(checkpoint.architecture).group,)
-    layers = [_units(groups) for groups in layer_groups(checkpoint)]
-    harm = {
-        unit: _sensitivity(checkpoint, unit, index, len(layers))
-        for index, units in enumerate(layers)
-        for unit in units
-        if not any(_is_pruned(checkpoint, module) for group in unit for module in group)
-    }
-    plain = {unit: Coding(4) for units in layers for unit in units}
-    codings = {**plain, **dict.fromkeys(harm, _LADDER[0]), head: Coding(6, compact=True)}
-    parameters = sum(math.prod(checkpoint.shape(name)) for name in checkpoint.names)
-    least = _file_bytes(checkpoint, codings)
-    if bits_per_weight is None:
-        budget = _file_bytes(checkpoint, {**plain, head: Coding(8 if calibrated else 6)}, column_scales=not calibrated)
-    elif (budget := int(bits_per_weight * parameters / 8)) < least:
-        raise StillshapeError(
-            f"This model needs at least {math.ceil(800 * least / parameters) / 100} bits a weight, "
-            f"scales and embedding included, so bits cannot be {bits_per_weight:g}."
-        )
-    if calibrated:
-        harm[head] = _weights(checkpoint, head)
+    def __init__(self, checkpoint: Checkpoint, options: CompressionOptions) -> None:
+        self._checkpoint, self._options, self.layers = checkpoint, options, layer_units(checkpoint)
+        units = [unit for layer in self.layers for unit in layer]
+        self._free: list[Unit] = []
+        if options.sparsity or options.precision == "int8":
+            self._fixed = dict.fromkeys(units, _uniform_encoding(units, options))
+            return
+        self._fixed = _encodings_for_zeros(checkpoint, units) if options.precision == "int4" else {}
+        head = wiring.head_of(checkpoint.architecture).matrix
+        self._vocabulary = [whole_unit(checkpoint, module) for module in dict.fromkeys(["embedding", head])]
+        self._free = [unit for unit in units if unit not in self._fixed] + self._vocabulary
+        self._beside = self._bytes_beside([*units, *self._vocabulary])
+        self._budget = self._choose_budget()
 
-    def upgrade(unit: _Unit) -> tuple[float, int, _Unit]:
-        now, then = codings[unit], _MORE_BITS[codings[unit]]
-        price = sum(_matrix_bytes(checkpoint, group, then) - _matrix_bytes(checkpoint, group, now) for group in unit)
-        return -harm[unit] * (4.0**-now.bits - 4.0**-then.bits) / price, price, unit  # a bit quarters the squared error
+    def plan(self, measure: Callable[[list[list[Unit]], list[Unit]], Harm]) -> Plan:
+        """`measure` takes each layer's units, and those of the embedding and the head."""
+        chosen = self._spend(measure(self.layers, self._vocabulary)) if self._free else {}
+        return plan_of(chosen | self._fixed)
 
-    offers, spare = sorted(map(upgrade, harm)), budget - least
-    while offers:
-        _, price, unit = heapq.heappop(offers)
-        if price <= spare:
-            codings[unit], spare = _MORE_BITS[codings[unit]], spare - price
-            if codings[unit] in _MORE_BITS:
-                heapq.heappush(offers, upgrade(unit))
-    return {group: coding for unit, coding in codings.items() if calibrated or unit != head for group in unit}
+    def _choose_budget(self) -> int:
+        """For the free units. By default, a precision of b bits has b + 1/2 for the layers, and 2 more for the vocabulary."""
+        options, least = self._options, sum(unit.bytes_in(TABLES[2]) for unit in self._free)
+        if options.bits_per_weight is None:
+            bits = int(options.precision.removeprefix("int")) + 0.5
+            # Calibrated int4 is the size of llama.cpp's Q4_0, whose head has 8 bits.
+            more = {self._vocabulary[-1]: 4} if options.is_calibrated and options.precision == "int4" else {}
+            more = dict.fromkeys(self._vocabulary, 2) | more
+            return max(
+                least, sum(int(unit.bytes_in(EVEN[8]) * (bits + more.get(unit, 0)) / 8.5) for unit in self._free)
+            )
+        parameters = sum(math.prod(self._checkpoint.shape(name)) for name in self._checkpoint.names)
+        if (budget := int(options.bits_per_weight * parameters / 8) - self._beside) < least:
+            raise StillshapeError(
+                f"This model needs at least {math.ceil(800 * (least + self._beside) / parameters) / 100} bits a weight, "
+                f"scales and embedding included, so bits cannot be {options.bits_per_weight:g}."
+            )
+        return budget
+
+    def _spend(self, harm: Harm) -> dict[Unit, Encoding]:
+        """Every unit starts with the fewest bits. The step up that saves most harm for its bytes is taken first."""
+        rungs, errors = list(_LADDER), list(_LADDER.values())
+        reached = [0] * len(self._free)
+
+        def offer(index: int) -> tuple[float, int, int]:
+            unit, now = self._free[index], reached[index]
+            price = max(unit.bytes_in(rungs[now + 1]) - unit.bytes_in(rungs[now]), 1)
+            return -harm[unit] * (errors[now] - errors[now + 1]) / price, price, index
+
+        offers = sorted(map(offer, range(len(reached))))
+        spare = self._budget - sum(unit.bytes_in(rungs[0]) for unit in self._free)
+        while offers:
+            _, price, index = heapq.heappop(offers)
+            if price <= spare:
+                reached[index], spare = reached[index] + 1, spare - price
+                if reached[index] + 1 < len(rungs):
+                    heapq.heappush(offers, offer(index))
+        return {unit: rungs[rung] for unit, rung in zip(self._free, reached, strict=True)}
+
+    def _bytes_beside(self, units: list[Unit]) -> int:
+        """All of the weights file but the free units."""
+        checkpoint, recipe = self._checkpoint, Recipe(self._checkpoint, self._options.precision)
+        planned = {module for unit in units for module in unit.modules}
+        total = sum(unit.bytes_in(encoding) for unit, encoding in self._fixed.items())
+        for name in checkpoint.names:
+            module, shape = name.removesuffix(".weight"), checkpoint.shape(name)
+            if len(shape) == 1:
+                total += 4 * shape[0]
+            elif module not in planned:
+                total += recipe.encoding(module).matrix_bytes(*shape)
+            if len(shape) == 2 and not module.endswith(".gate"):  # its columns' scales
+                total += 4 * shape[1] + ALIGNMENT
+        offsets = 4 * self._vocabulary[-1].width  # that the head may have
+        return total + offsets + ALIGNMENT * len(checkpoint.names)
 
 
-def _sensitivity(checkpoint: Checkpoint, unit: _Unit, index: int, layers: int) -> float:
-    """A guess at what rounding it costs, in weights of a middle layer's feed-forward matrices.
-
-    The shape follows the Fisher information of SmolLM2's matrices. docs/compression.md has what it gives for others.
-    """
-    is_feed, from_end = unit[0][-1].endswith((".up", ".down")), layers - 1 - index
-    first_layers, last_layers = 1 / (1 + index) ** 2, 4 / (1 + from_end) ** 3 if is_feed else 0
-    place = 1 + first_layers + last_layers + 0.1 * index / layers
-    kind = 1.6 if not is_feed else 0.5 if len(unit) > 1 else 1  # an expert serves only some of the tokens
-    return _weights(checkpoint, unit) * place * kind
+def _uniform_encoding(units: list[Unit], options: CompressionOptions) -> Encoding:
+    run = options.sparsity.run if options.sparsity else 1
+    for unit in units:
+        if unit.width % run:
+            raise StillshapeError(
+                f"2:4 sparsity needs widths that 4 divides, and {unit.modules[0]} has {unit.width} inputs."
+            )
+    return TWO_OF_FOUR if run > 1 and options.precision == "int4" else ENCODINGS[options.precision]
 
 
-def _weights(checkpoint: Checkpoint, unit: _Unit) -> int:
-    return sum(math.prod(checkpoint.shape(f"{module}.weight")) for group in unit for module in group)
+def _encodings_for_zeros(checkpoint: Checkpoint, units: list[Unit]) -> dict[Unit, Encoding]:
+    """For the units of matrices that are pruned already. The parts of one matrix get the same."""
 
+    def is_pruned(module: str) -> bool:
+        middle = checkpoint.shape(f"{module}.weight")[0] // 2
+        return bool(np.mean(checkpoint.read(f"{module}.weight", middle, middle + PANEL) == 0) >= _PRUNED)
 
-def _is_pruned(checkpoint: Checkpoint, module: str) -> bool:
-    middle = checkpoint.shape(f"{module}.weight")[0] // 2
-    return bool(np.mean(checkpoint.read(f"{module}.weight", middle, middle + PANEL) == 0) >= _PRUNED)
-
-
-def _units(groups: list[Group]) -> list[_Unit]:
-    units: dict[str, list[Group]] = {}
-    for group in groups:
-        units.setdefault(stack_name(group[0]), []).append(group)
-    return [tuple(unit) for unit in units.values()]
-
-
-def _matrix_bytes(checkpoint: Checkpoint, group: Group, coding: Coding) -> int:
-    shapes = [checkpoint.shape(f"{module}.weight") for module in group]
-    return sum(dense_bytes(rows, width, coding.bits, compact=coding.compact) for rows, width in shapes)
-
-
-def _file_bytes(checkpoint: Checkpoint, unit_codings: dict[_Unit, Coding], *, column_scales: bool = True) -> int:
-    codings = {group: coding for unit, coding in unit_codings.items() for group in unit}
-    chosen = {module: coding for group, coding in codings.items() for module in group}
-    total, plain = 0, Recipe(checkpoint, "int4")
-    for name in checkpoint.names:
-        module, shape = name.removesuffix(".weight"), checkpoint.shape(name)
-        if len(shape) == 1:
-            total += 4 * math.prod(shape)
-        elif coding := chosen.get(module, plain.coding(module)):
-            total += _matrix_bytes(checkpoint, (module,), coding)
-        else:
-            total += 4 * -(-shape[0] // PANEL) * PANEL * shape[1]
-    if column_scales:  # and perhaps the head's offsets
-        vectors = [*(group[0] for group in codings), head_of(checkpoint.architecture).matrix]
-        total += sum(4 * checkpoint.shape(f"{module}.weight")[1] + ALIGNMENT for module in vectors)
-        total += ALIGNMENT * len(checkpoint.names)
-    return total
+    found: dict[tuple[str, ...], Encoding] = {}
+    for modules, width in dict.fromkeys((unit.modules, unit.width) for unit in units):
+        if any(map(is_pruned, modules)):
+            is_two_of_four = width % 4 == 0 and all(checkpoint.map_bands(has_two_of_four, modules))
+            found[modules] = TWO_OF_FOUR if is_two_of_four else EVEN[4]
+    return {unit: found[unit.modules] for unit in units if unit.modules in found}

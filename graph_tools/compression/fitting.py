@@ -1,20 +1,25 @@
 """Compressing one group of matrices, given the input that it has in the model."""
 
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
 
 from stillshape import kernel_library
-from stillshape.arrays import Floats
+from stillshape.arrays import Array, Floats
 from stillshape.errors import StillshapeError
 from stillshape.graph_tools.checkpoint.reader import Checkpoint
 from stillshape.graph_tools.compression.columns import Columns, column_sums, common_row, mean_squares, row_sums
-from stillshape.graph_tools.compression.forward import Group, Product
+from stillshape.graph_tools.compression.factors import Factor, FullFactor, LowRankFactor
+from stillshape.graph_tools.compression.forward import Product
 from stillshape.graph_tools.compression.hessian import DAMPING, Hessian, mean_product, token_weights
 from stillshape.graph_tools.compression.prune import Sparsity, prune
-from stillshape.graph_tools.compression.rounding import Coding, NearestRounder, Rounder, SweepingRounder
-from stillshape.graph_tools.weights.pack import PANEL, PackedBand, pack_band
-from stillshape.graph_tools.weights.quantize import Quantized, join_rows, quantize
+from stillshape.graph_tools.compression.rounding import SweepingRounder, sweep_order
+from stillshape.graph_tools.compression.units import Plan
+from stillshape.graph_tools.weights.encodings import PANEL, Encoding
+from stillshape.graph_tools.weights.pack import PackedBand, pack_band
+from stillshape.graph_tools.weights.quantize import quantize
+from stillshape.graph_tools.weights.quantized import Quantized, join_rows
 from stillshape.parallel import in_parallel, pieces
 
 _SWEPT_ROWS = 256  # in one task. Each task reads all of H's factor
@@ -24,68 +29,100 @@ _TIED_DAMPING = 0.3  # rows that are also looked up must stay close to their own
 
 
 class Compressed(NamedTuple):
-    quantized: Quantized
-    bits: int
+    parts: list[Quantized]
     columns: Columns
     zeros: int = 0  # among its weights, before rounding
 
-    def pack(self) -> list[PackedBand]:
-        bands = map(self.quantized.rows, pieces(len(self.quantized.codes), _PACKED_ROWS, PANEL))
-        return in_parallel(lambda band: pack_band(band, self.bits), bands)
+    def pack(self) -> list[list[PackedBand]]:
+        """Each part's bands."""
+        return [
+            in_parallel(pack_band, map(part.rows, pieces(len(part.codes), _PACKED_ROWS, PANEL))) for part in self.parts
+        ]
 
-    def product(self) -> Product:
-        """On the kernels, which are twice as fast as floats, and round the inputs as they will in the running model."""
-        outputs, compact = len(self.quantized.codes), self.quantized.row_scales is not None
-        matrix = outputs, np.concatenate([band.panels for band in self.pack()]), self.bits, compact, self.columns.scale
 
-        def product(x: Floats) -> Floats:
-            x, y = np.ascontiguousarray(x, np.float32), np.empty((len(x), outputs), np.float32)
+Fitted = dict[str, Compressed]  # by module. Below, a `group` is the plan of matrices that read one input
 
-            def multiply(tokens: slice) -> None:
-                if not kernel_library.functions().stillshape_multiply(x[tokens], *x[tokens].shape, *matrix, y[tokens]):
+
+def kernel_product(parts: Iterable[list[PackedBand]], column_scale: Floats | None) -> Product:
+    """Of these matrices, one above the other.
+
+    The kernels are twice as fast as floats, and round the inputs as they will in the running model.
+    """
+    matrices = [
+        (
+            sum(band.rows for band in bands),
+            np.concatenate([band.panels for band in bands]),
+            bands[0].encoding.name.encode(),
+        )
+        for bands in parts
+    ]
+    ends = np.cumsum([rows for rows, *_ in matrices])
+
+    def product(x: Floats) -> Floats:
+        x, y = np.ascontiguousarray(x, np.float32), np.empty((len(x), ends[-1]), np.float32)
+        scale = np.ones(x.shape[1], np.float32) if column_scale is None else column_scale
+
+        def multiply(tokens: slice) -> None:
+            for matrix, end in zip(matrices, ends, strict=True):
+                first = y[tokens, end - matrix[0] :].ctypes.data
+                if not kernel_library.functions().stillshape_multiply(
+                    x[tokens], *x[tokens].shape, *matrix, scale, first, ends[-1]
+                ):
                     raise MemoryError
 
-            in_parallel(multiply, pieces(len(x), _KERNEL_TOKENS))
-            return y
+        in_parallel(multiply, pieces(len(x), _KERNEL_TOKENS))
+        return y
 
-        return product
-
-
-def fit_to_guess(checkpoint: Checkpoint, group: Group, columns: Columns, coding: Coding) -> Compressed:
-    def rounded(band: Floats) -> tuple[Quantized, int]:
-        return quantize(columns.to_stored(band), coding.bits, compact=coding.compact), int(np.count_nonzero(band == 0))
-
-    parts, zeros = zip(*checkpoint.map_bands(rounded, group), strict=True)
-    return Compressed(join_rows(parts), coding.bits, columns, sum(zeros))
+    return product
 
 
-def fit_to_sizes(checkpoint: Checkpoint, group: Group, x: Floats, coding: Coding) -> Compressed:
-    """For a few hundred tokens, which tell how large each input is, and little of how they go together."""
-    sums = checkpoint.map_bands(column_sums, group)
-    squares = _checked(np.square(x * token_weights(x)).mean(0), group)
-    return _round(checkpoint, group, NearestRounder(squares, len(x), mean_squares(sums), coding), coding, sums)
+def product_of(fitted: Fitted) -> Product:
+    scale = next(iter(fitted.values())).columns.scale
+    return kernel_product((bands for compressed in fitted.values() for bands in compressed.pack()), scale)
 
 
-def fit_to_hessian(checkpoint: Checkpoint, group: Group, x: Floats, coding: Coding) -> Compressed:
-    sums = checkpoint.map_bands(column_sums, group)
-    rounder = SweepingRounder(_products(x, group), len(x), mean_squares(sums), coding)
-    return _round(checkpoint, group, rounder, coding, sums)
+def fit_to_guess(checkpoint: Checkpoint, group: Plan, columns: Columns) -> Fitted:
+    return _round(checkpoint, group, quantize, columns, columns.to_stored)
 
 
-def fit_head(checkpoint: Checkpoint, group: Group, x: Floats, coding: Coding) -> Compressed:
-    centred = Columns(offset=common_row(checkpoint.map_bands(row_sums, group)))
-    squares = mean_squares(checkpoint.map_bands(lambda band: column_sums(centred.to_stored(band)), group))
-    damping = _TIED_DAMPING if checkpoint.architecture.tied_head else DAMPING
-    rounder = SweepingRounder(_products(x, group), len(x), squares, coding, damping)
-    parts = checkpoint.map_bands(lambda band: rounder.round(centred.to_stored(band)), group, _SWEPT_ROWS)
-    return Compressed(join_rows(parts), coding.bits, centred._replace(scale=rounder.column_scale))
+def fit_to_inputs(
+    checkpoint: Checkpoint, group: Plan, x: Floats, *, is_calibrated: bool, offset: Floats | None = None
+) -> Fitted:
+    """Without calibration, x is a few hundred tokens. `offset` is a row that is taken from all the others."""
+    centred = Columns(offset=offset)
+    squares = mean_squares(checkpoint.map_bands(lambda band: column_sums(centred.to_stored(band)), list(group)))
+    if is_calibrated:
+        factor: Factor = _full_factor(_products(x, group), len(x), group)
+    else:
+        factor = sample_factor(x, group)
+    rounder = SweepingRounder(factor, squares, fewest_bits(group))
+    return _round(checkpoint, group, rounder.round, centred._replace(scale=rounder.column_scale), centred.to_stored)
 
 
-def fit_pruned(
-    checkpoint: Checkpoint, group: Group, x: Floats, wanted: Floats, coding: Coding, sparsity: Sparsity
-) -> Compressed:
-    """`wanted` is [inputs, outputs]: the mean product of x with what the float model gives here."""
-    products = _products(x, group, pruning=True)
+def sample_factor(x: Floats, group: Plan) -> Factor:
+    x = x * token_weights(x)
+    return LowRankFactor(x, _order(_checked(np.square(x).mean(0), group), group))
+
+
+def _full_factor(products: Floats, tokens: int, group: Plan) -> Factor:
+    damping = _TIED_DAMPING if "embedding" in group else DAMPING
+    return FullFactor(products, tokens, _order(products.diagonal(), group), damping)
+
+
+def _order(energy: Floats, group: Plan) -> Array:
+    return sweep_order(energy, max(encoding.step_inputs for encoding in _encodings(group)))
+
+
+def head_offset(checkpoint: Checkpoint, head: str) -> Floats | None:
+    return common_row(checkpoint.map_bands(row_sums, [head]))
+
+
+def fit_pruned(checkpoint: Checkpoint, group: Plan, x: Floats, wanted: Floats, sparsity: Sparsity) -> Fitted:
+    """`wanted` is [inputs, outputs]: the mean product of x with what the float model gives here.
+
+    The matrices have one encoding, and one size.
+    """
+    products, (encoding,) = _products(x, group, pruning=True), _encodings(group)
     hessian = Hessian(products, len(x), together=sparsity.run)
     matrix = np.concatenate([checkpoint.read(f"{module}.weight") for module in group])
     bands = pieces(len(matrix), _SWEPT_ROWS)
@@ -97,24 +134,54 @@ def fit_pruned(
         matrix[rows] = prune(target, columns == 0, hessian, sparsity)[hessian.restore].T
         return column_sums(matrix[rows])
 
-    rounder = SweepingRounder(products, len(x), mean_squares(in_parallel(prune_band, bands)), coding)
-    quantized = join_rows(in_parallel(lambda rows: rounder.round(matrix[rows]), bands))
-    return Compressed(quantized, coding.bits, Columns(rounder.column_scale), int(np.count_nonzero(matrix == 0)))
+    squares = mean_squares(in_parallel(prune_band, bands))
+    rounder = SweepingRounder(_full_factor(products, len(x), group), squares, encoding.bits)
+    quantized = join_rows(in_parallel(lambda rows: rounder.round(matrix[rows], encoding), bands))
+    height, columns = len(matrix) // len(group), Columns(rounder.column_scale)
+    shares = {module: slice(place * height, (place + 1) * height) for place, module in enumerate(group)}
+    return {
+        module: Compressed([quantized.rows(rows)], columns, int(np.count_nonzero(matrix[rows] == 0)))
+        for module, rows in shares.items()
+    }
 
 
-def _round(checkpoint: Checkpoint, group: Group, rounder: Rounder, coding: Coding, sums: list[Floats]) -> Compressed:
-    quantized = join_rows(checkpoint.map_bands(rounder.round, group, _SWEPT_ROWS))
-    zeros = len(quantized.codes) * len(rounder.column_scale) - sum(int(each[1].sum(dtype=np.float64)) for each in sums)
-    return Compressed(quantized, coding.bits, Columns(rounder.column_scale), zeros)
+def fewest_bits(group: Plan) -> int:
+    return min(encoding.bits for encoding in _encodings(group))
 
 
-def _products(x: Floats, group: Group, *, pruning: bool = False) -> Floats:
+def _encodings(group: Plan) -> set[Encoding]:
+    return {encoding for parts in group.values() for encoding, _ in parts}
+
+
+def _round(
+    checkpoint: Checkpoint,
+    group: Plan,
+    rounding: Callable[[Floats, Encoding], Quantized],
+    columns: Columns,
+    prepare: Callable[[Floats], Floats],
+) -> Fitted:
+    def round_part(name: str, encoding: Encoding, rows: range) -> tuple[Quantized, int]:
+        def round_band(band: slice) -> tuple[Quantized, int]:
+            weights = checkpoint.read(name, band.start, band.stop)
+            return rounding(prepare(weights), encoding), int(np.count_nonzero(weights == 0))
+
+        bands, zeros = zip(*in_parallel(round_band, checkpoint.cut(name, rows, _SWEPT_ROWS)), strict=True)
+        return join_rows(bands), sum(zeros)
+
+    fitted = {}
+    for module, parts in group.items():
+        rounded, zeros = zip(*(round_part(f"{module}.weight", *part) for part in parts), strict=True)
+        fitted[module] = Compressed(list(rounded), columns, sum(zeros))
+    return fitted
+
+
+def _products(x: Floats, group: Plan, *, pruning: bool = False) -> Floats:
     products = mean_product(x, x, token_weights(x, pruning=pruning))
     _checked(products.diagonal(), group)
     return products
 
 
-def _checked(squares: Floats, group: Group) -> Floats:
+def _checked(squares: Floats, group: Plan) -> Floats:
     if not np.isfinite(squares).all():
-        raise StillshapeError(f"The inputs of {group[0]} overflow float32: the checkpoint is damaged.")
+        raise StillshapeError(f"The inputs of {next(iter(group))} overflow float32: the checkpoint is damaged.")
     return squares

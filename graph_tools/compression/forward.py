@@ -168,11 +168,5 @@ class Forward:
         return chosen, shares * mixture.scale * (vectors["expert_scale"][chosen] if "expert_scale" in vectors else 1)
 
 
-def layer_groups(checkpoint: Checkpoint) -> list[list[Group]]:
-    """Each layer's that may be compressed, in order of use."""
-    layers = wiring.stages(checkpoint.architecture)[1:-1]
-    return [[step.group for step in steps.products(stage) if not step.exact] for stage in layers]
-
-
 def flat(x: Floats) -> Floats:
     return x.reshape(-1, x.shape[-1])

@@ -2,29 +2,41 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from stillshape.arrays import Array, Floats
-from stillshape.graph_tools.checkpoint.coded_tensor import CodedTensor, Codes, as_floats
-from stillshape.graph_tools.checkpoint.reader import Checkpoint
-from stillshape.graph_tools.weights.quantize import BLOCK, CODE_BITS, Quantized, join_rows, quantize, to_float16
+from stillshape.arrays import Array
+from stillshape.graph_tools.checkpoint.coded_tensor import Blocks, CodedTensor, Codes, Rows, as_floats
+from stillshape.graph_tools.checkpoint.reader import Checkpoint, CodedPart
+from stillshape.graph_tools.compression.units import Parts, join_parts
+from stillshape.graph_tools.weights.encodings import BLOCK, EVEN, SHIFTED, TWO_OF_FOUR, Encoding
+from stillshape.graph_tools.weights.quantize import quantize
+from stillshape.graph_tools.weights.quantized import Quantized, has_two_of_four, join_rows, to_float16
+from stillshape.graph_tools.weights.weights_file import MOST_PARTS
 from stillshape.patches import steps, wiring
 
-_MOST_SHIFTED_BITS = 5
 _SPARE_BITS = 2  # a second rounding with so many more adds a sixteenth to the squared error of the first
 _SCAN_WEIGHTS = 1 << 19
+_WIDENING = *EVEN.values(), *SHIFTED.values(), TWO_OF_FOUR  # whose codes fit in any wider ones
+
+
+class _Need(NamedTuple):
+    """What one tensor, or several that must share an encoding, can be stored as."""
+
+    encoding: Encoding
+    keeps_codes: bool = False
+    order: Array | None = None  # of the columns
 
 
 class Target(NamedTuple):
-    """An encoding: for one tensor, or for all the matrices that must share one."""
+    """How a matrix is stored."""
 
-    bits: int
-    shifted: bool = False  # it has zero points
-    keeps_codes: bool = False  # of at least one tensor
-    order: Array | None = None  # of the columns
+    parts: Parts
+    # The rest is the same for all the matrices that share their columns' scales and order.
+    keeps_codes: bool  # of any of them, so that they can have no such scales
+    fewest_bits: int
+    order: Array | None
 
 
 class CodeKeeper:
@@ -33,29 +45,34 @@ class CodeKeeper:
         products = [step for stage in wiring.stages(checkpoint.architecture) for step in steps.products(stage)]
         self._gates = {steps.stack_name(step.gate): steps.stack_name(step.matrix) for step in products if step.gate}
         self._tables = {step.name for step in wiring.steps_of(checkpoint.architecture, steps.Lookup)}
-        self._families: dict[str, list[tuple[CodedTensor | None, int]]] = {}  # tensors, and the weights taken from each
+        self._families: dict[str, dict[str, list[CodedPart]]] = {}  # each module's parts
         weights_by_bits: Counter[int] = Counter()
         for name in (name for name in checkpoint.names if len(checkpoint.shape(name)) == 2):
-            for tensor, size in checkpoint.coded_parts(name):
-                self._families.setdefault(self._family(name.removesuffix(".weight")), []).append((tensor, size))
-                if tensor:
-                    weights_by_bits[tensor.bits] += size
+            module, parts = name.removesuffix(".weight"), checkpoint.coded_parts(name)
+            self._families.setdefault(self._family(module), {})[module] = parts
+            for part in parts:
+                if part.tensor:
+                    weights_by_bits[part.tensor.bits] += part.rows * checkpoint.shape(name)[1]
         self.has_codes = bool(weights_by_bits)
         self.usual_bits = max(weights_by_bits, key=weights_by_bits.__getitem__, default=8)
-        self.precision = "int4" if self.usual_bits < 6 else "int8"  # the nearer of the manifest's names
+        # The nearest of the manifest's names.
+        self.precision = "int8" if self.usual_bits > 5 else f"int{min(max(self.usual_bits, 2), 4)}"
         self._targets: dict[str, Target | None] = {}
         self._outcomes: Counter[tuple[str, str, bool]] = Counter()  # weights, by source type, encoding and whether kept
 
     def target(self, module: str) -> Target | None:
         """None where the source has floats."""
-        if (family := self._family(module)) not in self._targets:
-            is_coded = any(tensor for tensor, _ in self._families[family])
-            self._targets[family] = self._choose(family) if is_coded else None
-        return self._targets[family]
+        if module not in self._targets:
+            family = self._families[self._family(module)]
+            is_coded = any(part.tensor for parts in family.values() for part in parts)
+            self._targets |= self._choose(self._family(module)) if is_coded else dict.fromkeys(family)
+        return self._targets[module]
 
-    def bands(self, module: str, target: Target) -> Iterator[Quantized]:
-        for pieces in self._checkpoint.coded_bands(f"{module}.weight"):
-            yield join_rows([_encode(piece, target) for piece in pieces])
+    def encode(self, module: str, rows: slice, encoding: Encoding, order: Array | None) -> Quantized:
+        """Rows of one of the target's parts."""
+        pieces = self._checkpoint.read_codes(f"{module}.weight", rows.start, rows.stop)
+        encoded = [_encode(piece, encoding, order) for piece in pieces]
+        return encoded[0] if len(encoded) == 1 else join_rows(encoded)
 
     @property
     def record(self) -> list[dict[str, Any]]:
@@ -66,77 +83,119 @@ class CodeKeeper:
         ]
 
     def _family(self, module: str) -> str:
-        """A gate shares its encoding with its matrix, and an expert with the others of its stack."""
+        """A gate shares its columns' order and scales with its matrix, and an expert with the others of its stack."""
         return self._gates.get(steps.stack_name(module), steps.stack_name(module))
 
-    def _choose(self, family: str) -> Target:
-        parts = self._families[family]
-        needs = [self._need(tensor) for tensor, _ in parts]
-        order, can_reorder = needs[0].order, ".experts." not in family and family not in self._tables
-        if not (can_reorder and all(_same_order(need.order, order) for need in needs)):
-            needs, order = [need if need.order is None else self._second_rounding(need.bits) for need in needs], None
-        if max(need.bits for need in needs) > _MOST_SHIFTED_BITS:
-            needs = [self._second_rounding(need.bits) if need.shifted else need for need in needs]
-        bits, shifted = max(need.bits for need in needs), any(need.shifted for need in needs)
-        for (tensor, size), need in zip(parts, needs, strict=True):
-            encoding = f"int{bits}{' with zero points' if shifted else ''}"
-            self._outcomes[tensor.dtype if tensor else "floats", encoding, need.keeps_codes] += size
-        return Target(bits, shifted, any(need.keeps_codes for need in needs), order)
+    def _choose(self, family: str) -> dict[str, Target]:
+        modules = self._families[family]
+        needs = {(module, index): self._need(part) for module in modules for index, part in enumerate(modules[module])}
+        order, is_stack = next(iter(needs.values())).order, ".experts." in family
+        if is_stack or family in self._tables or not all(_same_order(need.order, order) for need in needs.values()):
+            needs = {key: need if need.order is None else self._second_rounding(need) for key, need in needs.items()}
+            order = None
+        # Only a plain Linear step's matrix can have parts.
+        in_parts = len(modules) == 1 and not is_stack and family not in self._tables and len(needs) <= MOST_PARTS
+        sharing: dict[object, list[tuple[str, int]]] = {}
+        for key in needs:
+            sharing.setdefault(key if in_parts else steps.stack_name(key[0]), []).append(key)
+        for keys in sharing.values():
+            needs |= zip(keys, self._shared([needs[key] for key in keys]), strict=True)
+        for (module, index), need in needs.items():
+            tensor, rows, _ = modules[module][index]
+            outcome = tensor.dtype if tensor else "floats", need.encoding.name, need.keeps_codes
+            self._outcomes[outcome] += rows * self._checkpoint.shape(f"{module}.weight")[1]
+        keeps_codes = any(need.keeps_codes for need in needs.values())
+        fewest_bits = min(need.encoding.bits for need in needs.values())
+        return {
+            module: Target(
+                join_parts([(needs[module, index].encoding, part.rows) for index, part in enumerate(parts)]),
+                keeps_codes,
+                fewest_bits,
+                order,
+            )
+            for module, parts in modules.items()
+        }
 
-    def _need(self, tensor: CodedTensor | None) -> Target:
+    def _need(self, part: CodedPart) -> _Need:
         """The narrowest encoding that holds its codes, if there is one."""
-        if tensor is None:
-            return Target(8)
-        bits = _rounded_up(tensor.bits)
-        if not (isinstance(first := tensor.codes(np.arange(1)), Codes) and _fits_blocks(first)):
-            return self._second_rounding(bits)
-        shifted = _has_zero_points(tensor, bits) if tensor.has_zero_points is None else tensor.has_zero_points
-        return Target(bits, shifted, True, first.order)
+        if (tensor := part.tensor) is None:
+            return _Need(EVEN[8])
+        first, bits = part.read_first(), _rounded_up(tensor.bits)
+        if isinstance(first, Blocks):
+            return _Need(first.quantized.encoding, True, first.order)
+        if not (isinstance(first, Codes) and _fits(first, EVEN[bits])):
+            return self._second_rounding(_Need(EVEN[bits]))
+        shifted = tensor.has_zero_points
+        if shifted or (shifted is None and not _all_fit(tensor, EVEN[bits])):
+            return (
+                _Need(SHIFTED[bits], True, first.order) if bits in SHIFTED else self._second_rounding(_Need(EVEN[bits]))
+            )
+        is_pruned = bits == TWO_OF_FOUR.bits and _as_blocks(first, TWO_OF_FOUR) and _all_fit(tensor, TWO_OF_FOUR)
+        return _Need(TWO_OF_FOUR if is_pruned else EVEN[bits], True, first.order)
 
-    def _second_rounding(self, bits: int) -> Target:
+    def _shared(self, needs: list[_Need]) -> list[_Need]:
+        """With one encoding."""
+        if len({need.encoding for need in needs}) == 1:
+            return needs
+        needs = [need if need.encoding in _WIDENING else self._second_rounding(need) for need in needs]
+        if max(need.encoding.bits for need in needs) not in SHIFTED:
+            needs = [self._second_rounding(need) if need.encoding.has_minima else need for need in needs]
+        kind = SHIFTED if any(need.encoding.has_minima for need in needs) else EVEN
+        encoding = kind[max(need.encoding.bits for need in needs)]
+        return [need._replace(encoding=encoding) for need in needs]
+
+    def _second_rounding(self, need: _Need) -> _Need:
         """Its error must be small beside that of the whole model, which the commonest type sets."""
-        return Target(max(bits, _rounded_up(self.usual_bits + _SPARE_BITS)))
+        return _Need(EVEN[_rounded_up(max(need.encoding.bits, self.usual_bits + _SPARE_BITS))])
 
 
 def _rounded_up(bits: int) -> int:
-    return min((each for each in CODE_BITS.values() if each >= bits), default=8)
+    return min((each for each in EVEN if each >= bits), default=8)
 
 
 def _same_order(first: Array | None, second: Array | None) -> bool:
     return first is second if first is None or second is None else np.array_equal(first, second)
 
 
-def _fits_blocks(piece: Codes) -> bool:
-    return piece.group % BLOCK == 0 or piece.group >= piece.codes.shape[1]
+def _fits(piece: Codes, encoding: Encoding) -> bool:
+    return piece.group % encoding.step_inputs == 0 or piece.group >= piece.codes.shape[1]
 
 
-def _has_zero_points(tensor: CodedTensor, bits: int) -> bool:
+def _all_fit(tensor: CodedTensor, encoding: Encoding) -> bool:
     rows = np.arange(tensor.shape[-1 if tensor.flipped else -2])
     bands = np.array_split(rows, min(-(-math.prod(tensor.shape) // _SCAN_WEIGHTS), len(rows)))
-    pieces = map(tensor.codes, bands)
-    return not all(isinstance(piece, Codes) and _as_blocks(piece, bits, shifted=False) for piece in pieces)
+    return all(isinstance(piece, Codes) and _as_blocks(piece, encoding) for piece in map(tensor.codes, bands))
 
 
-def _encode(piece: Codes | Floats, target: Target) -> Quantized:
-    can_keep = isinstance(piece, Codes) and _fits_blocks(piece) and _same_order(piece.order, target.order)
-    if isinstance(piece, Codes) and can_keep and (kept := _as_blocks(piece, target.bits, shifted=target.shifted)):
+def _encode(piece: Rows, encoding: Encoding, order: Array | None) -> Quantized:
+    if isinstance(piece, Blocks) and _same_order(piece.order, order):
+        own = piece.quantized
+        if own.encoding == encoding:
+            return own
+        if own.encoding in EVEN.values():
+            return own._replace(encoding=encoding, minima=np.zeros_like(own.scales) if encoding.has_minima else None)
+    if isinstance(piece, Codes) and _same_order(piece.order, order) and (kept := _as_blocks(piece, encoding)):
         return kept
-    rounded = quantize(as_floats(piece)[:, slice(None) if target.order is None else target.order], target.bits)
-    return rounded._replace(zero_points=np.zeros_like(rounded.scales)) if target.shifted else rounded
+    assert encoding in _WIDENING, "any other is chosen only for rows that are in it"
+    return quantize(as_floats(piece)[:, slice(None) if order is None else order], encoding)
 
 
-def _as_blocks(piece: Codes, bits: int, *, shifted: bool) -> Quantized | None:
-    """The same weights in blocks of 32, or None if so many bits cannot hold them."""
-    (rows, width), half = piece.codes.shape, 1 << bits - 1
-    groups = np.arange(0, width, BLOCK) // piece.group
+def _as_blocks(piece: Codes, encoding: Encoding) -> Quantized | None:
+    """The same weights in an encoding of even codes, or None if it cannot hold them."""
+    if not _fits(piece, encoding):
+        return None
+    (rows, width), half = piece.codes.shape, 1 << encoding.bits - 1
+    groups = np.arange(0, width, encoding.step_inputs) // piece.group
     codes, scales, zeros = piece.codes.astype(np.int16), piece.scales[:, groups], piece.zeros[:, groups]
-    if shifted:  # unsigned codes are made signed, and the zero points take the rest
+    if encoding.has_minima:  # unsigned codes are made signed, and the zero points take the rest
         centre = np.full(zeros.shape, half if codes.max() >= half else 0, np.int16)
     elif not np.array_equal(zeros, centre := zeros.clip(-256, 256).astype(np.int16)):
         return None
     if centre.any():
-        codes -= centre.repeat(BLOCK, 1)[:, :width]
+        codes -= centre.repeat(encoding.step_inputs, 1)[:, :width]
     if codes.min() < -half or codes.max() >= half:
         return None
     blocks = np.pad(codes.astype(np.int8), ((0, 0), (0, -width % BLOCK))).reshape(rows, -1, BLOCK)
-    return Quantized(blocks, to_float16(scales), to_float16(zeros - centre) if shifted else None)
+    if encoding.keeps_two_of_four and not has_two_of_four(blocks):
+        return None
+    return Quantized(encoding, blocks, to_float16(scales), to_float16(zeros - centre) if encoding.has_minima else None)

@@ -6,6 +6,7 @@ import itertools
 import numpy as np
 
 from stillshape.arrays import Array, Floats
+from stillshape.folder import INTEGER_PRECISIONS
 from stillshape.graph_tools.checkpoint.reader import Checkpoint
 from stillshape.graph_tools.compression.columns import (
     Columns,
@@ -15,11 +16,12 @@ from stillshape.graph_tools.compression.columns import (
     scale_for_gains,
     sum_squares,
 )
-from stillshape.graph_tools.compression.rounding import Coding
-from stillshape.graph_tools.weights.quantize import CODE_BITS
+from stillshape.graph_tools.weights.encodings import COMPACT, ENCODINGS, EVEN, FLOAT32, TABLES, Encoding
 from stillshape.patches import steps, wiring
 
 _RELATIVE_RANGE = (1 / 8, 32)
+# In the vocabulary's matrices the layers' bits cost more than they save, and two more cost next to nothing.
+_FOR_TABLES = {"int8": EVEN[8], "int4": COMPACT[6], "int3": COMPACT[5], "int2": TABLES[4]}
 
 
 class Recipe:
@@ -31,21 +33,20 @@ class Recipe:
         self._makers = {step.name: step for step in itertools.chain(*stages, products)}
         self._sizes = functools.lru_cache(8)(self._measure)  # the next few matrices ask again
 
-    def encoding(self, module: str) -> str:
+    def encoding(self, module: str) -> Encoding:
+        """Where no plan says otherwise."""
         step = self._products.get(module)
         if step and step.exact:
-            return "float32"
-        if step or self._precision not in CODE_BITS:
-            return self._precision
+            return FLOAT32
+        if self._precision not in INTEGER_PRECISIONS:
+            return ENCODINGS[self._precision]
         if module == "positions":  # small, and only looked up
-            return "float32"
-        # In the vocabulary's matrices four bits cost more than they save, and six cost next to nothing.
-        return "int6" if self._precision == "int4" and not module.startswith("project_") else "int8"
+            return FLOAT32
+        return EVEN[8] if module.startswith("project_") else _FOR_TABLES[self._precision]
 
-    def coding(self, module: str) -> Coding | None:
-        """None for floats."""
-        bits = CODE_BITS.get(self.encoding(module))
-        return Coding(bits, compact=bits == 6) if bits else None
+    def is_compressed(self, module: str) -> bool:
+        """Whether it is one of the layers' matrices, and need not stay exact."""
+        return module in self._products and not self._products[module].exact
 
     def columns(self, module: str, bits: int) -> Columns:
         if step := self._products.get(module):

@@ -8,7 +8,8 @@ import numpy as np
 from stillshape.arrays import Array, Floats
 from stillshape.graph_tools.checkpoint.reader import Checkpoint
 from stillshape.graph_tools.coreml.ranges import LARGEST_PEAK, Ranges, fits_float16, scale_into_float16
-from stillshape.graph_tools.weights.quantize import BLOCK, CODE_BITS, quantize
+from stillshape.graph_tools.weights.encodings import BLOCK, ENCODINGS
+from stillshape.graph_tools.weights.quantize import quantize
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,8 @@ class Weights:
         peak = max(float(np.abs(band).max()) for band in checkpoint.bands(name))
         narrow = self.precision != "float32" and fits_float16(peak) and np.abs(bias).max() <= LARGEST_PEAK
         floats = np.float16 if narrow else np.float32
-        if self.precision not in CODE_BITS or module == "positions":  # that table is small, and every token adds it
+        encoding = ENCODINGS[self.precision]
+        if not encoding.is_quantized or module == "positions":  # that table is small, and every token adds it
             return Matrix(
                 np.vstack([band.astype(floats) for band in checkpoint.bands(name)]), None, bias.astype(floats)
             )
@@ -58,7 +60,7 @@ class Weights:
         typical = self._ranges.typical_inputs.get(module, np.zeros(width, np.float32))
         codes, scales, drifts = [], [], []
         for band in checkpoint.bands(name):
-            quantized = quantize(band * fitting, CODE_BITS[self.precision])
+            quantized = quantize(band * fitting, encoding)
             codes.append(quantized.codes.reshape(len(band), -1)[:, :width])
             scales.append(
                 quantized.scales.astype(np.float32).repeat(BLOCK // block, axis=1)[:, : width // block] / fitting

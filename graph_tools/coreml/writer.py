@@ -14,6 +14,7 @@ from stillshape.graph_tools.coreml.library import coremltools, require_native_pa
 from stillshape.graph_tools.coreml.program import build_program
 from stillshape.graph_tools.coreml.weights import Weights
 
+PRECISIONS = ("float32", "float16", "int8", "int4")
 DEFAULT_PRECISION = "float16"
 
 _DEFAULT_LENGTH = 2048
@@ -21,6 +22,8 @@ _CHUNK = 64
 
 
 def write(checkpoint: Checkpoint, folder: Path, precision: str, sequence_length: int | None) -> dict[str, Any]:
+    if precision not in PRECISIONS:
+        raise StillshapeError(f"The Core ML form has no {precision}. It is {', '.join(PRECISIONS)}.")
     require_native_parts()  # a missing extra is reported before any work
     length = sequence_length or min(checkpoint.architecture.max_positions, _DEFAULT_LENGTH)
     ranges = measure_ranges(checkpoint, folder)

@@ -3,6 +3,7 @@
 Its named dimensions are fixed when a session is made.
 """
 
+import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,8 @@ from onnx_graphsurgeon.ir.tensor import LazyValues
 
 from stillshape.graph_tools.fused.chain import INPUT_PORTS, Member, chain
 from stillshape.graph_tools.fused.layout import OPERATOR_DOMAIN, WEIGHTS_FILE, FusedLayout
-from stillshape.graph_tools.weights.pack import VECTOR
+from stillshape.graph_tools.weights.encodings import EVEN, FINE_INT8
+from stillshape.graph_tools.weights.weights_file import VECTOR
 from stillshape.patches import steps, wiring
 from stillshape.patches.layers import Rotary
 
@@ -99,20 +101,36 @@ class _FusedForm:
         inputs |= {"gate": self._weights(step.gate, "weight"), "gate_bias": self._weights(step.gate, "bias")}
         inputs |= self._pair(step.norm, "norm_") | self._columns(step.matrix)
         inputs["column_order"] = self._weights(step.matrix, "column_order")
-        attributes = {"inputs": width, "outputs": outputs, "encoding": self._encoding(step, step.matrix)}
-        attributes["limit"] = float(step.limit)
+        attributes: dict[str, Any] = {
+            "inputs": width,
+            "outputs": outputs,
+            "limit": float(step.limit),
+            **self._parts(step),
+        }
         attributes |= {"activation": step.activation or "none", **(self._norm_attributes() if step.norm else {})}
         if step.gate:
-            attributes["gate_encoding"] = self._encoding(step, step.gate)
+            attributes["gate_encoding"] = self._encoding(step, self.tensors[f"{step.gate}.weight"].encoding)
         if step.times:
             attributes["times_width"] = inputs["times"].shape[1]
         return self._add("Linear", step.name, inputs, live, outputs, attributes)
 
-    def _encoding(self, step: steps.Linear, module: str) -> str:
+    def _parts(self, step: steps.Linear) -> dict[str, Any]:
+        """The attributes that give its matrix's encodings."""
+        stored = self.tensors[f"{step.matrix}.weight"]
+        attributes: dict[str, Any] = {"encoding": self._encoding(step, stored.encodings[0])}
+        start = 0
+        for index, ((_, rows), (encoding, _)) in enumerate(itertools.pairwise(stored.parts or ()), 1):
+            attributes |= {
+                f"encoding.{index}": self._encoding(step, encoding),
+                f"start.{index}": (start := start + rows),
+            }
+            attributes["parts"] = index + 1
+        return attributes
+
+    def _encoding(self, step: steps.Linear, stored: str) -> str:
         """Kept codes have no column scales to even their inputs out. At 8 bits the inputs' error would then lead."""
-        all_int8 = all(self.tensors[f"{each}.weight"].encoding == "int8" for each in step.group)
-        is_fine = self.keeps_codes and all_int8 and f"{step.matrix}.column_scale" not in self.tensors
-        return "fine_int8" if is_fine else self.tensors[f"{module}.weight"].encoding
+        is_fine = stored == EVEN[8].name and self.keeps_codes and f"{step.matrix}.column_scale" not in self.tensors
+        return FINE_INT8 if is_fine else stored
 
     def experts(self, step: steps.Experts, **operands: _Rows) -> _Rows:
         (inputs, live), mixture = self._wanted(operands), step.mixture

@@ -8,7 +8,7 @@ from typing import Any
 from stillshape.errors import StillshapeError
 from stillshape.folder import FUSED_GRAPH_FILE, MANIFEST_FILE, ModelFolder
 from stillshape.graph_tools.ports import Port, Ports
-from stillshape.graph_tools.weights.pack import StoredWeights
+from stillshape.graph_tools.weights.weights_file import StoredWeights
 from stillshape.patches import steps, wiring
 from stillshape.patches.architecture import Architecture
 
@@ -49,7 +49,7 @@ class FusedLayout:
         for layer in model.own_layers:
             sizes += [getattr(layer.mixer, name, 1) for name in _MIXER_SIZES]
         for tensor in self.tensors.values():
-            sizes += [tensor.offset + 1, tensor.length, *tensor.shape]
+            sizes += [tensor.offset + 1, tensor.length, *tensor.shape, *(rows for _, rows in tensor.parts or ())]
         if not all(type(size) is int and size > 0 for size in sizes) or model.layers > len(self.tensors):
             raise ValueError("a size is out of range")
         if len(model.own_layers) not in (0, model.layers) or len(model.windows) not in (0, model.layers):
@@ -59,7 +59,10 @@ class FusedLayout:
 
     def to_json(self) -> dict[str, Any]:
         architecture = self.architecture.to_json()
-        tensors = {name: vars(tensor) for name, tensor in self.tensors.items()}
+        tensors = {
+            name: {field: value for field, value in vars(tensor).items() if field != "parts" or value}
+            for name, tensor in self.tensors.items()
+        }
         return {"architecture": architecture, "tensors": tensors, "checksum": checksum([architecture, tensors])}
 
     @property

@@ -1,21 +1,21 @@
 """Streaming a checkpoint into a fused model's weights file."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from stillshape.arrays import Array, Floats
+from stillshape.arrays import Array
 from stillshape.console import track
 from stillshape.errors import StillshapeError
 from stillshape.graph_tools.checkpoint.reader import Checkpoint
 from stillshape.graph_tools.compression.columns import Columns
 from stillshape.graph_tools.compression.compressor import Compressor
-from stillshape.graph_tools.compression.kept_codes import CodeKeeper
+from stillshape.graph_tools.compression.kept_codes import CodeKeeper, Target
 from stillshape.graph_tools.compression.recipe import Recipe
-from stillshape.graph_tools.compression.rounding import Coding
+from stillshape.graph_tools.compression.units import Parts
 from stillshape.graph_tools.fused.graph import build_graph
 from stillshape.graph_tools.fused.layout import (
     GRAPH_FILE,
@@ -24,16 +24,11 @@ from stillshape.graph_tools.fused.layout import (
     FusedLayout,
     checksum,
 )
+from stillshape.graph_tools.weights.encodings import Encoding
 from stillshape.graph_tools.weights.hashed_file import HashedFile
-from stillshape.graph_tools.weights.pack import (
-    PackedBand,
-    PackedWeightsFile,
-    join_bands,
-    pack,
-    pack_matrix,
-    round_and_pack,
-)
-from stillshape.graph_tools.weights.quantize import Quantized
+from stillshape.graph_tools.weights.pack import PackedBand, join_bands, pack, pack_band, round_and_pack
+from stillshape.graph_tools.weights.weights_file import PackedPart, WeightsFile
+from stillshape.parallel import in_parallel
 from stillshape.patches import steps, wiring
 
 DEFAULT_PRECISION = "int8"
@@ -52,7 +47,7 @@ def write(
     With a `keeper`, `precision` is only for the matrices that have no codes.
     """
     with HashedFile(folder / WEIGHTS_FILE) as file:
-        weights = PackedWeightsFile(file)
+        weights = WeightsFile(file)
         writer = _WeightsWriter(weights, checkpoint, Recipe(checkpoint, precision), compressor, keeper)
         for name, members in track(_in_order_of_use(checkpoint), f"Writing {'the' if keeper else precision} weights"):
             writer.add(name, members)
@@ -99,7 +94,7 @@ def _in_order_of_use(checkpoint: Checkpoint) -> list[tuple[str, list[str]]]:
 class _WeightsWriter:
     def __init__(
         self,
-        weights: PackedWeightsFile,
+        weights: WeightsFile,
         checkpoint: Checkpoint,
         recipe: Recipe,
         compressor: Compressor | None,
@@ -123,26 +118,26 @@ class _WeightsWriter:
             if len(shape) == 1:
                 self._weights.add_vector(name, np.concatenate([self._checkpoint.read(member) for member in members]))
             elif members == [name]:
-                columns, encoding, pieces = self._pack(module)
+                columns, parts = self._pack(module)
                 self._add_columns(module, columns)
-                self._weights.add(name, encoding, shape, pieces)
+                self._weights.add_matrix(name, shape[1], parts)
             else:
                 self._add_stack(module, (len(members), *shape), members)
         except StillshapeError as error:
             if len(shape) == 1 or self._compressor:
                 raise
             encoding = self._recipe.encoding(members[0].removesuffix(".weight"))
-            raise StillshapeError(f"Cannot convert {name} to {encoding}: {error}") from None
+            raise StillshapeError(f"Cannot convert {name} to {encoding.name}: {error}") from None
 
     def _add_stack(self, module: str, shape: tuple[int, ...], members: list[str]) -> None:
         scales = []
 
-        def one_at_a_time() -> Iterator[tuple[str, Iterable[Array]]]:
+        def one_at_a_time() -> Iterator[PackedPart]:
             for member in members:
-                columns, encoding, pieces = self._pack(member.removesuffix(".weight"))
+                columns, (matrix,) = self._pack(member.removesuffix(".weight"))
                 if columns.scale is not None:
                     scales.append(columns.scale)
-                yield encoding, pieces
+                yield matrix
 
         self._weights.add_stack(f"{module}.weight", shape, one_at_a_time())
         self._add_columns(module, Columns(np.concatenate(scales) if scales else None))
@@ -153,36 +148,54 @@ class _WeightsWriter:
             self._weights.add_vector(f"{module}.column_offset", columns.offset)
             self._weights.add_vector(f"{module}.column_order", columns.order)
 
-    def _pack(self, module: str) -> tuple[Columns, str, Iterable[Array]]:
-        sparse = False if module in self._tables else None  # a sparse layout cannot give one row at a time
+    def _pack(self, module: str) -> tuple[Columns, list[PackedPart]]:
         if self._compressor and (compressed := self._compressor.take(module)):
-            return compressed.columns, *join_bands(compressed.pack(), sparse=sparse)
-        coding, self._zeros[module] = self._recipe.coding(module), 0
-        if self._keeper and coding and (target := self._keeper.target(module)):
+            return compressed.columns, self._join(module, compressed.pack())
+        rows, encoding = range(self._checkpoint.shape(f"{module}.weight")[0]), self._recipe.encoding(module)
+        self._zeros[module] = 0
+        if not encoding.is_quantized:
+            return Columns(), [PackedPart(encoding.name, len(rows), self._floats(module, encoding))]
+        parts, bits = self._compressor.plan.get(module) if self._compressor else None, encoding.bits
+        if self._keeper and (target := self._keeper.target(module)):
             if target.keeps_codes:
-                kept = self._counting_zeros(module, self._keeper.bands(module, target))
-                return Columns(order=target.order), *pack_matrix(kept, target.bits, sparse=sparse)
-            coding = Coding(target.bits)
-        if coding is None:
-            return Columns(), self._recipe.encoding(module), self._floats(module)
-        columns, (bits, compact) = self._recipe.columns(module, coding.bits), coding
+                return Columns(order=target.order), self._keep(module, self._keeper, target)
+            parts, bits = target.parts, target.fewest_bits
+        columns = self._recipe.columns(module, bits)
 
-        def packed(band: Floats) -> tuple[PackedBand, int]:
-            centred = Columns(offset=columns.offset).to_stored(band)
-            return round_and_pack(centred, columns.scale, bits, compact=compact)
+        def rounded(band: slice, encoding: Encoding) -> tuple[PackedBand, int]:
+            weights = self._checkpoint.read(f"{module}.weight", band.start, band.stop)
+            return round_and_pack(Columns(offset=columns.offset).to_stored(weights), columns.scale, encoding)
 
-        bands, zeros = zip(*self._checkpoint.map_bands(packed, [module]), strict=True)
-        self._zeros[module] = sum(zeros)
-        return columns, *join_bands(bands, sparse=sparse)
+        return columns, self._pack_parts(module, parts or [(encoding, rows)], rounded)
 
-    def _floats(self, module: str) -> Iterator[Array]:
+    def _keep(self, module: str, keeper: CodeKeeper, target: Target) -> list[PackedPart]:
+        width = self._checkpoint.shape(f"{module}.weight")[1]
+
+        def kept(band: slice, encoding: Encoding) -> tuple[PackedBand, int]:
+            quantized = keeper.encode(module, band, encoding, target.order)
+            return pack_band(quantized), quantized.count_zeros(width)
+
+        return self._pack_parts(module, target.parts, kept)
+
+    def _pack_parts(
+        self, module: str, parts: Parts, work: Callable[[slice, Encoding], tuple[PackedBand, int]]
+    ) -> list[PackedPart]:
+        """`work` packs a band of rows, and counts its zeros."""
+        packed = []
+        for encoding, rows in parts:
+            done = in_parallel(
+                lambda job: work(*job), [(band, encoding) for band in self._checkpoint.cut(f"{module}.weight", rows)]
+            )
+            packed.append([band for band, _ in done])
+            self._zeros[module] += sum(zeros for _, zeros in done)
+        return self._join(module, packed)
+
+    def _join(self, module: str, parts: Sequence[Sequence[PackedBand]]) -> list[PackedPart]:
+        """With a bitmask, a table could not give one row at a time, and a part would have no known size."""
+        sparse = False if module in self._tables or len(parts) > 1 else None
+        return [join_bands(bands, sparse=sparse) for bands in parts]
+
+    def _floats(self, module: str, encoding: Encoding) -> Iterator[Array]:
         for band in self._checkpoint.bands(f"{module}.weight"):
             self._zeros[module] += int(np.count_nonzero(band == 0))
-            yield pack(band, self._recipe.encoding(module))
-
-    def _counting_zeros(self, module: str, bands: Iterable[Quantized]) -> Iterator[Quantized]:
-        width = self._checkpoint.shape(f"{module}.weight")[1]
-        for band in bands:
-            zeros = band.codes == (0 if band.zero_points is None else band.zero_points[..., None])
-            self._zeros[module] += int(np.count_nonzero(zeros.reshape(len(zeros), -1)[:, :width]))
-            yield band
+            yield pack(band, encoding)

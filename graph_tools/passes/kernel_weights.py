@@ -12,6 +12,7 @@ from stillshape.graph_tools.passes.editing import Builder, Change, as_constant, 
 from stillshape.graph_tools.passes.flow import Flow
 from stillshape.graph_tools.passes.interface import read_interface
 from stillshape.graph_tools.passes.matrices import Product, describe_moves, find_products
+from stillshape.graph_tools.weights.encodings import ENCODINGS
 from stillshape.graph_tools.weights.pack import pack
 
 _RESHAPES = ("Cast", "Identity", "Reshape", "Slice")
@@ -28,7 +29,9 @@ def move_weights_to_kernels(graph: gs.Graph, weights: ExternalDataFile, precisio
         is_head = result.name in last and outputs == read_interface(graph).logits.shape[-1]
         encoding = "int8" if is_head else precision
         columns = _head_columns(product) if is_head else Columns()
-        offset, length = weights.append(pack(columns.to_stored(band), encoding).tobytes() for band in product.bands())
+        offset, length = weights.append(
+            pack(columns.to_stored(band), ENCODINGS[encoding]).tobytes() for band in product.bands()
+        )
         packed = weights.refer(build.name("weights"), "uint8", [length], offset, length)
 
         given = {7: columns.scale, 8: columns.offset}

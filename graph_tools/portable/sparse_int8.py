@@ -17,7 +17,8 @@ def integer_product(
 ) -> gs.Variable:
     """The pattern allows one fixed scale for x. Dividing each token by its own peak first makes that scale fit."""
     assert matrix.columns.scale is not None
-    rows = matrix.quantized.dequantize(len(matrix.columns.scale))
+    (quantized,) = matrix.parts
+    rows = quantized.dequantize(len(matrix.columns.scale))
     steps = np.maximum(np.abs(rows).max(axis=1) * _STEP, np.finfo(np.float32).tiny)
     codes = weights.constant(name, "uint8", rows.T.shape, [np.rint(rows.T / steps) + _ZERO])
 

@@ -1,69 +1,61 @@
-"""Rounding weights to integer codes, with one scale for every 32 inputs of a row."""
-
-from collections.abc import Sequence
-from typing import NamedTuple
+"""Rounding weights to the codes of our own encodings."""
 
 import numpy as np
 
 from stillshape import kernel_library
 from stillshape.arrays import Array, Floats
-from stillshape.errors import StillshapeError
+from stillshape.graph_tools.weights.encodings import BLOCK, Encoding
+from stillshape.graph_tools.weights.quantized import ROW_SCALE_UNIT, Quantized, to_float16
 
-BLOCK = 32
-CODE_BITS = {"int8": 8, "int6": 6, "int5": 5, "int4": 4}
-ROW_SCALE_UNIT = np.float32(1 / 128)  # as in kernels/kernels.h
-TOO_LARGE = "Some weights are too large for this precision. Use float32."
-
-# Codes onto which a block's largest weight is tried. Beyond the range it is clipped, which buys the rest finer steps.
-PEAK_CODES = {
+# By bits: the even codes onto which a block's largest weight is tried. Beyond the range it is clipped, which buys the
+# rest finer steps.
+_PEAK_CODES = {
     8: (128.0, 127.0, 126.0, 125.0),
     6: (32.0, 30.0, 30.6, 31.3, 32.5, 33.0),
     5: (16.0, 14.5, 15.0, 15.5, 16.4, 16.8),
     4: (8.0, 7.0, 7.35, 7.7, 8.3, 8.6, 9.0),
 }
+# By a table's bits: the value near which a block's largest weight lies, and a row's root mean square in its units.
+_TABLE_PEAKS = {4: 31.0, 3: 33.0, 2: 38.0}
+_TABLE_SIZES = {4: 242.0, 3: 272.0, 2: 328.0}
 
 
-class Quantized(NamedTuple):
-    """With row scales it is compact: a block's scale is then an int8, and counts 128ths of its row's."""
+def quantize(matrix: Floats, encoding: Encoding, costs: Floats | None = None) -> Quantized:
+    """Each step is the one with the least squared error of a few. A zero stays exactly zero, but in table2.
 
-    codes: Array  # int8 [rows, blocks, 32], from -2^(bits-1) to 2^(bits-1) - 1
-    scales: Array  # float16 [rows, blocks], of either sign
-    zero_points: Array | None = None  # float16 [rows, blocks], taken from the codes
-    row_scales: Array | None = None  # float16 [rows]
-
-    @property
-    def steps(self) -> Floats:
-        """[rows, blocks]: what a code of 1 stands for."""
-        steps = self.scales.astype(np.float32)
-        return steps if self.row_scales is None else steps * ROW_SCALE_UNIT * self.row_scales[:, None]
-
-    def dequantize(self, width: int) -> Floats:
-        codes = self.codes if self.zero_points is None else self.codes - self.zero_points.astype(np.float32)[..., None]
-        values = codes * self.steps[..., None]
-        return np.asarray(values.reshape(len(values), -1)[:, :width], np.float32)
-
-    def rows(self, wanted: slice) -> "Quantized":
-        return Quantized._make(None if part is None else part[wanted] for part in self)
-
-
-def quantize(matrix: Floats, bits: int, *, compact: bool = False, costs: Floats | None = None) -> Quantized:
-    """Each block gets the scale with the least squared error of a few. A zero stays exactly zero.
-
-    `costs` are positive, and weigh each column's squared errors.
+    `costs` are positive, and weigh each column's squared errors. For two_of_four the matrix must be pruned already.
     """
-    blocks, kernels, peaks = in_blocks(matrix), kernel_library.functions(), np.array(PEAK_CODES[bits])
+    blocks, kernels = in_blocks(matrix), kernel_library.functions()
     costs = None if costs is None else np.pad(costs.astype(np.float32), (0, -len(costs) % BLOCK), "edge")
-    best, codes = np.empty(blocks.shape[:2], np.float32), np.empty(blocks.shape, np.int8)
-    kernels.stillshape_search_scales(blocks, *best.shape, bits, peaks, len(peaks), address(costs), best)
-    if compact:
+    codes = np.empty(blocks.shape, np.int8)
+    search = blocks, *blocks.shape[:2], *search_arguments(encoding)
+    if encoding.values:
+        row_scales, indices = scales_for_tables(matrix, encoding), np.empty(blocks.shape[:2], np.uint8)
+        costs = np.ones(blocks[0].size, np.float32) if costs is None else costs
+        kernels.stillshape_round_to_table(*search, costs, row_scales.astype(np.float32), indices, codes)
+        return Quantized(encoding, codes, indices, row_scales=row_scales)
+    best = np.empty((len(blocks), encoding.steps_in(blocks.shape[1])), np.float32)
+    kernels.stillshape_search_scales(*search, address(costs), encoding.step_inputs, best)
+    if encoding.row_scales:
         row_scales = scales_for_rows(np.abs(best).max(1))
         multiples = np.rint(best / (ROW_SCALE_UNIT * row_scales[:, None].astype(np.float32)))
         # 0 would erase a block that is small beside the rest of its row.
-        quantized = Quantized(codes, np.where(multiples, multiples, 1).astype(np.int8), None, row_scales)
+        quantized = Quantized(encoding, codes, np.where(multiples, multiples, 1).astype(np.int8), row_scales=row_scales)
     else:
-        quantized = Quantized(codes, to_float16(best))
-    kernels.stillshape_round_weights(blocks, best.size, bits, quantized.steps, codes)
+        scales = to_float16(best)
+        quantized = Quantized(encoding, codes, scales, np.zeros_like(scales) if encoding.has_minima else None)
+    steps = np.ascontiguousarray(quantized.steps.repeat(encoding.step_inputs // BLOCK, 1)[:, : blocks.shape[1]])
+    kernels.stillshape_round_weights(blocks, steps.size, encoding.bits, steps, codes)
     return quantized
+
+
+def peak_codes(encoding: Encoding) -> Array:
+    return np.array([_TABLE_PEAKS[encoding.bits]] if encoding.values else _PEAK_CODES[encoding.bits])
+
+
+def search_arguments(encoding: Encoding) -> tuple[bytes, Array, int]:
+    """What the kernels' functions are told of how to choose a step."""
+    return encoding.name.encode(), (peaks := peak_codes(encoding)), len(peaks)
 
 
 def in_blocks(values: Floats, filler: float = 0) -> Floats:
@@ -78,19 +70,18 @@ def scales_for_rows(largest_steps: Floats) -> Array:
     return to_float16(largest_steps * np.float32(1.001 / 127 / ROW_SCALE_UNIT) + np.float32(2**-24))
 
 
+def scales_for_tables(matrix: Floats, encoding: Encoding) -> Array:
+    """float16. A row's usual blocks get the multipliers that lie close together, unless its peak is then out of reach.
+
+    The sign puts the peak on the side that reaches furthest.
+    """
+    highest, lowest = matrix.max(1), matrix.min(1)
+    with np.errstate(all="ignore"):  # to_float16 reports it
+        usual = np.sqrt(np.einsum("nk,nk->n", matrix, matrix) / matrix.shape[1]) / _TABLE_SIZES[encoding.bits]
+        sizes = np.maximum(usual, np.maximum(highest, -lowest) / (encoding.multipliers[-1] * encoding.values[0]))
+        return to_float16(np.where(highest >= -lowest, sizes, -sizes) / ROW_SCALE_UNIT)
+
+
 def address(values: Floats | None) -> int | None:
     """For a kernel's optional argument. The caller keeps the array, which is contiguous."""
     return None if values is None else values.ctypes.data
-
-
-def join_rows(parts: Sequence[Quantized]) -> Quantized:
-    """All are of one kind."""
-    return Quantized._make(None if each[0] is None else np.concatenate(each) for each in zip(*parts, strict=True))
-
-
-def to_float16(values: Floats) -> Array:
-    with np.errstate(over="ignore"):
-        halves = values.astype(np.float16)
-    if not np.isfinite(halves).all():
-        raise StillshapeError(TOO_LARGE)
-    return halves

@@ -6,28 +6,34 @@
  *   MANY_REGISTERS            whether there are 32 vector registers
  *   DIRECT_TILES              optional: direct_tiles.h in place of held_tiles.h, where a panel is two vectors
  *   multiply_add, load_halves
- *   load_bytes                LANES signed bytes, as floats
+ *   widen_bytes               LANES signed bytes, as Ints
+ *   widen_pairs               twice as many, as two int16 in each lane
+ *   repeat_sixteen            16 bytes, in every 16 of a vector
+ *   shuffle_bytes             each byte of its second argument, which is under 16, picks one of those 16
  *   maximum                   gives its second argument if that is NaN
  *   multiply_add_pairs        adds to each lane its two int16 times two given int16
- *   quantize_blocks           `count` of PIECE_BLOCKS * 32 floats to InputBlocks `stride` apart, for weights of so many bits
+ *   quantize_blocks           `count` of PIECE_BLOCKS * 32 floats to InputBlocks `stride` apart, for weights of a layout
  *   Spreader, start_spreading the state for one sparse block, from its mask
  *   spread                    the block's next pair of 64-byte lines: the zero byte, XORed where the mask has a bit with
  *                             the next kept byte. After the last, `kept` is the block's end. It may read 16 bytes
  *                             before the kept bytes and 64 after
  *   dot_start, dot_step, dot_finish
- *                             a block's integer dot products. A step takes 8 inputs and two vectors of unsigned weight
- *                             codes, in which each lane holds 4 codes of one output
+ *                             the integer dot products that share a step. dot_step takes 8 inputs and two vectors of
+ *                             unsigned weights, in which each lane holds 4 of one output
+ *   dot_lanes                 the same for one vector of weights, where each lane has 4 inputs of its own
+ *   BIASED_DOTS               optional: quantize_blocks adds the bits of ROUNDER to each correction. See weigh_dots
  *   WIDENING_GAIN             optional, with stays_short, load_widening_scales and dot_finish_scaled
  */
 #include "generic/attention.h"
 #include "generic/bandwidth.h"
+#include "generic/embedding.h"
 #include "generic/linear.h"
 #include "generic/prepare.h"
 #include "generic/recurrence.h"
 #include "generic/rounding.h"
 
-const Kernels KERNELS = {NAME,        widest_strip, normalize,     prepare,      multiply,
-                         store,       attend,       attend_span,   merge_spans,  warm_weights,
-                         warm_cache,  add_scaled,   convolve,      prepare_scan, advance_scan,
-                         finish_scan, read_memory,  search_scales, round_weights, pack_int8,
-                         sweep_columns};
+const Kernels KERNELS = {
+    NAME,          widest_strip, normalize,     prepare,       multiply,     decode_row,     store,         attend,
+    attend_span,   merge_spans,  warm_weights,  warm_cache,    add_scaled,   convolve,       prepare_scan,  advance_scan,
+    finish_scan,   read_memory,  search_scales, round_weights, pack_int8,    round_to_table, sweep_columns,
+};

@@ -34,6 +34,22 @@ INLINE bool comes_first(const Attention *job, QueryTile tile) {
   return !tile.first || job->slots[(tile.first - 1) / group_size(job)] != job->slots[tile.first / group_size(job)];
 }
 
+/* In place, to what the cache's keys are multiplied by. Returns what those products must be scaled by. */
+INLINE float round_query(const Attention *job, float *features) {
+  switch (job->cache_type) {
+    case FLOAT_CACHE: return 1;
+    case INT16_CACHE: return quantize_head(features, padded_head(job->head_size), true);
+    case INT8_CACHE: break;
+  }
+  const size_t count = mix_key(features, job->head_size);
+  for (size_t at = 0; at < count; at += PIECE) {
+    _Alignas(64) float piece[PIECE];
+    for (size_t i = 0; i < PIECE; i += LANES) save(piece + i, at + i < count ? load(features + at + i) : (Floats){0});
+    quantize_blocks(piece, smaller(count - at, PIECE) / BLOCK, input_at(features, at / BLOCK, KEY_LAYOUT), 1, KEY_LAYOUT);
+  }
+  return 1 / (float)mixed_run(count);
+}
+
 /* Also starts to fetch the keys of the span that comes first. */
 static void read_queries(const Attention *job, QueryTile tile, size_t span, Queries *queries) {
   const size_t group = group_size(job);
@@ -52,7 +68,7 @@ static void read_queries(const Attention *job, QueryTile tile, size_t span, Quer
   }
   for (size_t q = 0; q < tile.count; q++) { /* apart, so that the queries' waits overlap */
     float *features = queries->features + q * FEATURE_STRIDE;
-    features[FEATURE_SCALE] = scale_at(job, queries->sights[q].last) * (job->quantized_cache ? quantize_head(features, head.padded, true) : 1);
+    features[FEATURE_SCALE] = scale_at(job, queries->sights[q].last) * round_query(job, features);
   }
 }
 
@@ -73,10 +89,14 @@ INLINE void merge(float *merged, const float *partial, size_t padded, Sight sigh
   merged[PARTIAL_TOP] = partial[PARTIAL_TOP] > merged[PARTIAL_TOP] ? partial[PARTIAL_TOP] : merged[PARTIAL_TOP];
 }
 
-INLINE void save_result(const Attention *job, const float *merged, size_t query, size_t kv_head) {
+INLINE void save_result(const Attention *job, float *merged, size_t query, size_t kv_head) {
   const size_t size = job->head_size;
   const float sink = job->sinks ? expf(job->sinks[head_of(job, query, kv_head)] - merged[PARTIAL_TOP]) : 0;
-  const float inverse = 1 / (merged[PARTIAL_TOTAL] + sink);
+  float inverse = 1 / (merged[PARTIAL_TOTAL] + sink);
+  if (job->cache_type == INT8_CACHE) {
+    mix_features(merged + PARTIAL_SUMS, padded_head(size));
+    inverse /= (float)mixed_run(padded_head(size));
+  }
   float *y = result_of(job, query, kv_head);
   for (size_t i = 0; i < size; i += LANES) save_some(y + i, load(merged + PARTIAL_SUMS + i) * inverse, size - i);
 }

@@ -1,7 +1,7 @@
 /* Reading memory and nothing else: the limit against which decoding is judged. */
 #pragma once
 
-#include "generic/blocks.h"
+#include "generic/streams.h"
 
 /* Reads `streams` equal parts of the data side by side. */
 static uint32_t read_memory(const uint8_t *data, size_t bytes, size_t streams, bool prefetching) {

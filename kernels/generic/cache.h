@@ -6,7 +6,12 @@
 enum { WORD = 4 }; /* bytes that hold one float or two int16 */
 enum { RUN = 16 }; /* features whose int16 products are summed as integers */
 
-INLINE size_t per_word(const bool quantized) { return quantized ? 2 : 1; }
+/* An int8 page's keys are lines of this layout, with a position for each row, so a query is rounded as its inputs are. */
+#define KEY_LAYOUT FINE_INT8
+
+/* The numbers whose products with a word of factors add up, and their bytes in the cache. */
+INLINE size_t per_word(const CacheType type) { return type == FLOAT_CACHE ? 1 : 2; }
+INLINE size_t cached_word_bytes(const CacheType type) { return per_word(type) * feature_bytes(type); }
 
 typedef struct {
   uint8_t *pages;
@@ -16,11 +21,11 @@ typedef struct {
 } CachedHead;
 
 INLINE CachedHead cached_head(const Attention *job, size_t row, size_t kv_head) {
-  const size_t padded = padded_head(job->head_size), bytes = position_bytes(job->head_size, job->quantized_cache);
-  const size_t half = PAGE * padded * (job->quantized_cache ? 2 : 4);
+  const size_t padded = padded_head(job->head_size), bytes = position_bytes(job->head_size, job->cache_type);
+  const size_t each = PAGE * feature_bytes(job->cache_type), keys = key_features(job->head_size, job->cache_type) * each;
   uint8_t *pages = job->cache + (size_t)job->slots[row] * job->slot_bytes + kv_head * job->capacity * bytes;
   const int32_t *table = job->page_table ? job->page_table + (size_t)job->slots[row] * job->table_width : NULL;
-  return (CachedHead){pages, table, padded, PAGE * bytes, half, 2 * half, 0};
+  return (CachedHead){pages, table, padded, PAGE * bytes, keys, keys + padded * each, 0};
 }
 
 /* The head as it is for all positions in the span of this one. */
@@ -87,10 +92,65 @@ INLINE float quantize_head(float *head, size_t padded, const bool is_query) {
   return scale;
 }
 
+/* The Hadamard transform mixes runs of so many features: the largest power of two that divides their count. */
+INLINE size_t mixed_run(size_t features) { return features & -features; }
+
+/* Done twice, it multiplies the head by mixed_run. So it multiplies the product of two heads by that too. */
+static void mix_features(float *head, size_t features) {
+  for (size_t i = 0; i < features; i += LANES) {
+    Floats v = load(head + i);
+    UNROLL for (int distance = 1; distance < LANES; distance *= 2)
+      v = multiply_add(v, choose((lane_numbers() & distance) == 0, splat(1), splat(-1)), swap_lanes(v, distance));
+    save(head + i, v);
+  }
+  for (size_t distance = LANES; distance < mixed_run(features); distance *= 2)
+    for (size_t i = 0; i < features; i += LANES) {
+      if (i & distance) continue;
+      const Floats low = load(head + i), high = load(head + i + distance);
+      save(head + i, low + high);
+      save(head + i + distance, low - high);
+    }
+}
+
+/* A padded query or key, as an int8 cache multiplies it. Returns its count of features. */
+INLINE size_t mix_key(float *head, size_t head_size) {
+  const size_t features = key_features(head_size, INT8_CACHE);
+  for (size_t i = padded_head(head_size); i < features; i += LANES) save(head + i, (Floats){0});
+  mix_features(head, features);
+  return features;
+}
+
+/* Rounds a head to bytes, which are its codes plus `offset`. Returns their scale, which is NaN if the head is not finite. */
+static float quantize_to_bytes(const float *head, size_t features, int offset, uint8_t *restrict bytes) {
+  Floats top = splat(1e-30f), poison = {0};
+  for (size_t i = 0; i < features; i += LANES) top = maximum(top, magnitude(load(head + i))), poison += load(head + i) * 0.0f;
+  const float scale = max_lane(top) * (1.0f / INT8_MAX) + sum_lanes(poison), inverse = 1 / scale;
+  int32_t codes[MAX_HEAD];
+  for (size_t i = 0; i < features; i += LANES) save(codes + i, (Floats)((Words)round_to_ints(load(head + i) * inverse) + (uint32_t)offset));
+  for (size_t i = 0; i < features; i++) bytes[i] = (uint8_t)codes[i];
+  return scale;
+}
+
+/* One position's part of a page: its key's words, and its value's numbers. Another thread may write the bytes between. */
+INLINE void place_in_page(const CachedHead *head, size_t position, const void *key, size_t key_words, const void *value,
+                          const CacheType type) {
+  const size_t lane = position % PAGE, size = feature_bytes(type), word = cached_word_bytes(type), together = per_word(type);
+  uint8_t *page = page_of(head, position), *values = page + head->values_at + lane / together * head->padded * word + lane % together * size;
+  for (size_t i = 0; i < key_words; i += 8)
+    UNROLL for (size_t j = 0; j < 8; j++) memcpy(page + ((i + j) * PAGE + lane) * WORD, (const uint8_t *)key + (i + j) * WORD, WORD);
+  for (size_t i = 0; i < head->padded; i += 16)
+    UNROLL for (size_t j = 0; j < 16; j++) memcpy(values + (i + j) * word, (const uint8_t *)value + (i + j) * size, size);
+}
+
+INLINE void place_scales(const CachedHead *head, size_t position, float key_scale, float value_scale) {
+  uint8_t *scales = page_of(head, position) + head->scales_at + position % PAGE * WORD;
+  memcpy(scales, &key_scale, WORD);
+  memcpy(scales + PAGE * WORD, &value_scale, WORD);
+}
+
 static void store(const Attention *job, size_t row, size_t kv_head) {
-  const size_t position = (size_t)job->positions[row], lane = position % PAGE, size = job->head_size;
+  const size_t position = (size_t)job->positions[row], size = job->head_size;
   const CachedHead head = around(job, cached_head(job, row, kv_head), position);
-  uint8_t *page = page_of(&head, position), *values = page + head.values_at;
   _Alignas(64) float key[MAX_HEAD], value[MAX_HEAD];
   const size_t key_head = job->heads + kv_head, value_head = key_head + job->kv_heads;
   if (row + 2 < job->rows) prefetch_head(job, row + 2, key_head), prefetch_head(job, row + 2, value_head);
@@ -100,17 +160,19 @@ static void store(const Attention *job, size_t row, size_t kv_head) {
     save(value + i, i < size ? load_some(projected + i, size - i) : (Floats){0});
   if (job->v_norm.weight) normalize(&job->v_norm, projected, value, size);
 
-  size_t key_words = head.padded;
-  if (job->quantized_cache) {
-    const float scales[] = {quantize_head(key, head.padded, false), quantize_head(value, head.padded, false)};
-    UNROLL for (size_t i = 0; i < 2; i++) memcpy(page + head.scales_at + (i * PAGE + lane) * WORD, scales + i, WORD);
-    uint8_t *half_words = values + lane / 2 * head.padded * WORD + lane % 2 * 2; /* another thread may write the others */
-    for (size_t i = 0; i < head.padded; i += 16)
-      UNROLL for (size_t j = 0; j < 16; j++) memcpy(half_words + (i + j) * WORD, (const uint8_t *)value + (i + j) * 2, 2);
-    key_words /= 2;
-  } else {
-    memcpy(values + lane * head.padded * WORD, value, head.padded * WORD);
+  switch (job->cache_type) {
+    case FLOAT_CACHE: place_in_page(&head, position, key, head.padded, value, FLOAT_CACHE); break;
+    case INT16_CACHE:
+      place_scales(&head, position, quantize_head(key, head.padded, false), quantize_head(value, head.padded, false));
+      place_in_page(&head, position, key, head.padded / 2, value, INT16_CACHE);
+      break;
+    case INT8_CACHE: {
+      uint8_t key_bytes[MAX_HEAD], value_bytes[MAX_HEAD];
+      const size_t features = mix_key(key, size);
+      mix_features(value, head.padded);
+      const float key_scale = quantize_to_bytes(key, features, value_offset(KEY_LAYOUT), key_bytes);
+      place_scales(&head, position, key_scale, quantize_to_bytes(value, head.padded, 0, value_bytes));
+      place_in_page(&head, position, key_bytes, features / WORD, value_bytes, INT8_CACHE);
+    }
   }
-  for (size_t i = 0; i < key_words; i += 8)
-    UNROLL for (size_t j = 0; j < 8; j++) memcpy(page + ((i + j) * PAGE + lane) * WORD, key + i + j, WORD);
 }

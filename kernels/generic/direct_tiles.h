@@ -1,8 +1,8 @@
-/* Tiles for 16 registers, which cannot hold a block's codes. They hold the dot products of up to five rows, and each group
- * of codes is read as it is needed. */
+/* Tiles for 16 registers, which cannot hold a block's values. They hold the dot products of up to five rows, and each group
+ * of values is read as it is needed. */
 #pragma once
 
-#include "generic/blocks.h"
+#include "generic/sums.h"
 
 /* One tile takes so few rows, and they wait for memory, which serves several streams faster than one. */
 enum { FEW_ROWS = 5, FEW_ROWS_PANELS = 3 };
@@ -10,76 +10,89 @@ _Static_assert((int)FEW_ROWS_PANELS <= (int)ROW_PANELS, "no strip is wider than 
 
 /* What the first tile of a block leaves for the others, so that they need not unpack it again. */
 typedef struct {
-  Words codes[GROUPS][PANEL_VECTORS]; /* laid out as INT8's lines are, and not needed for those */
+  Words values[GROUPS][PANEL_VECTORS]; /* laid out as INT8's lines are, and not needed for those */
   Factors factors[PANEL_VECTORS];
 } Unpacked;
 
 typedef enum { ONLY_TILE, FIRST_TILE, LATER_TILE } Turn;
 
 /* Adds the products of R rows and a block to sums[R, TILE_WIDTH]. */
-INLINE void direct_tile(const uint8_t *block, Unpacked *unpacked, const Turn turn, const InputBlock *restrict x,
-                        float *restrict sums, const int R, const Encoding layout) {
+INLINE void direct_tile(const Block *block, Unpacked *unpacked, const Turn turn, const InputBlock *restrict x,
+                        float *restrict sums, const int R, const Layout layout) {
   __asm__ volatile("" : : "r"(unpacked) : "memory"); /* or the compiler loads for several tiles at once, and must spill */
   const bool narrow = code_bits(layout) < 8, copied = narrow && turn == LATER_TILE;
-  Ints dots[FEW_ROWS][PANEL_VECTORS];
-  UNROLL for (int r = 0; r < R; r++)
-    UNROLL for (int v = 0; v < PANEL_VECTORS; v++) dots[r][v] = dot_start(x[r].correction, code_bits(layout));
-  UNROLL for (int group = 0; group < GROUPS; group += 2) {
-    Words codes[PANEL_VECTORS][2];
-    UNROLL for (int v = 0; v < PANEL_VECTORS; v++)
-      UNROLL for (int i = 0; i < 2; i++) {
-        const uint8_t *packed = block + codes_start(layout) + v * sizeof(Words);
-        codes[v][i] = copied ? unpacked->codes[group + i][v] : group_codes(packed, group + i, layout);
-        if (narrow && turn == FIRST_TILE) unpacked->codes[group + i][v] = codes[v][i];
-      }
+  Floats weighed[FEW_ROWS][PANEL_VECTORS] = {0};
+  UNROLL for (int step = 0; step < steps_in_block(layout); step++) {
+    Ints dots[FEW_ROWS][PANEL_VECTORS];
     UNROLL for (int r = 0; r < R; r++)
+      UNROLL for (int v = 0; v < PANEL_VECTORS; v++) dots[r][v] = dot_start(input_at(x, r, layout)->extras[step].correction, layout);
+    UNROLL for (int group = first_group(step, layout); group < first_group(step + 1, layout); group += 2) {
+      Words values[PANEL_VECTORS][2];
       UNROLL for (int v = 0; v < PANEL_VECTORS; v++)
-        dots[r][v] = dot_step(dots[r][v], codes[v][0], codes[v][1], x[r].codes + 4 * group, layout);
-  }
-  UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
-    const Factors factors = turn == LATER_TILE ? unpacked->factors[v] : block_factors(block, v * LANES, layout);
-    if (turn == FIRST_TILE) unpacked->factors[v] = factors;
-    UNROLL for (int r = 0; r < R; r++)
-      add_block(sums + r * TILE_WIDTH + v * LANES, dots[r][v], factors, x[r].scale, x[r].correction, layout);
+        UNROLL for (int i = 0; i < 2; i++) {
+          values[v][i] = copied ? unpacked->values[group + i][v] : group_values(block, v * LANES, group + i, layout);
+          if (narrow && turn == FIRST_TILE) unpacked->values[group + i][v] = values[v][i];
+        }
+      UNROLL for (int r = 0; r < R; r++)
+        UNROLL for (int v = 0; v < PANEL_VECTORS; v++)
+          dots[r][v] = dot_step(dots[r][v], values[v][0], values[v][1], input_at(x, r, layout)->codes + 4 * group, layout);
+    }
+    UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
+      if (turn == FIRST_TILE && !step) unpacked->factors[v] = block_factors(block, v * LANES, layout);
+      const Factors factors = turn == ONLY_TILE ? block_factors(block, v * LANES, layout) : unpacked->factors[v];
+      UNROLL for (int r = 0; r < R; r++) {
+        weighed[r][v] = weigh_dots(weighed[r][v], dots[r][v], &factors, step, layout);
+        if (step + 1 == steps_in_block(layout))
+          add_block(sums + r * TILE_WIDTH + v * LANES, weighed[r][v], &factors, input_factors(input_at(x, r, layout), layout), layout);
+      }
+    }
   }
 }
 
-INLINE void multiply_in_tiles(const uint8_t *block, const InputBlock *x, size_t rows, float *sums, const Encoding layout) {
+INLINE void multiply_in_tiles(const Block *block, const InputBlock *x, size_t rows, float *sums, const Layout layout) {
   Unpacked unpacked;
   direct_tile(block, &unpacked, FIRST_TILE, x, sums, TILE_ROWS, layout);
   size_t row = TILE_ROWS;
   NO_UNROLL for (; row + TILE_ROWS <= rows; row += TILE_ROWS)
-    direct_tile(block, &unpacked, LATER_TILE, x + row, sums + row * TILE_WIDTH, TILE_ROWS, layout);
+    direct_tile(block, &unpacked, LATER_TILE, input_at(x, row, layout), sums + row * TILE_WIDTH, TILE_ROWS, layout);
   if (row + 2 <= rows) {
-    direct_tile(block, &unpacked, LATER_TILE, x + row, sums + row * TILE_WIDTH, 2, layout);
+    direct_tile(block, &unpacked, LATER_TILE, input_at(x, row, layout), sums + row * TILE_WIDTH, 2, layout);
     row += 2;
   }
-  if (row < rows) direct_tile(block, &unpacked, LATER_TILE, x + row, sums + row * TILE_WIDTH, 1, layout);
+  if (row < rows) direct_tile(block, &unpacked, LATER_TILE, input_at(x, row, layout), sums + row * TILE_WIDTH, 1, layout);
 }
 
 /* R is the count of rows if one tile takes them all, and otherwise 0. */
-INLINE void multiply_panels(Reader *readers, size_t panels, const InputBlock *x, size_t rows, size_t depth, float *sums,
-                            const int R, const Encoding encoding) {
+INLINE void multiply_panels(const Strip *strip, float *sums, const int R, const Layout layout) {
   _Alignas(64) uint8_t spare[LINE + PANEL * BLOCK];
-  for (const InputBlock *end = x + depth * rows; x < end; x += rows)
-    NO_UNROLL for (size_t p = 0; p < panels; p++) {
-      prefetch_block(readers[p].at, encoding, R ? STREAM_AHEAD : TILE_AHEAD);
-      const uint8_t *block = read_block(readers + p, encoding, spare + LINE - SCALE_BYTES);
-      if (R)
-        direct_tile(block, NULL, ONLY_TILE, x, sums + panel_sums(p, rows), R, dense_layout(encoding));
-      else
-        multiply_in_tiles(block, x, rows, sums + panel_sums(p, rows), dense_layout(encoding));
-    }
+  const Prefetching prefetching = R ? STREAM_PREFETCH : TILE_PREFETCH;
+  const size_t rows = R ? (size_t)R : strip->rows, panels = strip->panels;
+  Reader *const readers = strip->readers;
+  const InputBlock *x = strip->x;
+  Header headers[ROW_PANELS];
+  for (size_t done = 0, count; done < strip->depth; done += count) {
+    count = blocks_in_stretch(done, strip->depth, layout);
+    NO_UNROLL for (size_t p = 0; p < panels; p++)
+      readers[p].at += read_header(readers[p].at, strip->encoding, count, headers + p, layout, prefetching);
+    const Words table = load_table(strip->encoding, layout);
+    for (size_t index = 0; index < count; index++, x = input_at(x, rows, layout))
+      NO_UNROLL for (size_t p = 0; p < panels; p++) {
+        prefetch_block(readers[p].at, layout, prefetching);
+        const Block block = {read_block(readers + p, layout, spare + LINE - SCALE_BYTES), headers + p, index, table};
+        if (R)
+          direct_tile(&block, NULL, ONLY_TILE, x, sums + panel_sums(p, rows), R, dense_layout(layout));
+        else
+          multiply_in_tiles(&block, x, rows, sums + panel_sums(p, rows), dense_layout(layout));
+      }
+  }
 }
 
-INLINE void multiply_encoded(Reader *readers, size_t panels, const InputBlock *x, size_t rows, size_t depth, float *sums,
-                             const Encoding encoding) {
-  switch (rows) {
-    case 1: multiply_panels(readers, panels, x, 1, depth, sums, 1, encoding); break;
-    case 2: multiply_panels(readers, panels, x, 2, depth, sums, 2, encoding); break;
-    case 3: multiply_panels(readers, panels, x, 3, depth, sums, 3, encoding); break;
-    case 4: multiply_panels(readers, panels, x, 4, depth, sums, 4, encoding); break;
-    case 5: multiply_panels(readers, panels, x, 5, depth, sums, 5, encoding); break;
-    default: multiply_panels(readers, panels, x, rows, depth, sums, 0, encoding); break;
-  }
+INLINE void multiply_tiles(const Strip *strip, float *sums, const Layout layout) {
+  _Static_assert(FEW_ROWS == 5, "a case for each");
+  if (strip->rows > FEW_ROWS) multiply_panels(strip, sums, 0, layout);
+  if (strip->rows == 1) multiply_panels(strip, sums, 1, layout);
+  if (strip->rows == 2) multiply_panels(strip, sums, 2, layout);
+  if (strip->rows == 3) multiply_panels(strip, sums, 3, layout);
+  if (strip->rows == 4) multiply_panels(strip, sums, 4, layout);
+  if (strip->rows == 5) multiply_panels(strip, sums, 5, layout);
 }

@@ -3,20 +3,19 @@
 
 #include "generic/activation.h"
 #include "generic/float_tiles.h"
-#include "generic/single_row.h"
-#include "generic/tiles.h"
+#include "generic/strips.h"
 
 /* The most rows that read one stream. More wait for a lone panel's products, not for memory. */
 INLINE size_t lone_stream_rows(const Matrix *matrix) {
-  if (!reads_one_stream(matrix->encoding)) return 0;
-  return code_bits(matrix->encoding) == 8 && !is_sparse(matrix->encoding) ? 4 : 1;
+  const Layout layout = matrix->encoding->layout;
+  if (!reads_one_stream(layout)) return 0;
+  return code_bits(layout) == 8 && !is_sparse(layout) ? 4 : 1;
 }
 
 static size_t widest_strip(const Linear *job) {
-  const Encoding encoding = job->matrix.encoding;
   if (job->rows <= lone_stream_rows(&job->matrix) && (!job->gate.data || job->rows <= lone_stream_rows(&job->gate))) return 1;
   if (job->rows == 1) return ROW_PANELS;
-  return job->rows <= FEW_ROWS && is_quantized(encoding) ? FEW_ROWS_PANELS : TILE_PANELS;
+  return job->rows <= FEW_ROWS && is_quantized(job->matrix.encoding->layout) ? FEW_ROWS_PANELS : TILE_PANELS;
 }
 
 /* A strip's panels lie far apart, and the next strip's follow each of them. A thread that takes strips in order so reads
@@ -45,31 +44,28 @@ static void warm_weights(const Linear *job, size_t task, size_t piece) {
     }
 }
 
-static void apply_row_scales(const uint8_t *scales, float unit, size_t rows, float *sums) {
+static void apply_row_scales(const uint8_t *scales, const Encoding *encoding, size_t rows, float *sums) {
   UNROLL for (int output = 0; output < PANEL; output += LANES) {
-    const Floats factors = load_halves(scales + output * 2) * unit;
+    const Floats factors = load_row_scales(scales, output, encoding) / widening_gain(encoding->layout);
     for (size_t at = output; at < rows * TILE_WIDTH + output; at += TILE_WIDTH) save(sums + at, load(sums + at) * factors);
   }
 }
 
-static void multiply_strip(const Linear *job, const Matrix *matrix, size_t strip, Band band, float *sums) {
+static void multiply_strip(const Linear *job, const Matrix *matrix, const void *prepared, size_t strip, Band band, float *sums) {
+  const Encoding *encoding = matrix->encoding;
   const size_t panels = panels_in(job, strip), depth = divide_up(job->inputs, BLOCK);
   Reader readers[ROW_PANELS];
   for (size_t p = 0; p < panels; p++) readers[p] = open_panel(matrix, panel_of(job, strip, p), job->inputs);
-  if (!is_quantized(matrix->encoding)) {
-    const float *x = (const float *)job->prepared + band.first * job->inputs;
-    multiply_floats(readers, panels, x, band.rows, job->inputs, sums, matrix->encoding);
+  const void *x = (const uint8_t *)prepared + band.first * row_input_bytes(job, matrix);
+  if (!is_quantized(encoding->layout)) {
+    multiply_floats(readers, panels, x, band.rows, job->inputs, sums, encoding->layout);
     return;
   }
-  const InputBlock *x = (const InputBlock *)job->prepared + band.first * depth;
   memset(sums, 0, strip_sums(job, band.rows) * sizeof(float));
-  if (band.rows == 1 && (panels == ROW_PANELS || (panels == 1 && reads_one_stream(matrix->encoding))))
-    multiply_single_row(readers, panels, x, depth, sums, matrix->encoding);
-  else
-    multiply_rows(readers, panels, x, band.rows, depth, sums, matrix->encoding);
+  multiply_quantized(&(Strip){encoding, readers, panels, x, band.rows, depth}, sums);
   for (size_t p = 0; p < panels; p++) {
     if (readers[p].at != readers[p].end) *job->damaged = true;
-    if (is_compact(matrix->encoding)) apply_row_scales(readers[p].end, row_scale_unit(matrix->encoding), band.rows, sums + panel_sums(p, band.rows));
+    if (row_scale_bytes(encoding)) apply_row_scales(readers[p].end, encoding, band.rows, sums + panel_sums(p, band.rows));
   }
 }
 
@@ -79,7 +75,7 @@ INLINE void finish_column(const Linear *job, Band band, size_t output, const siz
   const Floats bias = job->matrix.bias ? load_some(job->matrix.bias + output, count) : (Floats){0};
   const Floats gate_bias = job->gate.bias ? load_some(job->gate.bias + output, count) : (Floats){0};
   const float *const shifts = job->shifts + band.first, *const residual = job->residual;
-  const size_t width = job->outputs;
+  const size_t width = job->stride;
   const bool gated = job->gate.data;
   const float limit = job->limit;
   float *const y = job->y;
@@ -87,7 +83,7 @@ INLINE void finish_column(const Linear *job, Band band, size_t output, const siz
     Floats v = load(sums + r * TILE_WIDTH) + shifts[r] + bias;
     v = gated ? activate_gated(activation, limit, load(gates + r * TILE_WIDTH) + shifts[r] + gate_bias, v)
               : activate_alone(activation, limit, v);
-    if (times) v *= job->times_width == 1 ? splat(times[band.first + r]) : load_some(times + at, count);
+    if (times) v *= job->times_by_row ? splat(times[band.first + r]) : load_some(times + at, count);
     if (residual) v += load_some(residual + at, count);
     if (residual) prefetch((uintptr_t)(residual + at) + LINE); /* for the next strip */
     prefetch_to_write((uintptr_t)(y + at) + LINE);
@@ -118,10 +114,10 @@ static void multiply(const Linear *job, size_t first, size_t end) {
   for (; first < end; first += together) {
     const size_t last = smaller(first + together, end);
     for (size_t task = first; task < last && job->gate.data; task++)
-      multiply_strip(job, &job->gate, task % strips, band_of(job, task / strips), gates + (task - first) * each);
+      multiply_strip(job, &job->gate, gate_inputs(job), task % strips, band_of(job, task / strips), gates + (task - first) * each);
     for (size_t task = first; task < last; task++) {
       const Band band = band_of(job, task / strips);
-      multiply_strip(job, &job->matrix, task % strips, band, sums);
+      multiply_strip(job, &job->matrix, job->prepared, task % strips, band, sums);
       finish(job, task % strips, band, sums, gates + (task - first) * each);
     }
   }

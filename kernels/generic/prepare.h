@@ -3,7 +3,7 @@
 
 #include "generic/norm.h"
 
-enum { PIECE = PIECE_BLOCKS * BLOCK, ROWS_AHEAD = 3 };
+enum { ROWS_AHEAD = 3 };
 
 /* The piece of a row from `at` on, of which `count` values exist and the rest become zeros. Returns its shift, by lane. */
 INLINE Floats prepare_piece(const Linear *job, Moments moments, const float *x, size_t at, const size_t count,
@@ -42,9 +42,22 @@ static Floats prepare_reordered(const Linear *job, Moments moments, const float 
 
 INLINE const float *input_row(const Linear *job, size_t row) { return job->x + (job->picked ? job->picked[row] : row) * job->inputs; }
 
-static void prepare(const Linear *job, size_t row) {
-  const size_t width = job->inputs, depth = divide_up(width, BLOCK);
+/* Puts `count` values of a row, from `at` on, among the prepared inputs for weights of this layout. */
+static void save_piece(const Linear *job, Layout layout, void *prepared, size_t row, size_t at, size_t count, const float *values) {
+  if (!is_quantized(layout)) {
+    memcpy((float *)prepared + row * job->inputs + at, values, count * sizeof(float));
+    return;
+  }
   const Band band = band_of(job, row / job->split.band_rows);
+  const size_t before = band.first * divide_up(job->inputs, BLOCK) + at / BLOCK * band.rows + (row - band.first);
+  InputBlock *blocks = input_at(prepared, before, layout);
+  for (size_t i = 0; i < PIECE_BLOCKS && row + ROWS_AHEAD < band.first + band.rows; i++)
+    prefetch_to_write((uintptr_t)blocks + (i * band.rows + ROWS_AHEAD) * input_bytes(layout));
+  quantize_blocks(values, divide_up(count, BLOCK), blocks, band.rows, layout);
+}
+
+static void prepare(const Linear *job, size_t row) {
+  const size_t width = job->inputs;
   const float *x = input_row(job, row), *next = row + 1 < job->rows ? input_row(job, row + 1) : NULL;
   const Moments moments = measure(&job->norm, x, width);
   Floats shift = {0};
@@ -55,14 +68,8 @@ static void prepare(const Linear *job, size_t row) {
     shift = job->column_order ? prepare_reordered(job, moments, x, at, count, values, shift)
             : count == PIECE  ? prepare_piece(job, moments, x, at, PIECE, values, shift)
                               : prepare_piece(job, moments, x, at, count, values, shift);
-    if (is_quantized(job->matrix.encoding)) {
-      InputBlock *blocks = (InputBlock *)job->prepared + band.first * depth + at / BLOCK * band.rows + (row - band.first);
-      for (size_t i = 0; i < PIECE_BLOCKS && row + ROWS_AHEAD < band.first + band.rows; i++)
-        prefetch_to_write((uintptr_t)blocks + (i * band.rows + ROWS_AHEAD) * sizeof *blocks);
-      quantize_blocks(values, divide_up(count, BLOCK), blocks, band.rows, job->matrix.encoding);
-    } else {
-      memcpy((float *)job->prepared + row * width + at, values, count * sizeof(float));
-    }
+    save_piece(job, job->matrix.encoding->layout, job->prepared, row, at, count, values);
+    if (gate_has_own_inputs(job)) save_piece(job, job->gate.encoding->layout, gate_inputs(job), row, at, count, values);
   }
   job->shifts[row] = sum_lanes(shift);
 }

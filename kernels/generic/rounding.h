@@ -1,9 +1,9 @@
 /* Rounding weights to codes, for conversion. Nothing is fused or reordered, so every instruction set writes the same folder. */
 #pragma once
 
-#include "generic/vector.h"
+#include "generic/table_rounding.h"
 
-INLINE Floats inverse_or_zero(Floats v) { return keep(magnitude(v) > 1e-30f, 1 / v); }
+enum { MOST_STEP_COLUMNS = 2 * BLOCK };
 
 INLINE Floats nearest_codes(Floats v, float half_range) {
   const Floats clipped = -maximum(splat(1 - half_range), -maximum(splat(-half_range), v));
@@ -27,27 +27,27 @@ INLINE void transpose(Floats square[LANES]) {
     }
 }
 
-/* Each lane is one block. Its largest weight is tried on each of the peak codes, and the cheapest errors win. */
-INLINE Floats best_scales(const Floats weights[BLOCK], const ScaleSearch *search, const float *const costs) {
+/* Each lane is `count` weights that share a scale. Its largest weight is tried on each of the peak codes, and the cheapest errors win. */
+INLINE Floats best_scales(const Floats *weights, const int count, const ScaleSearch *search, const float *const costs) {
   Floats highest = weights[0], lowest_negated = -weights[0], zero_if_finite = {0};
-  for (int i = 0; i < BLOCK; i++) {
+  for (int i = 0; i < count; i++) {
     highest = maximum(highest, weights[i]), lowest_negated = maximum(lowest_negated, -weights[i]);
     zero_if_finite += weights[i] * 0.0f;
   }
   /* The peak goes to the negative side, which has one more code. */
   const Floats unit = choose(highest > lowest_negated, -highest, lowest_negated), inverse = inverse_or_zero(unit);
-  Floats relative[BLOCK];
-  for (int i = 0; i < BLOCK; i++) relative[i] = weights[i] * inverse;
+  Floats relative[MOST_STEP_COLUMNS];
+  for (int i = 0; i < count; i++) relative[i] = weights[i] * inverse;
   float least_cost = costs ? costs[0] : 1;
-  for (int i = 0; i < BLOCK && costs; i++) least_cost = costs[i] < least_cost ? costs[i] : least_cost;
+  for (int i = 0; i < count && costs; i++) least_cost = costs[i] < least_cost ? costs[i] : least_cost;
 
-  const float half_range = (float)(1 << (search->bits - 1));
+  const float half_range = (float)value_offset(search->encoding->layout);
   Floats best_scale = {0}, best_gain = {0};
   for (size_t attempt = 0; attempt < search->peak_count; attempt++) {
     const double peak = search->peak_codes[attempt];
     /* Least squares for the scale, in terms of the rounding error, which float32 can still resolve at 8 bits. */
     Floats along = {0}, codes_squared = {0}, errors_squared = {0};
-    for (int i = 0; i < BLOCK; i++) {
+    for (int i = 0; i < count; i++) {
       const Floats exact = relative[i] * (float)peak, code = nearest_codes(exact, half_range), error = exact - code;
       const Floats dear_code = costs ? code * costs[i] : code, dear_error = costs ? error * costs[i] : error;
       along += error * dear_code, codes_squared += code * dear_code, errors_squared += error * dear_error;
@@ -69,13 +69,19 @@ INLINE void load_across(Floats across[BLOCK], const float *weights, size_t rows,
   }
 }
 
-static void search_scales(const float *weights, size_t rows, size_t blocks, const ScaleSearch *search, float *scales) {
+/* Two blocks may share a step. If a row's last is then alone, it is searched alone. */
+static void search_scales(const float *weights, size_t rows, size_t blocks, size_t step_columns, const ScaleSearch *search, float *scales) {
+  const size_t together = step_columns / BLOCK, steps = divide_up(blocks, together);
   for (size_t first = 0; first < rows; first += LANES)
-    for (size_t block = 0; block < blocks; block++) {
-      Floats across[BLOCK];
-      load_across(across, weights, rows, blocks, first, block);
-      const Floats best = search->costs ? best_scales(across, search, search->costs + block * BLOCK) : best_scales(across, search, NULL);
-      for (size_t lane = 0; lane < smaller(LANES, rows - first); lane++) scales[(first + lane) * blocks + block] = best[lane];
+    for (size_t step = 0, block = 0; step < steps; step++, block += together) {
+      const size_t count = smaller(together, blocks - block);
+      const float *costs = search->costs ? search->costs + block * BLOCK : NULL;
+      Floats across[MOST_STEP_COLUMNS];
+      for (size_t i = 0; i < count; i++) load_across(across + i * BLOCK, weights, rows, blocks, first, block + i);
+      const Floats best = count > 1 ? best_scales(across, 2 * BLOCK, search, costs)
+                          : costs   ? best_scales(across, BLOCK, search, costs)
+                                    : best_scales(across, BLOCK, search, NULL);
+      for (size_t lane = 0; lane < smaller(LANES, rows - first); lane++) scales[(first + lane) * steps + step] = best[lane];
     }
 }
 
@@ -87,6 +93,27 @@ static void round_weights(const float *weights, size_t blocks, int bits, const f
     UNROLL for (int v = 0; v < BLOCK / LANES; v++)
       rounded[v] = round_to_ints(nearest_codes(load(weights + block * BLOCK + v * LANES) * inverse, half_range));
     save_codes(codes + block * BLOCK, rounded, BLOCK);
+  }
+}
+
+static void round_to_table(const float *weights, size_t rows, size_t blocks, const ScaleSearch *search, const float *row_scales,
+                           uint8_t *multipliers, int8_t *codes) {
+  const Codebook book = codebook_of(search->encoding);
+  for (size_t first = 0; first < rows; first += LANES) {
+    const Floats unit = load_some(row_scales + first, rows - first) * ROW_SCALE_UNIT;
+    for (size_t block = 0; block < blocks; block++) {
+      Floats across[BLOCK];
+      load_across(across, weights, rows, blocks, first, block);
+      const Trial trial = {across, across, search->costs + block * BLOCK, NULL, 0};
+      const Ints best = best_multipliers(&trial, unit, &book, (float)search->peak_codes[0]);
+      const Floats inverse = inverse_or_zero(multipliers_at(best, &book) * unit);
+      for (size_t lane = 0, at = first * blocks + block; lane < smaller(LANES, rows - first); lane++, at += blocks) {
+        Ints rounded[BLOCK / LANES];
+        UNROLL for (int v = 0; v < BLOCK / LANES; v++) rounded[v] = table_codes(load(weights + at * BLOCK + v * LANES) * inverse[lane], &book);
+        save_codes(codes + at * BLOCK, rounded, BLOCK);
+        multipliers[at] = (uint8_t)best[lane];
+      }
+    }
   }
 }
 
@@ -115,7 +142,7 @@ static ptrdiff_t pack_int8(const float *weights, size_t rows, size_t blocks, con
       Floats across[BLOCK];
       load_across(across, weights, rows, blocks, first, block);
       for (int i = 0; i < BLOCK; i++) row_zeros -= across[i] == 0.0f, across[i] /= column_scale[block * BLOCK + i];
-      const Floats scale = nearest_halves(best_scales(across, search, NULL)), inverse = inverse_or_zero(scale);
+      const Floats scale = nearest_halves(best_scales(across, BLOCK, search, NULL)), inverse = inverse_or_zero(scale);
       too_large |= ~(magnitude(scale) <= 65504.0f);
       uint8_t *to = panels + (first / PANEL * blocks + block) * BLOCK_BYTES;
       save_shorts(to + first % PANEL * 2, exists & half_bits(scale));
@@ -139,10 +166,29 @@ INLINE Floats nearest_multiples(Floats v) {
   return choose(nearest == 0.0f, splat(1), nearest);
 }
 
-/* A block's scale is chosen when the sweep reaches it, since earlier errors have moved its weights by then. */
+/* For the columns that share a step: the scale as it is stored, and the step. */
+typedef struct {
+  Floats scale, step;
+} ChosenStep;
+
+static ChosenStep choose_step(const Trial *trial, size_t count, Floats unit, const ScaleSearch *search, const Codebook *book) {
+  const Layout layout = search->encoding->layout;
+  if (is_indexed(layout)) {
+    const Ints best = best_multipliers(trial, unit, book, (float)search->peak_codes[0]);
+    return (ChosenStep){to_floats(best), multipliers_at(best, book) * unit};
+  }
+  Floats kept[MOST_STEP_COLUMNS];
+  for (size_t i = 0; i < count; i++) kept[i] = keep(trial->weights[i] != 0.0f, trial->wanted[i]);
+  const Floats best = count == BLOCK ? best_scales(kept, BLOCK, search, trial->costs) : best_scales(kept, 2 * BLOCK, search, trial->costs);
+  const Floats scale = TRAITS[layout].steps == BYTE_STEPS ? nearest_multiples(best * inverse_or_zero(unit)) : nearest_halves(best);
+  return (ChosenStep){scale, scale * unit};
+}
+
+/* A step is chosen when the sweep reaches its columns, since earlier errors have moved their weights by then. */
 static void sweep_columns(const Sweep *job, const ScaleSearch *search) {
-  const size_t columns = job->columns, outputs = job->outputs;
-  const float half_range = (float)(1 << (search->bits - 1));
+  const size_t columns = job->columns, outputs = job->outputs, together = job->step_columns;
+  const Layout layout = search->encoding->layout;
+  const Codebook book = is_indexed(layout) ? codebook_of(search->encoding) : (Codebook){0};
   for (size_t first = 0; first < outputs; first += LANES) {
     const size_t count = outputs - first;
     const Floats unit = job->row_scales ? load_some(job->row_scales + first, count) * ROW_SCALE_UNIT : splat(1);
@@ -151,18 +197,17 @@ static void sweep_columns(const Sweep *job, const ScaleSearch *search) {
       weights[k] = load_some(job->weights + at, count);
       wanted[k] = weights[k] + load_some(job->errors + at, count);
     }
-    for (size_t start = 0; start < columns; start += BLOCK) {
-      Floats kept[BLOCK];
-      for (size_t i = 0; i < BLOCK; i++) kept[i] = keep(weights[start + i] != 0.0f, wanted[start + i]);
-      const Floats best = best_scales(kept, search, search->costs + start);
-      const Floats scale = job->row_scales ? nearest_multiples(best * inverse_or_zero(unit)) : nearest_halves(best);
-      const Floats step = scale * unit, inverse = inverse_or_zero(step);
-      save_some(job->scales + start / BLOCK * outputs + first, scale, count);
-      for (size_t k = start; k < start + BLOCK; k++) {
-        const Floats code = keep(weights[k] != 0.0f, nearest_codes(wanted[k] * inverse, half_range));
-        const Floats error = weights[k] - code * step;
-        const Ints whole = round_to_ints(code);
-        save_codes(job->codes + k * outputs + first, &whole, smaller(count, LANES));
+    for (size_t start = 0; start < columns; start += together) {
+      const Trial trial = {weights + start, wanted + start, search->costs + start, job->moves + start * (columns + 1), columns};
+      const ChosenStep chosen = choose_step(&trial, together, unit, search, &book);
+      const Floats inverse = inverse_or_zero(chosen.step);
+      save_some(job->scales + start / together * outputs + first, chosen.scale, count);
+      for (size_t k = start; k < start + together; k++) {
+        const Floats exact = keep(weights[k] != 0.0f, wanted[k] * inverse);
+        const Floats value = is_indexed(layout) ? nearest_values(exact, &book, book.count) : nearest_codes(exact, (float)value_offset(layout));
+        const Ints code = is_indexed(layout) ? table_codes(exact, &book) : round_to_ints(value);
+        const Floats error = weights[k] - value * chosen.step;
+        save_codes(job->codes + k * outputs + first, &code, smaller(count, LANES));
         save_some(job->errors + k * outputs + first, error, count);
         const float *moves = job->moves + k * columns;
         for (size_t later = k + 1; later < columns; later++) wanted[later] += error * moves[later];

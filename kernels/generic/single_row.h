@@ -1,48 +1,61 @@
 /* One row times quantized panels. With nothing to reuse, codes go from memory straight into the products. */
 #pragma once
 
-#include "generic/blocks.h"
+#include "generic/sums.h"
 
-INLINE void dense_streams(Reader *readers, const InputBlock *x, size_t blocks, float *restrict sums, const bool alone,
-                          const Encoding encoding) {
-  const int P = alone ? 1 : ROW_PANELS, V = P * PANEL_VECTORS, bits = code_bits(encoding);
-  const bool prefetching = !follows_streams_alone();
-  const uint8_t *panels[ROW_PANELS];
-  UNROLL for (int p = 0; p < P; p++) panels[p] = readers[p].at, readers[p].at = readers[p].end;
-
-  for (size_t at = 0; at < blocks * block_bytes(encoding); at += block_bytes(encoding), x++) {
-    if (alone)
-      prefetch_lone_block(panels[0] + at, encoding);
-    else if (prefetching)
-      UNROLL for (int p = 0; p < P; p++) prefetch_block(panels[p] + at, encoding, STREAM_AHEAD);
+/* One block of P panels, whose products go side by side. */
+INLINE void dense_blocks(const Block *blocks, const InputBlock *x, float *restrict sums, const int P, const Layout layout) {
+  const int V = P * PANEL_VECTORS;
+  Floats weighed[ROW_PANELS * PANEL_VECTORS] = {0};
+  UNROLL for (int step = 0; step < steps_in_block(layout); step++) {
     Ints dots[ROW_PANELS * PANEL_VECTORS];
-    UNROLL for (int v = 0; v < V; v++) dots[v] = dot_start(x->correction, bits);
-    UNROLL for (int group = 0; group < GROUPS; group += 2)
+    UNROLL for (int v = 0; v < V; v++) dots[v] = dot_start(x->extras[step].correction, layout);
+    UNROLL for (int group = first_group(step, layout); group < first_group(step + 1, layout); group += 2)
       UNROLL for (int v = 0; v < V; v++) {
-        const uint8_t *codes = panels[v / PANEL_VECTORS] + at + codes_start(encoding) + v % PANEL_VECTORS * sizeof(Words);
-        const Words first = group_codes(codes, group, encoding), second = group_codes(codes, group + 1, encoding);
-        dots[v] = dot_step(dots[v], first, second, x->codes + 4 * group, encoding);
+        const Block *block = blocks + v / PANEL_VECTORS;
+        const int output = v % PANEL_VECTORS * LANES;
+        const Words first = group_values(block, output, group, layout), second = group_values(block, output, group + 1, layout);
+        dots[v] = dot_step(dots[v], first, second, x->codes + 4 * group, layout);
       }
+    const InputFactors input = input_factors(x, layout);
     UNROLL for (int v = 0; v < V; v++) {
-      const Factors factors = block_factors(panels[v / PANEL_VECTORS] + at, v % PANEL_VECTORS * LANES, encoding);
-      add_block(sums + v * LANES, dots[v], factors, x->scale, x->correction, encoding);
+      const Factors factors = block_factors(blocks + v / PANEL_VECTORS, v % PANEL_VECTORS * LANES, layout);
+      weighed[v] = weigh_dots(weighed[v], dots[v], &factors, step, layout);
+      if (step + 1 == steps_in_block(layout)) add_block(sums + v * LANES, weighed[v], &factors, input, layout);
     }
   }
 }
 
-INLINE void dense_row(Reader *readers, size_t panels, const InputBlock *x, size_t blocks, float *sums, const Encoding encoding) {
-  if (LANES == 16 && panels == 1)
-    dense_streams(readers, x, blocks, sums, true, encoding);
-  else
-    dense_streams(readers, x, blocks, sums, false, encoding);
+INLINE void dense_streams(const Strip *strip, float *restrict sums, const bool alone, const Layout layout) {
+  const int P = alone ? 1 : ROW_PANELS;
+  const Prefetching prefetching = alone ? LONE_STREAM_PREFETCH : follows_streams_alone() ? NO_PREFETCH : STREAM_PREFETCH;
+  const InputBlock *x = strip->x;
+  const uint8_t *panels[ROW_PANELS];
+  Header headers[ROW_PANELS];
+  UNROLL for (int p = 0; p < P; p++) panels[p] = strip->readers[p].at, strip->readers[p].at = strip->readers[p].end;
+
+  for (size_t done = 0, count, at = 0; done < strip->depth; done += count) {
+    count = blocks_in_stretch(done, strip->depth, layout);
+    size_t header_size = 0;
+    UNROLL for (int p = 0; p < P; p++) header_size = read_header(panels[p] + at, strip->encoding, count, headers + p, layout, prefetching);
+    at += header_size;
+    const Words table = load_table(strip->encoding, layout);
+    NO_UNROLL for (size_t index = 0; index < count; index++, at += block_bytes(layout), x = input_at(x, 1, layout)) {
+      if (prefetching != NO_PREFETCH)
+        UNROLL for (int p = 0; p < P; p++) prefetch_block(panels[p] + at, layout, alone ? LONE_STREAM_PREFETCH : STREAM_PREFETCH);
+      Block blocks[ROW_PANELS];
+      UNROLL for (int p = 0; p < P; p++) blocks[p] = (Block){panels[p] + at, headers + p, index, table};
+      dense_blocks(blocks, x, sums, P, layout);
+    }
+  }
 }
 
 /* Returns the block's end. */
-INLINE const uint8_t *sparse_block(const uint8_t *block, const InputBlock *x, float *sums, const Encoding layout) {
+INLINE const uint8_t *sparse_block(const uint8_t *bytes, const InputBlock *x, float *sums, const Layout layout) {
   const int bits = code_bits(layout), steps = 8 / bits; /* in a pair of lines */
-  Spreader spreader = start_spreading(block + SCALE_BYTES, bits);
+  Spreader spreader = start_spreading(bytes + SCALE_BYTES, bits);
   Ints dots[PANEL_VECTORS];
-  UNROLL for (int v = 0; v < PANEL_VECTORS; v++) dots[v] = dot_start(x->correction, bits);
+  UNROLL for (int v = 0; v < PANEL_VECTORS; v++) dots[v] = dot_start(x->extras[0].correction, layout);
   UNROLL for (int pair = 0; pair < bits / 2; pair++) {
     Words lines[2 * PANEL_VECTORS];
     spread(&spreader, pair, (uint8_t *)lines, bits);
@@ -53,48 +66,40 @@ INLINE const uint8_t *sparse_block(const uint8_t *block, const InputBlock *x, fl
         dots[v] = dot_step(dots[v], first, second, x->codes + 8 * (steps * pair + step), layout);
       }
   }
-  UNROLL for (int v = 0; v < PANEL_VECTORS; v++)
-    add_block(sums + v * LANES, dots[v], block_factors(block, v * LANES, layout), x->scale, x->correction, layout);
+  UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
+    const Factors factors = block_factors(&(Block){.bytes = bytes}, v * LANES, layout);
+    add_block(sums + v * LANES, weigh_dots((Floats){0}, dots[v], &factors, 0, layout), &factors, input_factors(x, layout), layout);
+  }
   return spreader.kept;
 }
 
-INLINE void add_sparse_block(Reader *reader, const InputBlock *x, float *sums, const Encoding encoding) {
-  reader->at = reader->at < reader->end ? sparse_block(reader->at, x, sums, dense_layout(encoding)) : reader->end + 1;
+INLINE void add_sparse_block(Reader *reader, const InputBlock *x, float *sums, const Layout layout) {
+  reader->at = reader->at < reader->end ? sparse_block(reader->at, x, sums, dense_layout(layout)) : reader->end + 1;
 }
 
-INLINE void sparse_row(Reader *readers, size_t panels, const InputBlock *x, size_t blocks, float *sums, const Encoding encoding) {
-  const InputBlock *const end = x + blocks;
-  if (LANES == 16 && panels == 1) {
+INLINE void sparse_streams(const Strip *strip, float *sums, const bool alone, const Layout layout) {
+  const InputBlock *x = strip->x, *const end = input_at(x, strip->depth, layout);
+  Reader *const readers = strip->readers;
+  if (alone) {
     Reader own = *readers; /* a copy stays in registers */
-    for (; x < end; x++) {
-      prefetch_lone_block(own.at, encoding);
-      add_sparse_block(&own, x, sums, encoding);
+    for (; x < end; x = input_at(x, 1, layout)) {
+      prefetch_block(own.at, layout, LONE_STREAM_PREFETCH);
+      add_sparse_block(&own, x, sums, layout);
     }
     *readers = own;
     return;
   }
-  for (; x < end; x++)
+  for (; x < end; x = input_at(x, 1, layout))
     NO_UNROLL for (size_t p = 0; p < ROW_PANELS; p++) {
-      prefetch_block(readers[p].at, encoding, STREAM_AHEAD);
-      add_sparse_block(readers + p, x, sums + p * PANEL, encoding);
+      prefetch_block(readers[p].at, layout, STREAM_PREFETCH);
+      add_sparse_block(readers + p, x, sums + p * PANEL, layout);
     }
 }
 
-/* Adds the products of x[blocks] and some panels to sums[panels * PANEL]: ROW_PANELS of them, or one if it reads_one_stream. */
-static void multiply_single_row(Reader *readers, size_t panels, const InputBlock *x, size_t blocks, float *sums,
-                                Encoding encoding) {
-  switch (encoding) {
-    case FINE_INT8: dense_row(readers, panels, x, blocks, sums, FINE_INT8); break;
-    case INT4: dense_row(readers, panels, x, blocks, sums, INT4); break;
-    case INT5: dense_row(readers, panels, x, blocks, sums, INT5); break;
-    case INT6: dense_row(readers, panels, x, blocks, sums, INT6); break;
-    case SHIFTED_INT4: dense_row(readers, panels, x, blocks, sums, SHIFTED_INT4); break;
-    case SHIFTED_INT5: dense_row(readers, panels, x, blocks, sums, SHIFTED_INT5); break;
-    case COMPACT_INT4: dense_row(readers, panels, x, blocks, sums, COMPACT_INT4); break;
-    case COMPACT_INT5: dense_row(readers, panels, x, blocks, sums, COMPACT_INT5); break;
-    case COMPACT_INT6: dense_row(readers, panels, x, blocks, sums, COMPACT_INT6); break;
-    case SPARSE_INT4: sparse_row(readers, panels, x, blocks, sums, SPARSE_INT4); break;
-    case SPARSE_INT8: sparse_row(readers, panels, x, blocks, sums, SPARSE_INT8); break;
-    default: dense_row(readers, panels, x, blocks, sums, INT8); break;
-  }
+/* ROW_PANELS panels, or one `alone`. */
+INLINE void multiply_single_row(const Strip *strip, float *sums, const bool alone, const Layout layout) {
+  if (is_sparse(layout))
+    sparse_streams(strip, sums, alone, layout);
+  else
+    dense_streams(strip, sums, alone, layout);
 }

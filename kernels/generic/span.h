@@ -4,6 +4,7 @@
 
 #include "generic/activation.h"
 #include "generic/cache.h"
+#include "generic/sums.h"
 
 enum { MOST_QUERIES = 6, MOST_WIDE = 4 };
 /* Each query has a row of words for its features and one for its weights. A line that holds its scale ends each. */
@@ -34,33 +35,85 @@ typedef struct {
 } Sums;
 
 /* Each lane takes its word times the factor. In a word of two int16, both products add up. */
-INLINE void add_products(Sums *sums, const uint8_t *words, const float *factor, const bool quantized) {
-  if (quantized)
-    sums->ints = multiply_add_pairs((Ints)load(words), four_codes((const int8_t *)factor), sums->ints);
-  else
+INLINE void add_products(Sums *sums, const uint8_t *words, const float *factor, const CacheType type) {
+  if (type == FLOAT_CACHE)
     sums->floats = multiply_add(load(words), splat(*factor), sums->floats);
+  else
+    sums->ints = multiply_add_pairs(type == INT8_CACHE ? widen_pairs(words) : (Ints)load(words), four_codes((const int8_t *)factor), sums->ints);
 }
 
-INLINE Floats read_sums(Sums sums, const bool quantized) { return quantized ? to_floats(sums.ints) : sums.floats; }
+INLINE Floats read_sums(Sums sums, const CacheType type) { return type == FLOAT_CACHE ? sums.floats : to_floats(sums.ints); }
 
 /* sums[q][w] += the words at cached[w] + offset, times factors[q * stride]. The fewer of the two kinds stay loaded, or 16
  * registers would not suffice. */
 INLINE void accumulate(Sums sums[][MOST_WIDE], const float *factors, const size_t stride, const uint8_t *const cached[],
-                       size_t offset, const int Q, const int W, const bool quantized) {
+                       size_t offset, const int Q, const int W, const CacheType type) {
   UNROLL for (int outer = 0; outer < (Q < W ? W : Q); outer++)
     UNROLL for (int inner = 0; inner < (Q < W ? Q : W); inner++) {
       const int q = Q < W ? inner : outer, w = Q < W ? outer : inner;
-      add_products(&sums[q][w], cached[w] + offset, factors + q * stride, quantized);
+      add_products(&sums[q][w], cached[w] + offset, factors + q * stride, type);
+    }
+}
+
+/* Adds the products of Q queries and W vectors of keys to `weights`, for a cache of floats or int16. */
+INLINE void multiply_words(const Span *span, const uint8_t *const keys[], const float *features, float *weights, const int Q,
+                           const int W, const CacheType type) {
+  const size_t words = divide_up(span->head_size, per_word(type)), run = type == FLOAT_CACHE ? MAX_HEAD : RUN / 2;
+  const size_t values_at = span->head.values_at;
+  const bool prefetching = span->prefetching;
+  for (size_t i = 0; i < words;) {
+    Sums scores[MOST_QUERIES][MOST_WIDE];
+    UNROLL for (int q = 0; q < Q; q++)
+      UNROLL for (int w = 0; w < W; w++) scores[q][w] = (Sums){0};
+    NO_UNROLL for (const size_t end = smaller(i + run, words); i < end; i++) {
+      if (prefetching)
+        UNROLL for (int w = 0; w < W; w += PAGE / LANES) prefetch((uintptr_t)keys[w] + values_at + i * PAGE * WORD);
+      accumulate(scores, features + i, FEATURE_STRIDE, keys, i * PAGE * WORD, Q, W, type);
+    }
+    UNROLL for (int q = 0; q < Q; q++)
+      UNROLL for (int w = 0; w < W; w++) {
+        float *at = weights + q * WEIGHT_STRIDE + w * LANES;
+        save(at, load(at) + read_sums(scores[q][w], type));
+      }
+  }
+}
+
+/* The same for int8, where the queries are InputBlocks. */
+INLINE void multiply_bytes(const Span *span, const uint8_t *const keys[], const float *features, float *weights, const int Q,
+                           const int W) {
+  const int fitting = MANY_REGISTERS ? (Q <= 4 ? 4 : 2) : (Q <= 3 ? 2 : 1), V = fitting < W ? fitting : W;
+  const size_t blocks = divide_up(span->head_size, BLOCK), values_at = span->head.values_at;
+  const bool prefetching = span->prefetching;
+  NO_UNROLL for (int first = 0; first < W; first += V)
+    NO_UNROLL for (size_t block = 0; block < blocks; block++) {
+      const InputBlock *queries[MOST_QUERIES];
+      Ints dots[MOST_QUERIES][MOST_WIDE];
+      UNROLL for (int q = 0; q < Q; q++) {
+        queries[q] = input_at(features + q * FEATURE_STRIDE, block, KEY_LAYOUT);
+        UNROLL for (int v = 0; v < V; v++) dots[q][v] = dot_start(queries[q]->extras[0].correction, KEY_LAYOUT);
+      }
+      NO_UNROLL for (size_t i = 0; i < BLOCK; i += 8)
+        UNROLL for (int v = 0; v < V; v++) {
+          const uint8_t *lines = keys[first + v] + (block * BLOCK + i) * PAGE;
+          if (prefetching && (first + v) * LANES % PAGE == 0) prefetch_range((uintptr_t)lines + values_at, 2 * LINE);
+          const Words low = (Words)load(lines), high = (Words)load(lines + LINE);
+          UNROLL for (int q = 0; q < Q; q++) dots[q][v] = dot_step(dots[q][v], low, high, queries[q]->codes + i, KEY_LAYOUT);
+        }
+      UNROLL for (int q = 0; q < Q; q++) {
+        const Floats scale = splat(queries[q]->scale);
+        UNROLL for (int v = 0; v < V; v++) {
+          float *at = weights + q * WEIGHT_STRIDE + (first + v) * LANES;
+          save(at, multiply_add(dots_as_floats(dots[q][v], KEY_LAYOUT), scale, load(at)));
+        }
+      }
     }
 }
 
 /* weights = query . key * scale, for W vectors of positions. Those past the span's end get numbers that mean nothing. */
 INLINE void score(const Span *span, size_t position, const float *features, float *weights, const int Q, const int W,
-                  const bool quantized) {
+                  const CacheType type) {
   const CachedHead *head = &span->head;
-  const size_t words = divide_up(span->head_size, per_word(quantized)), run = quantized ? RUN / 2 : MAX_HEAD;
-  const size_t values_at = head->values_at;
-  const bool prefetching = span->prefetching;
+  const bool quantized = type != FLOAT_CACHE, prefetching = span->prefetching;
   const uint8_t *keys[MOST_WIDE];
   Floats key_scales[MOST_WIDE];
   weights += position - span->start;
@@ -71,21 +124,10 @@ INLINE void score(const Span *span, size_t position, const float *features, floa
       prefetch_range((uintptr_t)page + head->scales_at, 2 * PAGE * WORD);
     UNROLL for (int q = 0; q < Q; q++) save(weights + q * WEIGHT_STRIDE + w * LANES, (Floats){0});
   }
-  for (size_t i = 0; i < words;) {
-    Sums scores[MOST_QUERIES][MOST_WIDE];
-    UNROLL for (int q = 0; q < Q; q++)
-      UNROLL for (int w = 0; w < W; w++) scores[q][w] = (Sums){0};
-    NO_UNROLL for (const size_t end = smaller(i + run, words); i < end; i++) {
-      if (prefetching)
-        UNROLL for (int w = 0; w < W; w += PAGE / LANES) prefetch((uintptr_t)keys[w] + values_at + i * PAGE * WORD);
-      accumulate(scores, features + i, FEATURE_STRIDE, keys, i * PAGE * WORD, Q, W, quantized);
-    }
-    UNROLL for (int q = 0; q < Q; q++)
-      UNROLL for (int w = 0; w < W; w++) {
-        float *at = weights + q * WEIGHT_STRIDE + w * LANES;
-        save(at, load(at) + read_sums(scores[q][w], quantized));
-      }
-  }
+  if (type == INT8_CACHE)
+    multiply_bytes(span, keys, features, weights, Q, W);
+  else
+    multiply_words(span, keys, features, weights, Q, W, type);
   UNROLL for (int w = 0; w < W; w++) key_scales[w] = quantized ? load(keys[w] + head->scales_at) : splat(1);
   UNROLL for (int q = 0; q < Q; q++)
     UNROLL for (int w = 0; w < W; w++) {
@@ -164,9 +206,10 @@ INLINE void quantize_weights(const Span *span, float *weights, const int Q) {
 
 /* sums = weights . values, for W vectors of features from `feature` on. */
 INLINE void gather(const Span *span, size_t feature, const float *weights, float *partials, const int Q, const int W,
-                   const bool quantized) {
+                   const CacheType type) {
   const CachedHead *head = &span->head;
-  const size_t together = per_word(quantized), row_bytes = head->padded * WORD, stride = partial_floats(head->padded);
+  const size_t together = per_word(type), word = cached_word_bytes(type), row_bytes = head->padded * word,
+               stride = partial_floats(head->padded);
   Sums sums[MOST_QUERIES][MOST_WIDE];
   UNROLL for (int q = 0; q < Q; q++)
     UNROLL for (int w = 0; w < W; w++) sums[q][w] = (Sums){0};
@@ -177,43 +220,43 @@ INLINE void gather(const Span *span, size_t feature, const float *weights, float
     const size_t end = smaller(span->to, (position / PAGE + 1) * PAGE);
     for (; position < end; position += together, values += row_bytes) {
       const uint8_t *parts[MOST_WIDE];
-      if (prefetching) prefetch_range((uintptr_t)values + feature * WORD + to_next_keys, W * LANES * WORD);
-      UNROLL for (int w = 0; w < W; w++) parts[w] = values + w * LANES * WORD;
-      accumulate(sums, weights + (position - span->start) / together, WEIGHT_STRIDE, parts, feature * WORD, Q, W, quantized);
+      if (prefetching) prefetch_range((uintptr_t)values + feature * word + to_next_keys, W * LANES * word);
+      UNROLL for (int w = 0; w < W; w++) parts[w] = values + w * LANES * word;
+      accumulate(sums, weights + (position - span->start) / together, WEIGHT_STRIDE, parts, feature * word, Q, W, type);
     }
   }
   UNROLL for (int q = 0; q < Q; q++) {
-    const float scale = quantized ? weights[q * WEIGHT_STRIDE + WEIGHT_SCALE] : 1;
+    const float scale = type == FLOAT_CACHE ? 1 : weights[q * WEIGHT_STRIDE + WEIGHT_SCALE];
     UNROLL for (int w = 0; w < W; w++)
-      save(partials + q * stride + PARTIAL_SUMS + feature + w * LANES, read_sums(sums[q][w], quantized) * scale);
+      save(partials + q * stride + PARTIAL_SUMS + feature + w * LANES, read_sums(sums[q][w], type) * scale);
   }
 }
 
 INLINE void attend_queries(const Span *span, const Sight *sights, const float *features, float *partials, const int Q,
-                           const bool quantized) {
+                           const CacheType type) {
   _Alignas(64) float weights[MOST_QUERIES * WEIGHT_STRIDE];
   const size_t W = vectors_at_once(Q);
   size_t position = span->from / PAGE * PAGE, feature = 0;
   for (; position + W / 2 * LANES < span->to; position += W * LANES)
-    score(span, position, features, weights, Q, W, quantized);
-  if (position < span->to) score(span, position, features, weights, Q, W / 2, quantized);
+    score(span, position, features, weights, Q, W, type);
+  if (position < span->to) score(span, position, features, weights, Q, W / 2, type);
   if (span->soft_cap) cap_scores(span, weights, Q);
   weigh(span, sights, weights, partials, Q);
-  if (quantized) quantize_weights(span, weights, Q);
+  if (type != FLOAT_CACHE) quantize_weights(span, weights, Q);
   for (; feature + W * LANES <= span->head.padded; feature += W * LANES)
-    gather(span, feature, weights, partials, Q, W, quantized);
-  for (; feature < span->head.padded; feature += 16) gather(span, feature, weights, partials, Q, 16 / LANES, quantized);
+    gather(span, feature, weights, partials, Q, W, type);
+  for (; feature < span->head.padded; feature += 16) gather(span, feature, weights, partials, Q, 16 / LANES, type);
 }
 
 INLINE void attend_some(const Span *span, const Sight *sights, const float *features, size_t count, float *partials,
-                        const bool quantized) {
+                        const CacheType type) {
   switch (count) {
-    case 1: attend_queries(span, sights, features, partials, 1, quantized); break;
-    case 2: attend_queries(span, sights, features, partials, 2, quantized); break;
-    case 3: attend_queries(span, sights, features, partials, 3, quantized); break;
-    case 4: attend_queries(span, sights, features, partials, 4, quantized); break;
-    case 5: attend_queries(span, sights, features, partials, 5, quantized); break;
-    default: attend_queries(span, sights, features, partials, MOST_QUERIES, quantized); break;
+    case 1: attend_queries(span, sights, features, partials, 1, type); break;
+    case 2: attend_queries(span, sights, features, partials, 2, type); break;
+    case 3: attend_queries(span, sights, features, partials, 3, type); break;
+    case 4: attend_queries(span, sights, features, partials, 4, type); break;
+    case 5: attend_queries(span, sights, features, partials, 5, type); break;
+    default: attend_queries(span, sights, features, partials, MOST_QUERIES, type); break;
   }
 }
 
@@ -225,8 +268,9 @@ static void attend_in_span(const Attention *job, CachedHead head, size_t number,
   const size_t from = larger(start, sights[0].first), to = smaller(start + SPAN, last + 1);
   if (from >= to) return;
   const Span span = {around(job, head, start), job->head_size, start, from, to, last, prefetching, job->soft_cap};
-  if (job->quantized_cache)
-    attend_some(&span, sights, features, count, partials, true);
-  else
-    attend_some(&span, sights, features, count, partials, false);
+  switch (job->cache_type) {
+    case FLOAT_CACHE: attend_some(&span, sights, features, count, partials, FLOAT_CACHE); break;
+    case INT16_CACHE: attend_some(&span, sights, features, count, partials, INT16_CACHE); break;
+    case INT8_CACHE: attend_some(&span, sights, features, count, partials, INT8_CACHE); break;
+  }
 }

@@ -19,11 +19,16 @@
 #define SETTLE(vector) __asm__("" : "+v"(vector))
 #endif
 
-enum { PIECE_BLOCKS = 8 }; /* blocks of a row that are quantized together */
+/* Adding 1.5 * 2^23 rounds to the nearest integer and leaves it in the low bits. */
+#define ROUNDER 12582912.0f
+enum { ROUNDER_BITS = 0x4B400000 };
+
+enum { PIECE_BLOCKS = 8, PIECE = PIECE_BLOCKS * BLOCK }; /* blocks of a row that are quantized together */
 
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 typedef int16_t Shorts __attribute__((vector_size(2 * LANES)));
+typedef uint8_t Bytes __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
 
 INLINE int32_t four_codes(const int8_t *codes) {

@@ -3,7 +3,7 @@
 
 #include <math.h>
 
-enum { PANEL_VECTORS = PANEL / LANES, LINE = 64 };
+enum { PANEL_VECTORS = PANEL / LANES };
 
 /* Any address will do: a prefetch never faults. */
 INLINE void prefetch(uintptr_t address) { __builtin_prefetch((const void *)address); }
@@ -47,12 +47,11 @@ INLINE void save_shorts(void *to, Ints v) {
 
 INLINE Floats splat(float value) { return value - (Floats){0}; }
 INLINE Floats to_floats(Ints v) { return __builtin_convertvector(v, Floats); }
+INLINE Floats load_bytes(const void *from) { return to_floats(widen_bytes(from)); }
 INLINE Floats keep(Ints mask, Floats v) { return (Floats)(mask & (Ints)v); }
 INLINE Floats choose(Ints mask, Floats yes, Floats no) { return (Floats)((mask & (Ints)yes) | (~mask & (Ints)no)); }
 INLINE Floats magnitude(Floats v) { return (Floats)((Ints)v & INT32_MAX); }
 
-/* Adding 1.5 * 2^23 rounds to the nearest integer and leaves it in the low bits. */
-#define ROUNDER 12582912.0f
 INLINE Ints round_to_ints(Floats v) { return (Ints)((Words)(v + ROUNDER) - (Words)splat(ROUNDER)); }
 
 /* Each lane changes places with the one `distance` away, which is a power of two. */

@@ -16,9 +16,13 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a
 INLINE Floats maximum(Floats a, Floats b) { return vmaxq_f32(a, b); }
 INLINE Floats load_halves(const void *from) { return vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(from))); }
 
-INLINE Floats load_bytes(const void *from) {
-  return vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(four_codes(from)))))));
+INLINE Ints widen_bytes(const void *from) {
+  return vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(four_codes(from))))));
 }
+
+INLINE Ints widen_pairs(const void *from) { return (Ints)vmovl_s8(vld1_s8(from)); }
+INLINE Words repeat_sixteen(const void *from) { return (Words)vld1q_u8(from); }
+INLINE Words shuffle_bytes(Words sixteen, Words picks) { return (Words)vqtbl1q_u8((uint8x16_t)sixteen, (uint8x16_t)picks); }
 
 INLINE Ints multiply_add_pairs(Ints a, int32_t b, Ints sums) {
   const int16x4_t pair = vreinterpret_s16_s32(vdup_n_s32(b));
@@ -36,19 +40,21 @@ INLINE void spread(Spreader *spreader, const int pair, uint8_t *to, const int bi
   }
 }
 
-/* The instruction multiplies signed bytes. Narrower codes are valid as they are, and keep their offset until the
- * correction. 8-bit codes lose theirs by a flip of the top bit. */
-INLINE Ints dot_start(int32_t correction, int bits) { return vdupq_n_s32(bits < 8 ? correction : 0); }
+/* The instruction multiplies signed bytes. Narrower values are valid as they are, and keep their offset until the
+ * correction. 8-bit ones lose theirs by a flip of the top bit. */
+INLINE Ints dot_start(int32_t correction, Layout layout) { return vdupq_n_s32(TRAITS[layout].value_bits < 8 ? correction : 0); }
 
-INLINE Ints dot_step(Ints dot, Words first, Words second, const int8_t *codes, Encoding layout) {
-  const uint32_t flip = code_bits(layout) < 8 ? 0 : 0x80808080u;
+INLINE Ints dot_step(Ints dot, Words first, Words second, const int8_t *codes, Layout layout) {
+  const uint32_t flip = TRAITS[layout].value_bits < 8 ? 0 : 0x80808080u;
   const int8x8_t inputs = vld1_s8(codes);
   dot = vdotq_lane_s32(dot, (int8x16_t)(first ^ flip), inputs, 0);
   return vdotq_lane_s32(dot, (int8x16_t)(second ^ flip), inputs, 1);
 }
 
-INLINE Ints dot_finish(Ints dot, int bits) {
-  (void)bits;
+INLINE Ints dot_lanes(Ints dot, Words weights, Words inputs) { return vdotq_s32(dot, (int8x16_t)weights, (int8x16_t)inputs); }
+
+INLINE Ints dot_finish(Ints dot, Layout layout) {
+  (void)layout;
   return dot;
 }
 

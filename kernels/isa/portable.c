@@ -33,9 +33,30 @@ INLINE Floats load_halves(const void *from) {
   return (Floats)((half & INT32_MIN) | (subnormal & tiny) | (~subnormal & normal));
 }
 
-INLINE Floats load_bytes(const void *from) {
+INLINE Ints widen_bytes(const void *from) {
   const int8_t *bytes = from;
-  return (Floats){bytes[0], bytes[1], bytes[2], bytes[3]};
+  return (Ints){bytes[0], bytes[1], bytes[2], bytes[3]};
+}
+
+INLINE Ints widen_pairs(const void *from) {
+  int8_t bytes __attribute__((vector_size(2 * LANES)));
+  memcpy(&bytes, from, sizeof bytes);
+  return (Ints)__builtin_convertvector(bytes, Pairs);
+}
+
+INLINE Words repeat_sixteen(const void *from) {
+  Words sixteen;
+  memcpy(&sixteen, from, sizeof sixteen);
+  return sixteen;
+}
+
+/* Not inlined: most processors have no such instruction, and the kernels would swell. */
+static __attribute__((noinline)) Words shuffle_bytes(Words sixteen, Words picks) {
+  uint8_t table[16], bytes[16];
+  memcpy(table, &sixteen, sizeof table);
+  memcpy(bytes, &picks, sizeof bytes);
+  for (int i = 0; i < 16; i++) bytes[i] = table[bytes[i]];
+  return repeat_sixteen(bytes);
 }
 
 INLINE void spread(Spreader *spreader, const int pair, uint8_t *to, const int bits) {
@@ -58,18 +79,23 @@ INLINE Ints dot_four(Words weights, const int8_t *codes) {
   return dot;
 }
 
-INLINE Ints dot_start(int32_t correction, int bits) {
-  (void)bits;
+INLINE Ints dot_start(int32_t correction, Layout layout) {
+  (void)layout;
   return (Ints){0} + correction;
 }
 
-INLINE Ints dot_step(Ints dot, Words first, Words second, const int8_t *codes, Encoding layout) {
+INLINE Ints dot_step(Ints dot, Words first, Words second, const int8_t *codes, Layout layout) {
   (void)layout;
   return dot + dot_four(first, codes) + dot_four(second, codes + 4);
 }
 
-INLINE Ints dot_finish(Ints dot, int bits) {
-  (void)bits;
+INLINE Ints dot_lanes(Ints dot, Words weights, Words inputs) {
+  for (int i = 0; i < 4; i++) dot += (Ints)(weights >> 8 * i & 0xFF) * ((Ints)(inputs << (24 - 8 * i)) >> 24);
+  return dot;
+}
+
+INLINE Ints dot_finish(Ints dot, Layout layout) {
+  (void)layout;
   return dot;
 }
 

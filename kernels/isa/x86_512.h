@@ -13,9 +13,12 @@ typedef __m512i Integers;
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Floats maximum(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 INLINE Floats load_halves(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
-INLINE Floats load_bytes(const void *from) { return __builtin_convertvector((Ints)_mm512_cvtepi8_epi32(_mm_loadu_si128(from)), Floats); }
+INLINE Ints widen_bytes(const void *from) { return (Ints)_mm512_cvtepi8_epi32(_mm_loadu_si128(from)); }
+INLINE Ints widen_pairs(const void *from) { return (Ints)_mm512_cvtepi8_epi16(_mm256_loadu_si256(from)); }
+INLINE Words repeat_sixteen(const void *from) { return (Words)_mm512_broadcast_i32x4(_mm_loadu_si128(from)); }
+INLINE Words shuffle_bytes(Words sixteen, Words picks) { return (Words)_mm512_shuffle_epi8((Integers)sixteen, (Integers)picks); }
 /* LANES bytes, in every 128 bits. */
-INLINE Integers repeat_bytes(const void *from) { return _mm512_broadcast_i32x4(_mm_loadu_si128(from)); }
+INLINE Integers repeat_bytes(const void *from) { return (Integers)repeat_sixteen(from); }
 
 #ifdef WITH_VBMI2 /* the first processors with VNNI lack it */
 #include "isa/plain_spreader.h"

@@ -191,8 +191,10 @@ static bool is_in_ring(const Attention *attention, Run run) {
 
 static void use_place(Call *call, Attention *attention, const Place *place, const Tensor *table) {
   const size_t kv_heads = attention->kv_heads, capacity = place->capacity;
-  attention->quantized_cache = place->position_bytes == kv_heads * position_bytes(attention->head_size, true);
-  require(call, capacity % PAGE == 0 && place->position_bytes == kv_heads * position_bytes(attention->head_size, attention->quantized_cache),
+  static const CacheType types[] = {FLOAT_CACHE, INT16_CACHE, INT8_CACHE};
+  for (size_t i = 0; i < COUNT(types); i++)
+    if (place->position_bytes == kv_heads * position_bytes(attention->head_size, types[i])) attention->cache_type = types[i];
+  require(call, capacity % PAGE == 0 && place->position_bytes == kv_heads * position_bytes(attention->head_size, attention->cache_type),
           "its place must have a multiple of %d positions, each with every head's key and value", PAGE);
   attention->cache = place->data;
   attention->slot_bytes = place->slot_bytes;

@@ -67,11 +67,11 @@ static void configure(Call *call, void *memory) {
   router->scale = float_attribute(call, "scale", 1);
   require(call, router->chosen <= router->experts && router->experts <= MOST_EXPERTS,
           "there must be from `chosen` to %d experts", MOST_EXPERTS);
-  up->inputs = down->outputs = size_attribute(call, "inputs", 1, -1);
-  up->outputs = down->inputs = size_attribute(call, "width", 1, -1);
-  up->matrix.encoding = encoding_attribute(call, "up_encoding", -1);
-  up->gate.encoding = gate_encoding_attribute(call, up->matrix.encoding);
-  down->matrix.encoding = encoding_attribute(call, "down_encoding", -1);
+  up->inputs = down->outputs = down->stride = size_attribute(call, "inputs", 1, -1);
+  up->outputs = up->stride = down->inputs = size_attribute(call, "width", 1, -1);
+  up->matrix.encoding = encoding_attribute(call, "up_encoding", NULL);
+  up->gate.encoding = encoding_attribute(call, "gate_encoding", up->matrix.encoding);
+  down->matrix.encoding = encoding_attribute(call, "down_encoding", NULL);
   up->norm = norm_attributes(call);
   up->activation = activation_attribute(call);
   up->limit = float_attribute(call, "limit", 0);
@@ -85,7 +85,7 @@ static uint64_t end_of(const Matrix *stack, size_t experts, size_t expert) {
   return end;
 }
 
-static size_t dense_bytes(const Linear *product, Encoding encoding) {
+static size_t dense_bytes(const Linear *product, const Encoding *encoding) {
   return divide_up(product->outputs, PANEL) * panel_bytes(encoding, product->inputs);
 }
 
@@ -96,7 +96,7 @@ static void bind_stack(Call *call, const Linear *product, Matrix *stack, size_t 
   bool sound = !call->fault && stack->bytes > table;
   for (uint64_t expert = 0, start = 0, end; sound && expert < experts; expert++, start = end) {
     end = end_of(stack, experts, expert);
-    const bool may_be_sparse = is_sparse(stack->encoding) && end - start >= least_sparse_bytes(product->outputs);
+    const bool may_be_sparse = is_sparse(stack->encoding->layout) && end - start >= least_sparse_bytes(product->outputs);
     sound = start < end && end <= stack->bytes - table && (end - start == dense || may_be_sparse);
   }
   require(call, sound, "input %s is damaged: its matrices and their ends disagree", inputs[port].name);
@@ -105,7 +105,7 @@ static void bind_stack(Call *call, const Linear *product, Matrix *stack, size_t 
 static Matrix matrix_of(const Linear *product, const Matrix *stack, size_t experts, size_t expert) {
   if (!stack->data) return *stack;
   const size_t start = expert ? end_of(stack, experts, expert - 1) : 0, bytes = end_of(stack, experts, expert) - start;
-  const Encoding encoding = bytes == dense_bytes(product, stack->encoding) ? dense_layout(stack->encoding) : stack->encoding;
+  const Encoding *encoding = bytes == dense_bytes(product, stack->encoding) ? dense_encoding(stack->encoding) : stack->encoding;
   return (Matrix){stack->data + start, bytes, encoding, stack->bias ? stack->bias + expert * product->outputs : NULL};
 }
 

@@ -98,9 +98,9 @@ Norm norm_inputs(Call *call, Norm norm, size_t index, size_t width) {
   return norm;
 }
 
-Matrix matrix_input(Call *call, size_t index, Encoding encoding, size_t outputs, size_t inputs) {
+Matrix matrix_input(Call *call, size_t index, const Encoding *encoding, size_t outputs, size_t inputs) {
   size_t bytes = divide_up(outputs, PANEL) * panel_bytes(encoding, inputs);
-  if (is_sparse(encoding) && bytes_input(call, index, &bytes))
+  if (is_sparse(encoding->layout) && bytes_input(call, index, &bytes))
     require(call, bytes >= least_sparse_bytes(outputs), "input %s is too short for its offsets", call->definition->inputs[index].name);
   return (Matrix){.data = sized_input(call, index, bytes), .bytes = bytes, .encoding = encoding};
 }

@@ -56,33 +56,27 @@ float float_attribute(Call *call, const char *name, float fallback) {
   return value;
 }
 
+/* False if it is absent. One that is too long reads as empty. */
+static bool text_attribute(Call *call, const char *name, Name *value) {
+  size_t size = sizeof value->text;
+  *value = (Name){""};
+  return found(ort.KernelInfoGetAttribute_string(call->info, prefixed(call, name).text, value->text, &size)) || size != sizeof value->text;
+}
+
 int choice_attribute(Call *call, const char *name, const char *const *choices, size_t count, int fallback) {
-  char text[32] = "";
-  size_t size = sizeof text;
-  if (!found(ort.KernelInfoGetAttribute_string(call->info, prefixed(call, name).text, text, &size)) && size == sizeof text && fallback >= 0)
-    return fallback; /* absent; a value that is too long changes `size` */
+  Name value;
+  if (!text_attribute(call, name, &value) && fallback >= 0) return fallback;
   for (size_t i = 0; i < count; i++)
-    if (!strcmp(text, choices[i])) return (int)i;
+    if (!strcmp(value.text, choices[i])) return (int)i;
   require(call, false, "attribute %s is missing or has an unknown value", name);
   return 0;
 }
 
-Encoding encoding_attribute(Call *call, const char *name, int fallback) {
-  static const char *const names[] = {
-      [FLOAT32] = "float32", [FLOAT16] = "float16", [INT8] = "int8",               [INT6] = "int6",
-      [INT5] = "int5",       [INT4] = "int4",       [SPARSE_INT8] = "sparse_int8", [SPARSE_INT4] = "sparse_int4",
-      [SHIFTED_INT5] = "shifted_int5", [SHIFTED_INT4] = "shifted_int4", [FINE_INT8] = "fine_int8",
-      [COMPACT_INT6] = "compact_int6", [COMPACT_INT5] = "compact_int5", [COMPACT_INT4] = "compact_int4",
-  };
-  return (Encoding)choice_attribute(call, name, names, COUNT(names), fallback);
-}
-
-Encoding gate_encoding_attribute(Call *call, Encoding matrix) {
-  const Encoding gate = encoding_attribute(call, "gate_encoding", (int)matrix);
-  require(call, is_quantized(gate) == is_quantized(matrix) && code_bits(gate) == code_bits(matrix) &&
-                    (gate == FINE_INT8) == (matrix == FINE_INT8),
-          "the gate must have as many bits as the weights");
-  return gate;
+const Encoding *encoding_attribute(Call *call, const char *name, const Encoding *fallback) {
+  Name value;
+  const Encoding *encoding = text_attribute(call, name, &value) ? find_encoding(value.text) : fallback;
+  require(call, encoding, "attribute %s is missing or has an unknown value", name);
+  return encoding ? encoding : find_encoding("float32");
 }
 
 Activation activation_attribute(Call *call) {

@@ -63,8 +63,6 @@ extern const Operator attention_operator, chain_operator, embedding_operator, ex
 enum { MEMBER_KINDS = 9 };
 extern const Operator *const member_operators[MEMBER_KINDS]; /* all but Chain */
 
-#define COUNT(array) (sizeof(array) / sizeof *(array))
-
 /* Both give whether the call is still free of faults. */
 __attribute__((cold, format(printf, 2, 3))) bool refuse(Call *, const char *format, ...);
 #define require(call, holds, ...) ({ (holds) ? !(call)->fault : refuse(call, __VA_ARGS__); })
@@ -75,8 +73,7 @@ bool succeeded(Call *, Status *);
 size_t size_attribute(Call *, const char *name, int64_t minimum, int64_t fallback);
 float float_attribute(Call *, const char *name, float fallback);
 int choice_attribute(Call *, const char *name, const char *const *choices, size_t count, int fallback);
-Encoding encoding_attribute(Call *, const char *name, int fallback);
-Encoding gate_encoding_attribute(Call *, Encoding matrix);
+const Encoding *encoding_attribute(Call *, const char *name, const Encoding *fallback); /* NULL: it is required */
 Activation activation_attribute(Call *);
 Norm norm_attributes(Call *);
 
@@ -93,7 +90,7 @@ const void *bytes_input(Call *, size_t index, size_t *bytes);
 size_t live_rows(Call *, size_t index, size_t rows);
 /* Completes a norm from its weight at `index` and its bias at `index + 1`. */
 Norm norm_inputs(Call *, Norm settings, size_t index, size_t width);
-Matrix matrix_input(Call *, size_t index, Encoding, size_t outputs, size_t inputs);
+Matrix matrix_input(Call *, size_t index, const Encoding *, size_t outputs, size_t inputs);
 /* An output shaped like `like`, but `width` wide. */
 void *output_like(Call *, size_t index, const Tensor *like, size_t width);
 /* A float output of [rows, width]. */

@@ -10,7 +10,7 @@ from stillshape.arrays import Array
 from stillshape.errors import StillshapeError, check_choice, check_integer
 from stillshape.folder import PRECISIONS, Manifest, ModelFolder, write_manifest
 from stillshape.graph_tools.checkpoint.reader import Checkpoint
-from stillshape.graph_tools.compression.allocation import choose_codings
+from stillshape.graph_tools.compression.allocation import Allocation
 from stillshape.graph_tools.compression.calibration import cut_windows, require_tokenizer, tokens_needed
 from stillshape.graph_tools.compression.options import CompressionOptions
 from stillshape.graph_tools.compression.progress import Progress, keeping_progress
@@ -52,8 +52,8 @@ def export(
 
     Of an ONNX export, the weights are lifted out and checked against its graph. See docs/lifting.md.
     `calibration` names a text file to fit the weights to, or is "self" for text that the model writes. With it,
-    `sparsity` prunes (a share of zeros, or "2:4"), and `bits` sets an int4 model's size in bits a weight.
-    `measure` compares the result with its source: by default if it is int4 or calibrated. A result whose KL is past
+    `sparsity` prunes (a share of zeros, or "2:4"). `bits` sets the size in bits a weight, with or without it.
+    `measure` compares the result with its source: by default if it is under int8 or calibrated. One whose KL is past
     `max_kl` is refused. That limit is 0.7 unless given, and giving it implies `measure`. See docs/compression.md.
     """
     find_writer(form)
@@ -68,11 +68,12 @@ def export(
         measure = True
     length = None if sequence_length is None else check_integer("sequence_length", sequence_length)
     options = CompressionOptions.check(form, precision, sparsity, calibration, bits)
+    precision, bits = (options.precision, options.bits_per_weight) if options else (precision, None)
     source, destination = find_source(model, adapter), Path(out).expanduser()
     limited = functools.partial(appraise, max_kl=max_kl)
     appraisal: Appraise | None = appraise_if_lossy if measure is None else limited if measure else None
     with using_threads(num_threads), publishing(destination, source.local_paths()) as path:
-        if options:
+        if options and options.is_calibrated:
             checkpoint = _open_to_calibrate(source, form, length)
             with keeping_progress(destination.resolve(), [source.identity(), dataclasses.astuple(options)]) as progress:
                 manifest, held_out = _calibrate(checkpoint, path, form, length, options, progress)
@@ -80,21 +81,27 @@ def export(
                     limited(ModelFolder(path, manifest), checkpoint, held_out)
                 write_manifest(path, manifest)
         elif form != "portable" and source_kind(source) == ONNX_EXPORT:
-            _write_lifted(source, path, form, precision, length, appraisal)
+            _write_lifted(source, path, form, precision, length, appraisal, bits)
         elif measure and source_kind(source) != CHECKPOINT:
             raise StillshapeError("Measuring needs a checkpoint of a supported architecture. Use `stillshape verify`.")
         else:
-            write_folder(source, path, form, precision, length, appraisal)
+            write_folder(source, path, form, precision, length, appraisal, bits)
     return destination
 
 
 def _write_lifted(
-    source: Source, path: Path, form: str, precision: str | None, length: int | None, appraisal: Appraise | None
+    source: Source,
+    path: Path,
+    form: str,
+    precision: str | None,
+    length: int | None,
+    appraisal: Appraise | None,
+    bits: float | None,
 ) -> None:
     from stillshape.pipelines.commands.lifting import check_written, lift
 
     lifted = lift(source, length)
-    folder = ModelFolder(path, write_checkpoint(lifted.checkpoint, path, form, precision, length))
+    folder = ModelFolder(path, write_checkpoint(lifted.checkpoint, path, form, precision, length, bits))
     if form == "fused":
         check_written(lifted, folder)
     if appraisal:
@@ -121,7 +128,7 @@ def _calibrate(
     """Writes all but the manifest. Returns that, and the windows of text that were held out."""
     model, pruning = checkpoint.architecture, options.sparsity is not None
     check_length(length or 1, model.max_positions)
-    choose_codings(checkpoint, options)  # so that a refusal does not wait for the model to write its text
+    Allocation(checkpoint, options)  # so that a refusal does not wait for the model to write its text
     write_text_files(checkpoint, path)
     require_tokenizer(path)
     corpus = options.corpus or _own_text(checkpoint, tokens_needed(model, pruning=pruning), progress)

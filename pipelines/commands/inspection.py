@@ -16,7 +16,7 @@ from stillshape.graph_tools.ports import describe_ports
 from stillshape.graph_tools.source import LocalSource, ModelPath, find_source
 from stillshape.graph_tools.source_files import has_checkpoint
 from stillshape.graph_tools.source_kinds import ONNX_EXPORT, source_kind
-from stillshape.graph_tools.weights.pack import VECTOR
+from stillshape.graph_tools.weights.weights_file import VECTOR
 from stillshape.pipelines.engines import DEFAULT_ENGINE, ENGINE_TYPES, engines_for, native, padded
 from stillshape.pipelines.engines.protocol import EngineSettings
 from stillshape.pipelines.opening.loading import check_requests, choose_settings, find_folder
@@ -116,7 +116,9 @@ def _inspect_fused(folder: ModelFolder, settings: EngineSettings) -> dict[str, A
     return {
         "architecture": layout.architecture.name,
         "parameters": parameters,
-        "matrices": dict(Counter(tensor.encoding for tensor in layout.tensors.values() if tensor.encoding != VECTOR)),
+        "matrices": dict(
+            Counter(each for tensor in layout.tensors.values() for each in tensor.encodings if each != VECTOR)
+        ),
         **({"codes": describe_codes(folder.manifest.details["codes"])} if layout.keeps_codes else {}),
         "bits_per_weight": round(8 * layout.weights_bytes / parameters, 2),
         "weights_bytes": layout.weights_bytes,

@@ -40,7 +40,7 @@ _WINDOWS, _WINDOW_TOKENS = 16, 512
 _LONGEST_TOKEN = 32  # characters, on average: only so much of a large text is tokenized
 
 # The error that rounding explains, relative to the spread of the reference's logits. Unrelated models score about 1.4.
-ALLOWED_ERROR = {"float32": 0.005, "float16": 0.05, "int8": 0.25, "int4": 0.7}
+ALLOWED_ERROR = {"float32": 0.005, "float16": 0.05, "int8": 0.25, "int4": 0.7, "int3": 0.9, "int2": 1.1}
 
 
 class _Decoded(NamedTuple):

@@ -11,6 +11,8 @@ from stillshape.pipelines.engines.page_pool import PAGE, count_pages
 
 REWIND = 16  # the most tokens that a ring or a scan can take back
 COPIES = 2  # of each slot's per-slot places, from which it can resume further back
+# The bytes of a feature, the multiple that a key is padded to, and the bytes of a scale. See kernels/kernels.h.
+CACHE_PRECISIONS = {"int8": (1, 32, 4), "int16": (2, 16, 4), "float32": (4, 16, 0)}
 _SPAN = 128  # positions; a ring of keys holds whole spans
 _STATE_COLUMNS = 32
 
@@ -63,9 +65,10 @@ def plan_places(model: Architecture, length: int, rows: int, cache_precision: st
 
 
 def position_bytes(head_size: int, cache_precision: str) -> int:
-    """One position of one cached head: its key and value, each padded to 16 features. int16 adds a scale to each."""
-    padded = _divide_up(head_size, 16) * 16
-    return 2 * (padded * 2 + 4) if cache_precision == "int16" else 2 * padded * 4
+    """One position of one cached head: its key and value, each padded. In integers each has a scale too."""
+    feature_bytes, key_multiple, scale_bytes = CACHE_PRECISIONS[cache_precision]
+    features = _divide_up(head_size, key_multiple) * key_multiple + _divide_up(head_size, 16) * 16
+    return features * feature_bytes + 2 * scale_bytes
 
 
 def _attention_place(step: Attend, length: int, rows: int, cache_precision: str) -> Place:

@@ -10,7 +10,7 @@ from stillshape.console import format_bytes
 from stillshape.errors import StillshapeError, check_choice, check_integer
 from stillshape.folder import ModelFolder
 from stillshape.graph_tools.fused.layout import CACHE_BLOCK_BYTES, FusedLayout
-from stillshape.pipelines.engines.cache_layout import COPIES, Place, plan_places
+from stillshape.pipelines.engines.cache_layout import CACHE_PRECISIONS, COPIES, Place, plan_places
 from stillshape.pipelines.engines.memory import MOST_DEFAULT_SLOTS, require_fit, spare_memory
 from stillshape.pipelines.engines.page_pool import PAGE, count_pages
 from stillshape.pipelines.engines.protocol import EngineSettings
@@ -38,7 +38,7 @@ class FusedOptions(NamedTuple):
         if options.get("providers", PROVIDERS) not in (PROVIDERS, tuple(PROVIDERS)):
             raise StillshapeError("A fused model runs on CPUExecutionProvider only. Export the portable form instead.")
         usual = "int16" if folder.manifest.precision.startswith("int") else "float32"
-        precision = check_choice("cache_precision", options.get("cache_precision", usual), ("int16", "float32"))
+        precision = check_choice("cache_precision", options.get("cache_precision", usual), CACHE_PRECISIONS)
         chunk = check_integer("chunk_length", options.get("chunk_length", _DEFAULT_CHUNK))
         if chunk > _LONGEST_CHUNK:
             raise StillshapeError(f"chunk_length {chunk} is past the limit of {_LONGEST_CHUNK}.")

@@ -5,14 +5,20 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from stillshape.errors import StillshapeError, check_choice, check_integer
-from stillshape.folder import PRECISIONS, ModelFolder, is_model_folder, open_folder
+from stillshape.folder import (
+    INTEGER_PRECISIONS,
+    NARROW_PRECISIONS,
+    PRECISIONS,
+    ModelFolder,
+    is_model_folder,
+    open_folder,
+)
 from stillshape.graph_tools.exporting import export_to_cache, quantize_to_cache
 from stillshape.graph_tools.foreign.onnx_export import check_fits, find_home, read_config
 from stillshape.graph_tools.fused.layout import FusedLayout
 from stillshape.graph_tools.onnx_files.static_graph import DEFAULT_SEQUENCE_LENGTH
 from stillshape.graph_tools.source import LocalSource, ModelPath, find_source
 from stillshape.graph_tools.source_kinds import CHECKPOINT, ONNX_EXPORT, check_length, may_have_codes, source_kind
-from stillshape.graph_tools.weights.quantize import CODE_BITS
 from stillshape.pipelines.engines import EngineType, find_engine_type
 from stillshape.pipelines.engines.cache_plan import FusedOptions, longest_sequence
 from stillshape.pipelines.engines.protocol import EngineSettings
@@ -44,9 +50,9 @@ def find_folder(
         return _at_precision(open_folder(source.folder), engine, precision)
 
     engine.require_available()  # before a long conversion
-    kind, appraise = source_kind(source), _appraise if precision == "int4" else None
+    kind, appraise = source_kind(source), _appraise if precision in NARROW_PRECISIONS else None
     has_codes = kind == CHECKPOINT and "fused" in engine.openers and may_have_codes(source)
-    if kind != ONNX_EXPORT and not (has_codes and checkpoint_precision in (None, *CODE_BITS)):
+    if kind != ONNX_EXPORT and not (has_codes and checkpoint_precision in (None, *INTEGER_PRECISIONS)):
         precision = precision or checkpoint_precision or engine.default_precision
     if kind == CHECKPOINT or "portable" not in engine.openers:
         length = None if engine.binds_length else sequence_length

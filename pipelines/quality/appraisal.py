@@ -9,7 +9,7 @@ from typing import Any
 from stillshape.arrays import Array
 from stillshape.console import notice, track
 from stillshape.errors import StillshapeError
-from stillshape.folder import ModelFolder
+from stillshape.folder import NARROW_PRECISIONS, ModelFolder
 from stillshape.graph_tools.checkpoint.reader import Checkpoint
 from stillshape.graph_tools.compression.calibration import built_in_windows
 from stillshape.graph_tools.compression.forward import Forward
@@ -26,7 +26,7 @@ _WORDS = {0.005: "negligible", 0.04: "slight", 0.15: "noticeable", RUINED_KL: "h
 def appraise_if_lossy(folder: ModelFolder, checkpoint: Checkpoint) -> None:
     """Plain int8 loses next to nothing, and measuring it would double its time. Kept codes lose nothing more."""
     manifest = folder.manifest
-    if (manifest.form, manifest.precision) == ("fused", "int4") and "codes" not in manifest.details:
+    if manifest.form == "fused" and manifest.precision in NARROW_PRECISIONS and "codes" not in manifest.details:
         appraise(folder, checkpoint)
 
 
@@ -70,8 +70,8 @@ def _report_unmeasured(cause: str, max_kl: float | None) -> None:
 
 def _remedy(folder: ModelFolder) -> str:
     if (calibration := folder.manifest.details.get("calibration")) is None:
-        is_int4 = folder.manifest.precision == "int4"
-        return f"To lose less, export with {'--calibration self, or use int8' if is_int4 else 'a float precision'}."
+        is_narrow = folder.manifest.precision in NARROW_PRECISIONS
+        return f"To lose less, export with {'--calibration self, or more bits' if is_narrow else 'a float precision'}."
     return (
         f"To lose less, use {'less sparsity, or int4 with none' if calibration['pruning'] else 'more bits, or int8'}."
     )

@@ -31,13 +31,14 @@ def describe(report: dict[str, Any]) -> str:
     if share := report["bandwidth_share"]:
         cached = " (some stay in the processor's cache)" if share > 1 else ""
         bandwidth += f"; decode reads weights at {share:.0%} of that{cached}"
+    each = f", each reading {format_bytes(read)} of weights" if (read := report["weights_bytes_per_token"]) else ""
     lines = {
         "model": f"{report['source']}, {report['precision']}",
         "engine": f"{report['engine']}, {kernel}threads: {report['threads']}",
         "load": f"{report['load_seconds']:.2f} s, with imports",
         "first token": f"{report['first_token_seconds'] * 1000:.0f} ms after {report['prompt_tokens']} prompt tokens",
         "prefill": f"{report['prefill_tokens_per_second']:.1f} tokens/s",
-        "decode": f"{report['decode_tokens_per_second']:.1f} tokens/s over {report['new_tokens']} tokens",
+        "decode": f"{report['decode_tokens_per_second']:.1f} tokens/s over {report['new_tokens']} tokens{each}",
         "memory": ", ".join(memory) or "not known on this system",
         "bandwidth": bandwidth,
     }

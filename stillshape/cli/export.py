@@ -27,10 +27,10 @@ def export(
         ),
     ] = None,
     bits: Annotated[
-        float | None, Option("--bits", help="Calibrated int4's size in bits a weight. Default: about 5.")
+        float | None, Option("--bits", help="The model's size in bits a weight, from about 2.5 up.")
     ] = None,
     measure: Annotated[
-        bool | None, Option("--measure/--no-measure", help="Say what was lost. Default: if int4 or calibrated.")
+        bool | None, Option("--measure/--no-measure", help="Say what was lost. Default: if under int8 or calibrated.")
     ] = None,
     max_kl: Annotated[
         float | None, Option("--max-kl", help="Measure, and write nothing if the KL is past this. Default: 0.7.")

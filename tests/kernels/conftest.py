@@ -25,7 +25,7 @@ HOSTED = [pytest.param(name, marks=pytest.mark.full) for name in ("neon under qe
 def pytest_generate_tests(metafunc):
     """Zen 4 and 5 differ from other processors only in how they read a matrix, so only products run as those."""
     if "kernel_set" in metafunc.fixturenames:
-        multiplies = metafunc.module.__name__.endswith(("test_linear", "test_experts"))
+        multiplies = metafunc.module.__name__.endswith(("test_linear", "test_encodings", "test_experts"))
         emulated = [name for name in EMULATED if multiplies or "Zen" not in name]
         repeated = [f"{name} emulated" for name in USABLE]  # this processor runs those itself
         cases = [pytest.param(name, marks=pytest.mark.slow if name in repeated else ()) for name in emulated]

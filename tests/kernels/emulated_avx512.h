@@ -34,6 +34,13 @@ EMULATED __m512i emulated_widen_bytes(__m128i a) {
   return (__m512i)result;
 }
 
+EMULATED __m512i emulated_widen_to_shorts(__m256i a) {
+  LANES_OF(int8_t, bytes, a);
+  __v32hi result = {0};
+  for (int i = 0; i < 32; i++) result[i] = bytes[i];
+  return (__m512i)result;
+}
+
 EMULATED __m512i emulated_load(const void *from) {
   __m512i result;
   memcpy(&result, from, sizeof result);
@@ -90,6 +97,7 @@ EMULATED __m512i emulated_expand(__m512i source, uint64_t mask, __m512i a) {
 #define _mm512_max_ps emulated_max
 #define _mm512_cvtph_ps emulated_cvtph
 #define _mm512_cvtepi8_epi32 emulated_widen_bytes
+#define _mm512_cvtepi8_epi16 emulated_widen_to_shorts
 #define _mm512_loadu_si512 emulated_load
 #define _mm512_set1_epi32 emulated_set1
 #define _mm512_set1_epi8(value) emulated_set1((int32_t)(0x01010101u * (uint8_t)(value)))

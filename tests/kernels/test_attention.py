@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from stillshape.pipelines.engines.cache_layout import position_bytes
+from stillshape.pipelines.engines.cache_layout import CACHE_PRECISIONS, position_bytes
 from tests.support.operators import ints, normalize, one_place
 
 CAPACITY = 304
@@ -60,19 +60,19 @@ class Layer:
         return np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), v).reshape(len(q), -1)
 
 
-@pytest.mark.parametrize("precision", ["float32", "int16"])
+@pytest.mark.parametrize("precision", CACHE_PRECISIONS)
 @pytest.mark.parametrize("shape", SHAPES)
 def test_matches_numpy_and_is_bit_identical_however_it_is_cut(run, shape, precision):
     layer = Layer(run, shape, precision)
     whole = layer.step(range(300), threads=3)
-    np.testing.assert_allclose(whole, layer.expected(), atol=3e-5 if precision == "float32" else 2e-3)
+    np.testing.assert_allclose(whole, layer.expected(), atol={"float32": 3e-5, "int16": 2e-3, "int8": 0.25}[precision])
     edges = [0, 1, 2, 15, 16, 17, 127, 128, 129, 131, 255, 256, 257, 299, 300]
     pieces = [layer.step(range(start, end), slots=1) for start, end in itertools.pairwise(edges)]
     assert np.array_equal(np.concatenate(pieces), whole)
     assert np.array_equal(layer.step([200, 201, 50], slots=[1, 1, 0], threads=2), whole[[200, 201, 50]])
 
 
-@pytest.mark.parametrize("precision", ["float32", "int16"])
+@pytest.mark.parametrize("precision", CACHE_PRECISIONS)
 @pytest.mark.parametrize("shape", SHAPES)
 def test_splitting_the_context_among_threads_changes_no_bit(run, shape, precision):
     layer = Layer(run, shape, precision)
@@ -84,7 +84,7 @@ def test_splitting_the_context_among_threads_changes_no_bit(run, shape, precisio
         assert np.array_equal(actual, whole[positions])
 
 
-@pytest.mark.parametrize("precision", ["float32", "int16"])
+@pytest.mark.parametrize("precision", CACHE_PRECISIONS)
 @pytest.mark.parametrize(("shape", "ring", "rows"), [(SHAPES[3], 128, 75), (SHAPES[4], 256, 100)])
 def test_a_ring_gives_the_bits_of_a_whole_cache(run, shape, ring, rows, precision):
     whole = Layer(run, shape, precision, 600, capacity=608).step(range(600))
@@ -98,18 +98,34 @@ def test_a_ring_gives_the_bits_of_a_whole_cache(run, shape, ring, rows, precisio
         layer.step(range(400, 401 + rows))
 
 
+@pytest.mark.parametrize("size", [16, 80, 128, 512])
+def test_int8_loses_little_even_to_an_outlying_feature(run, size):
+    """Rounded as they are, the other features of such keys and values would have steps 14 times as large."""
+    layer = Layer(run, (2, 1, size, 0, 0, None), "int8")
+    layer.qkv[:, : 2 * size] *= 2.5 / size**0.5
+    plain = layer.step(range(300)) - layer.expected()
+    assert np.linalg.norm(plain) < 0.02 * np.linalg.norm(layer.expected())
+    layer.qkv[:, [0, size]], layer.qkv[:, [2 * size, 3 * size]] = 0, 40
+    mixed = size & -size  # features, over which the outlier is spread
+    assert np.linalg.norm(layer.step(range(300)) - layer.expected()) < (1 + 16 / mixed**0.5) * np.linalg.norm(plain)
+
+
+@pytest.mark.parametrize("precision", ["int16", "int8"])
 @pytest.mark.parametrize("size", [2, 64, 512])
 @pytest.mark.parametrize(("query", "key", "value"), [(1, 1, 1), (0, 0, 1e20), (1e-12, 1e12, 1e-20), (1, 1, 0)])
-def test_int16_sums_do_not_overflow(run, size, query, key, value):
+def test_integer_sums_do_not_overflow(run, precision, size, query, key, value):
     """Equal features give the largest codes, and equal signs the largest sums. Every third key is the opposite."""
-    layer = Layer(run, (1, 1, size, 0, 0, None), "int16")
+    layer = Layer(run, (1, 1, size, 0, 0, None), precision)
     signs = np.where(np.arange(300) % 3, 1, -1)[:, None]
     parts = [np.full_like(signs, query / size, float), signs * key, (1 + signs / 4) * value]
     layer.qkv = np.concatenate(parts, 1).repeat(size, 1).astype(np.float32)
-    np.testing.assert_allclose(layer.step(range(300)), layer.expected(), rtol=3e-3)
+    if precision == "int8":  # its transform makes equal features of a single one
+        layer.qkv *= (np.eye(1, size) * [[size], [1], [1]]).ravel().astype(np.float32)
+    expected, share = layer.expected(), 3e-3 if precision == "int16" else 0.02
+    np.testing.assert_allclose(layer.step(range(300)), expected, rtol=share, atol=1e-5 * value)
 
 
-@pytest.mark.parametrize("precision", ["float32", "int16"])
+@pytest.mark.parametrize("precision", CACHE_PRECISIONS)
 @pytest.mark.parametrize("part", [0, 1, 2], ids=["query", "key", "value"])
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 def test_numbers_that_are_not_finite_reach_the_output(run, precision, part, poison):

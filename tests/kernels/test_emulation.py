@@ -6,6 +6,7 @@ import functools
 import numpy as np
 import pytest
 
+from stillshape.graph_tools.weights.encodings import EVEN
 from stillshape.graph_tools.weights.quantize import quantize
 from tests.kernels import building
 from tests.kernels.conftest import EMULATED
@@ -26,7 +27,7 @@ def test_only_zen_4_and_5_read_one_stream(processor, monkeypatch):
     prefetches = ctypes.c_size_t.in_dll(ctypes.CDLL(library), "one_stream_prefetches")
 
     def reads_one_stream(bits, sparse, rows):
-        matrix = packed(quantize(random.standard_normal((128, 64), np.float32), bits), bits, sparse)
+        matrix = packed(quantize(random.standard_normal((128, 64), np.float32), EVEN[bits]), sparse)
         prefetches.value = 0
         linear(functools.partial(run_operator, library), np.ones((rows, 64), np.float32), *matrix)
         return prefetches.value > 0

@@ -5,21 +5,34 @@ import io
 import numpy as np
 import pytest
 
-from stillshape.graph_tools.weights.pack import PackedWeightsFile, pack, pack_matrix
-from stillshape.graph_tools.weights.quantize import CODE_BITS, quantize
+from stillshape.graph_tools.weights.encodings import ENCODINGS
+from stillshape.graph_tools.weights.pack import pack, pack_matrix
+from stillshape.graph_tools.weights.quantize import quantize
+from stillshape.graph_tools.weights.weights_file import PackedPart, WeightsFile
+from tests.support.encodings import QUANTIZED, random_codes
 from tests.support.operators import ints
 
 EXPERTS, CHOSEN, HIDDEN, WIDTH, ROWS = 5, 2, 200, 75, 150
 
 
-def stacked(matrices, encoding):
+def stacked(matrices, name):
     """The stack's bytes and encoding, and the values that it holds."""
-    file, bits, compact = io.BytesIO(), CODE_BITS.get(encoding.removeprefix("compact_")), "compact" in encoding
-    rounded = [quantize(matrix, bits, compact=compact) for matrix in matrices] if bits else []
-    packed = [pack_matrix([each], bits) for each in rounded] or [(encoding, [pack(m, encoding)]) for m in matrices]
-    (weights := PackedWeightsFile(file)).add_stack("stack", matrices.shape, packed)
-    values = np.stack([each.dequantize(matrices.shape[2]) for each in rounded]) if bits else matrices
-    return np.frombuffer(file.getvalue(), np.uint8), weights.tensors["stack"].encoding, values
+    encoding = ENCODINGS[name]
+    if encoding.is_quantized:
+        return stacked_codes([quantize(matrix, encoding) for matrix in matrices], matrices.shape)
+    return *stack_of(
+        [PackedPart(name, len(each), [pack(each, encoding)]) for each in matrices], matrices.shape
+    ), matrices
+
+
+def stacked_codes(rounded, shape):
+    values = np.stack([each.dequantize(shape[2]) for each in rounded])
+    return *stack_of([pack_matrix([each]) for each in rounded], shape), values
+
+
+def stack_of(matrices, shape):
+    (weights := WeightsFile(file := io.BytesIO())).add_stack("stack", shape, matrices)
+    return np.frombuffer(file.getvalue(), np.uint8), weights.tensors["stack"].encoding
 
 
 class Mixture:
@@ -52,7 +65,7 @@ class Mixture:
         return y
 
 
-@pytest.mark.parametrize("encoding", ["float32", "int8", "int5", "int4", "compact_int4", "compact_int5"])
+@pytest.mark.parametrize("encoding", ["float32", "int8", "int5", "int4", "compact_int5", "table3"])
 def test_matches_numpy_and_is_bit_identical_among_any_rows(run, encoding):
     mixture = Mixture(run, encoding)
     assert mixture.attributes["up_encoding"].startswith("sparse") == (encoding in ("int8", "int4"))
@@ -61,6 +74,18 @@ def test_matches_numpy_and_is_bit_identical_among_any_rows(run, encoding):
     for rows in [7], [149, 3, 3], slice(20, 60):
         assert np.array_equal(mixture.step(rows, threads=2), whole[rows])
     assert np.array_equal(mixture.step(live=ints(2))[:2], whole[:2])
+
+
+@pytest.mark.parametrize("first", range(0, len(QUANTIZED), 3))
+def test_each_stack_has_an_encoding_of_its_own(run, first):
+    mixture = Mixture(run)
+    for role, name in zip(("gate", "up", "down"), (2 * QUANTIZED)[first:], strict=False):
+        shape = mixture.values[role].shape
+        stack = stacked_codes([random_codes(name, *shape[1:], seed) for seed in range(EXPERTS)], shape)
+        mixture.stacks[role], mixture.attributes[f"{role}_encoding"], mixture.values[role] = stack
+    whole, expected = mixture.step(slice(20), threads=2), mixture.expected()[:20]
+    assert np.linalg.norm(whole - expected) < 0.03 * np.linalg.norm(expected)
+    assert np.array_equal(mixture.step([7]), whole[[7]])
 
 
 def test_ties_go_to_the_lower_index(run):

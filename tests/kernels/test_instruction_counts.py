@@ -6,6 +6,7 @@ import re
 import numpy as np
 import pytest
 
+from stillshape.graph_tools.weights.encodings import ENCODINGS
 from stillshape.graph_tools.weights.pack import pack
 from stillshape.graph_tools.weights.quantize import quantize
 from stillshape.pipelines.engines import native
@@ -27,10 +28,9 @@ def count(tmp_path_factory):
 
     def instructions(compiler, encoding, rows):
         if encoding.startswith("sparse"):
-            bits = int(encoding[-1])
-            weights = packed(quantize(matrix, bits), bits, sparse=True)[0]
+            weights = packed(quantize(matrix, ENCODINGS[encoding.removeprefix("sparse_")]), sparse=True)[0]
         else:
-            weights = pack(matrix, encoding)
+            weights = pack(matrix, ENCODINGS[encoding])
         options = ["--tool=callgrind", "--toggle-collect=multiply", f"--callgrind-out-file={folder / 'counts'}"]
         run = functools.partial(building.run_in_host, [valgrind, *options, hosts[compiler]])
         linear(run, np.ones((rows, INPUTS), np.float32), weights, OUTPUTS, encoding)
@@ -40,7 +40,7 @@ def count(tmp_path_factory):
 
 
 @pytest.mark.parametrize("rows", [1, 24])
-@pytest.mark.parametrize("encoding", ["float16", "int8", "int6", "int4", "sparse_int8", "sparse_int4"])
+@pytest.mark.parametrize("encoding", ["float16", "int8", "int6", "int4", "table3", "sparse_int8", "sparse_int4"])
 def test_neither_compiler_does_much_more_than_the_other(count, encoding, rows):
     assert 1 / 1.3 < count("clang", encoding, rows) / count("gcc", encoding, rows) < 1.3
 

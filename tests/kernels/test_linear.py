@@ -1,16 +1,17 @@
-import itertools
 import math
 
 import numpy as np
 import pytest
 
-from stillshape.graph_tools.weights.pack import pack
-from stillshape.graph_tools.weights.quantize import CODE_BITS, Quantized, quantize
+from stillshape.graph_tools.weights import encodings
+from stillshape.graph_tools.weights import pack as packing
+from stillshape.graph_tools.weights.encodings import EVEN
+from stillshape.graph_tools.weights.quantize import quantize
+from stillshape.graph_tools.weights.quantized import Quantized
 from tests.support.operators import ints, linear, normalize, packed
 
-ENCODINGS = ["float32", "float16", *CODE_BITS]
-NARROW_ENCODINGS = [f"{kind}int{bits}" for kind in ("", "compact_") for bits in (4, 5, 6)]
-NARROW_ENCODINGS += ["shifted_int4", "shifted_int5"]
+CODE_BITS = {encoding.name: bits for bits, encoding in EVEN.items()}
+ENCODINGS = ["float32", "float16", *CODE_BITS]  # test_encodings.py reads the others
 # rows, inputs, outputs: around every tile, band, block, chunk and panel edge
 SIZES = [(1, 1, 1), (1, 97, 200), (2, 32, 16), (5, 33, 17), (7, 1100, 70), (17, 70, 130), (133, 40, 50)]
 ACTIVATIONS = {
@@ -27,9 +28,13 @@ def normal(seed, *shape):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
+def pack(matrix, encoding):
+    return packing.pack(matrix, encodings.ENCODINGS[encoding])
+
+
 def stored_values(matrix, encoding):
     if encoding in CODE_BITS:
-        return quantize(matrix, CODE_BITS[encoding]).dequantize(matrix.shape[1]).astype(np.float64)
+        return quantize(matrix, EVEN[CODE_BITS[encoding]]).dequantize(matrix.shape[1]).astype(np.float64)
     return matrix.astype(encoding).astype(np.float64)
 
 
@@ -59,54 +64,17 @@ def test_every_code_is_read_exactly(run, encoding, rows):
         np.testing.assert_allclose(linear(run, x, pack(matrix, encoding), 40, encoding), expected, 3e-3, 1e-6)
 
 
-@pytest.mark.parametrize(("bits", "compact"), [*((bits, False) for bits in CODE_BITS.values()), (5, True), (6, True)])
+@pytest.mark.parametrize("bits", EVEN)
 @pytest.mark.parametrize("rows", [1, 64])
-def test_extreme_codes_do_not_saturate(run, bits, compact, rows):
+def test_extreme_codes_do_not_saturate(run, bits, rows):
     half, random = 1 << bits - 1, np.random.default_rng(0)
     codes = np.array([half - 1, -half], np.int8)[:, None, None] * np.ones((2, 2, 32), np.int8)
     x = np.where(random.random((rows, 64)) < np.linspace(1, 0, rows)[:, None], 1, -1) * random.uniform(
         0.97, 1, (rows, 64)
     )
-    quantized = Quantized(codes, np.ones((2, 2), np.float16))
-    if compact:
-        quantized = Quantized(codes, np.full((2, 2), 64, np.int8), row_scales=np.full(2, 2, np.float16))
-    actual = linear(run, x.astype(np.float32), *packed(quantized, bits, False))
+    quantized = Quantized(EVEN[bits], codes, np.ones((2, 2), np.float16))
+    actual = linear(run, x.astype(np.float32), *packed(quantized))
     np.testing.assert_allclose(actual, x @ quantized.dequantize(64).T, atol=0.008 * 64 * half)
-
-
-@pytest.mark.parametrize("encoding", NARROW_ENCODINGS)
-def test_each_half_of_a_lane_holds_its_extremes(run, encoding):
-    """Without VNNI, inputs 0 and 1 of every four are summed in one int16, and inputs 2 and 3 in another.
-
-    Inputs of 1 and -1 become the largest codes, with no loss, so a sum that saturates or a coarser rounding shows.
-    """
-    bits = int(encoding[-1])
-    half = 1 << bits - 1
-    x = np.tile(np.array([*itertools.product((-1, 0, 1), repeat=4)], np.float32), 8)
-    codes = np.tile(np.array([*itertools.product((-half, half - 1), repeat=4)], np.int8), 8)[:, None]
-    quantized = Quantized(codes, np.ones((16, 1), np.float16))
-    if encoding.startswith("compact"):
-        quantized = Quantized(codes, np.full((16, 1), -128, np.int8), row_scales=np.ones(16, np.float16))
-    elif encoding.startswith("shifted"):
-        quantized = quantized._replace(zero_points=np.full((16, 1), 3, np.float16))
-    weights, outputs, written = packed(quantized, bits, False)
-    assert written == encoding
-    for rows in x, x[:1], x[-1:]:  # tiles, and the single row's own loop
-        actual = linear(run, rows, weights, outputs, encoding)
-        np.testing.assert_allclose(actual, rows @ quantized.dequantize(32).T, rtol=1e-5, atol=1e-4)
-
-
-@pytest.mark.parametrize("encoding", [*NARROW_ENCODINGS, "int8", "sparse_int8", "sparse_int4"])
-def test_every_size_of_tile_gives_the_same_bits(run, encoding):
-    bits, x = int(encoding[-1]), normal(0, 14, 70)
-    quantized = quantize(normal(1, 100, 70), bits, compact=encoding.startswith("compact"))
-    if encoding.startswith("shifted"):
-        quantized = quantized._replace(zero_points=normal(2, 100, 3).astype(np.float16))
-    matrix = packed(quantized, bits, encoding.startswith("sparse"))
-    assert matrix[-1] == encoding
-    whole = linear(run, x, *matrix)
-    for rows in range(1, len(x)):
-        assert np.array_equal(linear(run, x[-rows:], *matrix), whole[-rows:])
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS)
@@ -129,7 +97,7 @@ def test_no_count_of_threads_changes_a_bit(run, seed):
     if encoding in ENCODINGS:
         up, gate = (pack(matrix, encoding) for matrix in matrices)
     else:
-        up, gate = (packed(quantize(matrix, int(encoding[-1])), int(encoding[-1]), True)[0] for matrix in matrices)
+        up, gate = (packed(quantize(matrix, EVEN[int(encoding[-1])]), True)[0] for matrix in matrices)
 
     def product(threads):
         attributes = {"activation": "silu", "expected_threads": threads}
@@ -181,8 +149,8 @@ def test_values_that_are_not_finite_spoil_their_own_row_only(run, encoding, pois
 def test_sparse_equals_dense(run, bits, rows, inputs, outputs):
     random, x = np.random.default_rng(inputs), normal(0, rows, inputs)
     for density in 0, 0.3, 1, random.random((outputs, 1)).round(), random.random(inputs):
-        quantized = quantize(normal(1, outputs, inputs) * (random.random((outputs, inputs)) < density), bits)
-        dense, sparse = (linear(run, x, *packed(quantized, bits, choice)) for choice in (False, True))
+        quantized = quantize(normal(1, outputs, inputs) * (random.random((outputs, inputs)) < density), EVEN[bits])
+        dense, sparse = (linear(run, x, *packed(quantized, choice)) for choice in (False, True))
         assert np.array_equal(dense, sparse)
 
 
@@ -195,8 +163,8 @@ def test_every_mask_of_a_shuffle_is_spread(run, bits, rows):
     lines = kept.reshape(-1, 16, bits, 16, 4).repeat(8 // bits, 2)  # [panel, block, group, row, input]
     kept = lines.transpose(0, 3, 1, 2, 4).reshape(-1, 16, 32)
     codes = (random.integers(1, 1 << bits - 1, kept.shape) * random.choice([-1, 1], kept.shape) * kept).astype(np.int8)
-    quantized, x = Quantized(codes, np.ones(codes.shape[:2], np.float16)), normal(0, rows, 512)
-    dense, sparse = (linear(run, x, *packed(quantized, bits, choice)) for choice in (False, True))
+    quantized, x = Quantized(EVEN[bits], codes, np.ones(codes.shape[:2], np.float16)), normal(0, rows, 512)
+    dense, sparse = (linear(run, x, *packed(quantized, choice)) for choice in (False, True))
     assert np.array_equal(dense, sparse)
 
 
@@ -204,7 +172,7 @@ def test_every_mask_of_a_shuffle_is_spread(run, bits, rows):
 @pytest.mark.parametrize("rows", [1, 20])
 def test_damaged_sparse_matrices_are_errors(run, bits, rows):
     random = np.random.default_rng(0)
-    weights, outputs, encoding = packed(quantize(normal(1, 40, 96) * (random.random((40, 96)) < 0.3), bits), bits, True)
+    weights, outputs, encoding = packed(quantize(normal(1, 40, 96) * (random.random((40, 96)) < 0.3), EVEN[bits]), True)
     offsets = weights[:32].view(np.uint64).astype(int)
 
     def changed(at, value):
@@ -236,47 +204,13 @@ def test_damaged_sparse_matrices_are_errors(run, bits, rows):
         ({}, {"inputs": 0}, "inputs is missing or out of range"),
         ({}, {"encoding": "int3"}, "encoding is missing or has an unknown value"),
         ({}, {"activation": "a" * 100}, "activation is missing or has an unknown value"),
-        ({}, {"gate_encoding": "float32"}, "as many bits"),
+        ({}, {"gate_encoding": "int3"}, "gate_encoding is missing or has an unknown value"),
     ],
 )
 def test_bad_operands_are_errors(run, inputs, attributes, message):
     sound = {"x": normal(0, 2, 32), "weights": pack(normal(1, 16, 32), "int8")}
     with pytest.raises(Exception, match=message):
         run("Linear", sound | inputs, {"inputs": 32, "outputs": 16, "encoding": "int8"} | attributes)
-
-
-@pytest.mark.parametrize("bits", [4, 5])
-@pytest.mark.parametrize(("rows", "inputs", "outputs"), SIZES)
-def test_zero_points_are_taken_from_the_codes(run, bits, rows, inputs, outputs):
-    x, rounded = normal(0, rows, inputs) + 1, quantize(normal(1, outputs, inputs), bits)
-    shifted = rounded._replace(zero_points=(4 * normal(2, *rounded.scales.shape)).astype(np.float16))
-    weights, _, encoding = packed(shifted, bits, None)
-    matrix = shifted.dequantize(inputs)
-    actual = linear(run, x, weights, outputs, encoding, threads=2)
-    assert encoding == f"shifted_int{bits}"
-    assert np.abs(actual - x @ matrix.T).max() <= 0.1 * math.sqrt(inputs)
-    assert np.array_equal(linear(run, x[-1:], weights, outputs, encoding), actual[-1:])
-    table = {"ids": np.arange(outputs, dtype=np.int32), "weights": weights}
-    assert np.array_equal(run("Embedding", table, {"entries": outputs, "width": inputs, "encoding": encoding}), matrix)
-
-
-@pytest.mark.parametrize("bits", [4, 5, 6])
-@pytest.mark.parametrize(("rows", "inputs", "outputs"), SIZES)
-def test_compact_matrices_are_read_exactly(run, bits, rows, inputs, outputs):
-    """Any codes and any scale bytes. Whole inputs with 127 in each block are quantized without loss."""
-    random, half, blocks = np.random.default_rng(inputs), 1 << bits - 1, -(-inputs // 32)
-    codes = random.integers(-half, half, (outputs, blocks, 32), np.int8)
-    scales, row_scales = random.integers(-128, 128, codes.shape[:2], np.int8), random.random(outputs).astype(np.float16)
-    matrix = (codes * (scales / 128 * row_scales[:, None])[..., None]).reshape(outputs, -1)[:, :inputs]
-    weights, _, encoding = packed(Quantized(codes, scales, row_scales=row_scales), bits, None)
-    x = random.integers(-127, 128, (rows, inputs)).astype(np.float32)
-    x[:, ::32] = 127
-    actual = linear(run, x, weights, outputs, encoding, threads=2)
-    assert encoding == f"compact_int{bits}"
-    np.testing.assert_allclose(actual, x @ matrix.T, atol=1e-4 * half * inputs)
-    assert np.array_equal(linear(run, x[-1:], weights, outputs, encoding), actual[-1:])
-    table = {"ids": np.arange(outputs, dtype=np.int32), "weights": weights}
-    assert np.array_equal(run("Embedding", table, {"entries": outputs, "width": inputs, "encoding": encoding}), matrix)
 
 
 @pytest.mark.parametrize("rows", [1, 20])
@@ -286,7 +220,7 @@ def test_fine_int8_is_no_coarser_and_does_not_saturate(run, rows):
     fine, plain = (linear(run, x, weights, 70, encoding) for encoding in ("fine_int8", "int8"))
     assert np.linalg.norm(fine - exact) <= min(np.linalg.norm(plain - exact), 0.008 * np.linalg.norm(exact))
     assert np.array_equal(linear(run, x[-1:], weights, 70, "fine_int8"), fine[-1:])
-    largest = packed(Quantized(np.full((2, 2, 32), 127, np.int8), np.ones((2, 2), np.float16)), 8, False)[0]
+    largest = packed(Quantized(EVEN[8], np.full((2, 2, 32), 127, np.int8), np.ones((2, 2), np.float16)))[0]
     x = np.random.default_rng(0).uniform(0.97, 1, (rows, 64)).astype(np.float32) * np.resize([1, -1], (rows, 1)).astype(
         np.float32
     )

@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from stillshape.graph_tools.weights.pack import pack
-from tests.kernels.test_linear import ENCODINGS, normal, stored_values
+from tests.kernels.test_linear import ENCODINGS, normal, pack, stored_values
 from tests.support.operators import ints, normalize
 
 TABLE = {"entries": 37, "width": 70}

@@ -66,9 +66,16 @@ def linear(run, x, weights, outputs, encoding, attributes=None, threads=1, **inp
     return run("Linear", {"x": x, "weights": weights, **inputs}, sizes | (attributes or {}), threads=threads)
 
 
-def packed(quantized, bits, sparse):
-    encoding, pieces = pack_matrix([quantized], bits, sparse=sparse)
-    return np.concatenate(pieces), len(quantized.codes), encoding
+def packed(quantized, sparse=False):
+    """What `linear` takes after x."""
+    encoding, rows, pieces = pack_matrix([quantized], sparse=sparse)
+    return np.concatenate(pieces), rows, encoding
+
+
+def look_up(run, weights, entries, encoding, width, **inputs):
+    """The whole table."""
+    inputs |= {"ids": np.arange(entries, dtype=np.int32), "weights": weights}
+    return run("Embedding", inputs, {"entries": entries, "width": width, "encoding": encoding})
 
 
 def normalize(x, kind, weight, bias, epsilon):

@@ -4,8 +4,9 @@ import json
 
 import numpy as np
 
+from stillshape.graph_tools.weights.encodings import ENCODINGS
 from stillshape.kernel_library import library_path
-from tests.support.operators import linear, run_operator
+from tests.support.operators import linear, look_up, run_operator
 
 
 def manifest_of(folder):
@@ -13,7 +14,7 @@ def manifest_of(folder):
 
 
 def stored_matrix(folder, module):
-    """Its encoding, and float32 [outputs, inputs], with its columns' scales and order undone."""
+    """Its parts' encodings, and float32 [outputs, inputs], with its columns' scales and order undone."""
     tensors, data = manifest_of(folder)["details"]["tensors"], np.fromfile(folder / "weights.bin", np.uint8)
 
     def part(name):
@@ -23,15 +24,19 @@ def stored_matrix(folder, module):
     def run(*arguments, **options):
         return run_operator(library_path(), *arguments, **options)
 
-    (rows, width), encoding = (tensors[f"{module}.weight"][field] for field in ("shape", "encoding"))
+    stored = tensors[f"{module}.weight"]
+    (rows, width), weights = stored["shape"], part("weight")
     columns = {
         name: part(name).view(np.float32) for name in ("column_scale", "column_offset") if part(name) is not None
     }
-    if encoding.startswith("sparse"):  # to within the rounding of an input
-        values = linear(run, np.eye(width, dtype=np.float32), part("weight"), rows, encoding, **columns).T
-    else:
-        inputs = {"ids": np.arange(rows, dtype=np.int32), "weights": part("weight"), **columns}
-        values = run("Embedding", inputs, {"entries": rows, "width": width, "encoding": encoding})
+    parts, values = stored.get("parts", [(stored["encoding"], rows)]), []
+    for encoding, count in parts:
+        if encoding in ENCODINGS:
+            own, weights = np.split(weights, [ENCODINGS[encoding].matrix_bytes(count, width)])
+            values.append(look_up(run, own, count, encoding, width, **columns))
+        else:  # it has a bitmask, and is read to within the rounding of an input
+            values.append(linear(run, np.eye(width, dtype=np.float32), weights, count, encoding, **columns).T)
+    encoding, values = " ".join(encoding for encoding, _ in parts), np.concatenate(values)
     order = part("column_order")
     return encoding, values if order is None else values[:, np.argsort(order.view(np.float32))]
 

@@ -1,72 +1,28 @@
-"""The rows of a GGUF tensor: as codes where its type has one scale for each 32 evenly spaced ones, or else as floats.
-
-The gguf package does all the unpacking. Codes are what it gives once a block's scales are set to 1 and its minima to 0.
-"""
+"""The rows of a GGUF tensor: as codes if it is quantized, and otherwise as floats."""
 
 import functools
 import math
 import re
-from collections.abc import Callable
-from typing import NamedTuple
 
 import gguf
 import numpy as np
 
-from stillshape.arrays import Array, Floats
+from stillshape.arrays import Array
 from stillshape.errors import StillshapeError
-from stillshape.graph_tools.checkpoint.coded_tensor import CodedTensor, Codes, as_floats
+from stillshape.graph_tools.checkpoint.coded_tensor import Blocks, CodedTensor, Codes, Rows, as_floats
+from stillshape.graph_tools.checkpoint.gguf_files.block_types import BLOCK_TYPES, read_blocks
 from stillshape.graph_tools.checkpoint.gguf_files.header import Entry
 
-GROUP = 32
 FLOAT_TYPES = {"F32": 32, "F16": 16, "BF16": 16}  # and their bits
-_ONE, _ZERO = [0x00, 0x3C], [0, 0]  # in float16
+_WITH_FLOAT_MINIMA = {"Q4_1": 4, "Q5_1": 5}  # the same
+_GROUP = 32
 _FLATTEST = 1 << 12  # a block whose minimum is so many steps from zero counts as constant
-
-
-def _halves(blocks: Array, index: int) -> Floats:
-    return np.ascontiguousarray(blocks[:, 2 * index : 2 * index + 2]).view("<f2").astype(np.float32)
-
-
-def _scale_only(blocks: Array) -> tuple[Floats, None]:
-    return _halves(blocks, 0), None
-
-
-def _scale_and_minimum(blocks: Array) -> tuple[Floats, Floats]:
-    return _halves(blocks, 0), _halves(blocks, 1)
-
-
-def _scales_and_minima(blocks: Array) -> tuple[Floats, Floats]:
-    scales, minima = gguf.quants.Q4_K.get_scale_min(blocks[:, 4:16])
-    return _halves(blocks, 0) * scales, -_halves(blocks, 1) * minima
-
-
-def _exponent(blocks: Array) -> tuple[Floats, None]:
-    return np.ldexp(np.float32(1), blocks[:, :1].astype(np.int32) - 128), None
-
-
-class _Layout(NamedTuple):
-    """A weight is scale * code + minimum."""
-
-    bits: int
-    factors: Callable[[Array], tuple[Floats, Floats | None]]
-    neutral_start: list[int]  # the first bytes of a block whose scales are 1 and whose minima are 0
-
-
-_K_START = [*_ONE, *_ZERO, 1, 1, 1, 1, 0, 0, 0, 0, 1, 1, 1, 1]
-_LAYOUTS = {
-    **{f"Q{bits}_0": _Layout(bits, _scale_only, _ONE) for bits in (4, 5, 8)},
-    **{f"Q{bits}_1": _Layout(bits, _scale_and_minimum, _ONE + _ZERO) for bits in (4, 5)},
-    **{f"Q{bits}_K": _Layout(bits, _scales_and_minima, _K_START) for bits in (4, 5)},
-    "MXFP4": _Layout(5, _exponent, [128]),  # twice its values are integers, from -12 to 12
-}
 
 
 def open_rows(entry: Entry, width: int, columns: slice = slice(None)) -> CodedTensor:
     """The tensor as [rows, width], or these columns of that. Only floats may have another width in the file."""
     name, first, end = entry.kind.name, *columns.indices(width)[:2]
-    layout = _LAYOUTS.get(name)
-    digit = re.search(r"(?:Q|FP)(\d)", name)
-    if name not in FLOAT_TYPES and not (digit and hasattr(gguf.quants, name)):
+    if name not in (*FLOAT_TYPES, *_WITH_FLOAT_MINIMA, *BLOCK_TYPES):
         raise StillshapeError(
             f"{entry.name} in {entry.path} has the type {name}, which is not supported. "
             "Choose another file, such as Q8_0 or Q4_K_M."
@@ -75,23 +31,28 @@ def open_rows(entry: Entry, width: int, columns: slice = slice(None)) -> CodedTe
         entry.path,
         name,
         (math.prod(entry.shape) // width, end - first),
-        layout.bits if layout else int(digit[1]) if digit else FLOAT_TYPES[name],
+        FLOAT_TYPES.get(name) or int(re.findall(r"\d", name)[0]),
         functools.partial(_read, entry, width, first, end),
-        has_zero_points=layout is not None and layout.factors in (_scale_and_minimum, _scales_and_minima),
+        has_zero_points=name in _WITH_FLOAT_MINIMA,
         narrow=functools.partial(open_rows, entry, width),
     )
 
 
-def take_columns(rows: Codes | Floats, columns: Array) -> Codes | Floats:
-    """They stay codes if whole groups are taken."""
-    if isinstance(rows, Codes) and len(columns) % GROUP == 0:
-        groups = columns[::GROUP] // GROUP
-        if np.array_equal(columns, (GROUP * groups[:, None] + np.arange(GROUP)).ravel()):
-            return Codes(rows.codes[:, columns], rows.scales[:, groups], rows.zeros[:, groups], GROUP)
+def take_columns(rows: Rows, columns: Array) -> Rows:
+    """They stay codes if those that share a scale stay together, or if all are taken, in any order."""
+    if isinstance(rows, Codes) and len(columns) % _GROUP == 0:
+        groups = columns[::_GROUP] // _GROUP
+        if np.array_equal(columns, (_GROUP * groups[:, None] + np.arange(_GROUP)).ravel()):
+            return Codes(rows.codes[:, columns], rows.scales[:, groups], rows.zeros[:, groups], _GROUP)
+    if isinstance(rows, Blocks) and rows.order is None:
+        if taken := rows.quantized.columns(columns):
+            return Blocks(taken)
+        if len(columns) == rows.quantized.codes[0].size:
+            return rows._replace(order=np.argsort(columns))
     return as_floats(rows)[:, columns]
 
 
-def _read(entry: Entry, width: int, first: int, end: int, rows: Array) -> Codes | Floats:
+def _read(entry: Entry, width: int, first: int, end: int, rows: Array) -> Rows:
     size, block_bytes = gguf.GGML_QUANT_SIZES[entry.kind]
     shape = math.prod(entry.shape) // width, width // size, block_bytes
     try:  # mapped only while it is read, so that memory follows what is read
@@ -106,21 +67,23 @@ def _read(entry: Entry, width: int, first: int, end: int, rows: Array) -> Codes 
     return take_columns(decoded, np.arange(first, end) - first // size * size)
 
 
-def _decode(blocks: Array, kind: gguf.GGMLQuantizationType) -> Codes | Floats:
-    """`blocks` is [rows, blocks, bytes], and is overwritten."""
-    count, layout = len(blocks), _LAYOUTS.get(kind.name)
-    if layout is None:
-        return np.asarray(gguf.dequantize(blocks.reshape(1, -1), kind), np.float32).reshape(count, -1)
-    flat = blocks.reshape(-1, blocks.shape[-1])
-    scales, minima = layout.factors(flat)
-    flat[:, : len(layout.neutral_start)] = layout.neutral_start
-    codes = gguf.dequantize(flat.reshape(1, -1), kind).astype(np.int8).reshape(count, -1, GROUP)
-    scales = scales.reshape(count, -1)
-    if minima is None:
-        return Codes(codes.reshape(count, -1), scales, np.zeros_like(scales), GROUP)
-    minima, half = minima.reshape(count, -1), 1 << layout.bits - 1
+def _decode(blocks: Array, kind: gguf.GGMLQuantizationType) -> Rows:
+    """`blocks` is [rows, blocks, bytes], and may be overwritten."""
+    if kind.name in BLOCK_TYPES:
+        return Blocks(read_blocks(blocks, kind.name))
+    if kind.name in _WITH_FLOAT_MINIMA:
+        return _with_zero_points(blocks, kind)
+    return np.asarray(gguf.dequantize(blocks.reshape(1, -1), kind), np.float32).reshape(len(blocks), -1)
+
+
+def _with_zero_points(blocks: Array, kind: gguf.GGMLQuantizationType) -> Codes:
+    """A block begins with its scale and its minimum. Once they are 1 and 0, the gguf package gives its codes."""
+    count, half = len(blocks), 1 << _WITH_FLOAT_MINIMA[kind.name] - 1
+    factors = blocks.view("<f2")[..., :2]
+    scales, minima = np.moveaxis(factors.astype(np.float32), -1, 0)
+    factors[:] = 1, 0
+    codes = gguf.dequantize(blocks.reshape(1, -1), kind).astype(np.int8).reshape(count, -1, _GROUP) - np.int8(half)
     constant = np.abs(minima) >= _FLATTEST * np.abs(scales)
-    codes -= np.int8(half)
     codes[constant] = 1
     zeros = np.where(constant, 0, -minima / scales - half)
-    return Codes(codes.reshape(count, -1), np.where(constant, minima, scales), zeros, GROUP)
+    return Codes(codes.reshape(count, -1), np.where(constant, minima, scales), zeros, _GROUP)

@@ -14,7 +14,7 @@ from stillshape.errors import StillshapeError
 from stillshape.graph_tools.checkpoint.coded_tensor import CodedTensor, as_floats
 from stillshape.graph_tools.checkpoint.gguf_files.blocks import FLOAT_TYPES, open_rows, take_columns
 from stillshape.graph_tools.checkpoint.gguf_files.metadata import Metadata
-from stillshape.graph_tools.checkpoint.gguf_files.rows import alternate, change_rows, take_rows
+from stillshape.graph_tools.checkpoint.gguf_files.rows import alternate, change_rows, multiply_rows, take_rows
 from stillshape.graph_tools.checkpoint.protocol import Tensor
 from stillshape.graph_tools.checkpoint.small_tensor import SmallTensor
 from stillshape.patches.description import Part
@@ -112,7 +112,22 @@ class TensorFinder:
                 f"{name} in {self._file.path} has shape {list(shape)}, but its metadata implies {[count, width]}."
             )
         self._file.tensors_read.add(name)
-        return open_rows(entries[name], width)
+        return self._with_scale(name, open_rows(entries[name], width))
+
+    def _with_scale(self, name: str, rows: CodedTensor) -> CodedTensor:
+        """A matrix may have one more scale beside it, as NVFP4 does, and a stack has one for each expert."""
+        file, stem = self._file, name.removesuffix(".weight")
+        # These say how to round the inputs and the cache, which the kernels do in their own way.
+        file.tensors_read |= {f"{stem}.{hint}" for hint in ("input_scale", "k_scale", "v_scale")}
+        is_routers = self._file.architecture == "gemma4" and stem.endswith(("ffn_gate_inp", "ffn_down_exps"))
+        if (scale := f"{stem}.scale") not in file.entries or is_routers or len(file.shape(name)) < 2:
+            return rows
+        matrices = math.prod(file.shape(name)[:-2])
+        if stem == "token_embd" or file.shape(scale) != (matrices,):
+            return rows  # it stays unread, and is refused
+        if not np.isfinite(factors := np.array(file.vector(scale), np.float32)).all():
+            raise StillshapeError(f"{scale} in {file.path} holds NaN or infinity: the file is damaged.")
+        return multiply_rows(rows, factors, rows.shape[0] // matrices)
 
     def _is_flat(self, name: str, width: int) -> bool:
         return width == 1 and self._file.entries[name].kind.name in FLOAT_TYPES

@@ -1,14 +1,14 @@
 """gpt-oss's experts: `_blocks` [experts, outputs, inputs / 32, 16] of 4-bit floats, and an exponent for each block."""
 
-import ml_dtypes
 import numpy as np
 
 from stillshape.arrays import Array
-from stillshape.graph_tools.checkpoint.coded_tensor import CodedTensor, Codes
+from stillshape.graph_tools.checkpoint.coded_tensor import Blocks, CodedTensor
 from stillshape.graph_tools.checkpoint.quantized.parts import Parts, unpack_bits
+from stillshape.graph_tools.weights.encodings import ENCODINGS
+from stillshape.graph_tools.weights.quantized import Quantized
 
 _GROUP = 32
-_DOUBLED = (2 * np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float32)).astype(np.int8)
 
 
 def open_stack(parts: Parts) -> CodedTensor:
@@ -17,8 +17,8 @@ def open_stack(parts: Parts) -> CodedTensor:
     exponents = parts.get("_scales", experts, outputs, groups, dtypes=("U8",)).reshaped(experts * outputs, groups)
     packed, inputs = blocks.reshaped(experts * outputs, groups * _GROUP // 2), groups * _GROUP
 
-    def read(rows: Array) -> Codes:
-        scales = np.ldexp(np.float32(1), exponents.view()[rows].astype(np.int32) - 128)
-        return Codes(_DOUBLED[unpack_bits(packed.view()[rows], 4, inputs)], scales, np.zeros_like(scales), _GROUP)
+    def read(rows: Array) -> Blocks:
+        codes = unpack_bits(packed.view()[rows], 4, inputs).view(np.int8) - np.int8(8)
+        return Blocks(Quantized(ENCODINGS["mxfp4"], codes.reshape(len(rows), groups, _GROUP), exponents.view()[rows]))
 
-    return CodedTensor(blocks.path, "MXFP4", (experts, inputs, outputs), 5, read, flipped=True, has_zero_points=False)
+    return CodedTensor(blocks.path, "MXFP4", (experts, inputs, outputs), 4, read, flipped=True)

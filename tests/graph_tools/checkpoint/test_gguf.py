@@ -22,6 +22,7 @@ from stillshape.graph_tools.gguf_names import choose_model
 from tests.graph_tools.checkpoint.gguf_samples.make import CHANGES, HERE, SCORED, TOKEN_IDS, TYPES
 from tests.support import tiny
 from tests.support.exports import CHECKOUT, run_python, run_stillshape
+from tests.support.gguf_files import read_gguf, write_gguf
 from tests.support.tokenizers import sentencepiece_style
 from tests.support.weights import llama_matrices, manifest_of, relative_error, stored_matrix
 
@@ -31,19 +32,10 @@ LLAMA, SPLIT = HERE / "llama.gguf", HERE / "split-00001-of-00002.gguf"
 
 def rewritten(source, target, changes=None, tensors=None):
     """A copy by the gguf package, with keys changed or, where None, removed."""
-    reader = gguf.GGUFReader(source)
-    values = {name: field.contents() for name, field in reader.fields.items() if not name.startswith("GGUF.")}
-    values |= changes or {}
-    writer = gguf.GGUFWriter(target, values.pop("general.architecture"))
-    for name, value in values.items():
-        if value is not None:
-            writer.add_key_value(name, value, gguf.GGUFValueType.get_type(value))
-    for tensor in reader.tensors:
-        writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
-    for name, array in (tensors or {}).items():
-        writer.add_tensor(name, array)
-    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
-    return target
+    values, stored = read_gguf(source)
+    return write_gguf(
+        target, values | (changes or {}), stored | {name: (each, None) for name, each in (tensors or {}).items()}
+    )
 
 
 @pytest.mark.parametrize("name", CHANGES)
@@ -58,7 +50,8 @@ def test_every_architecture_gives_the_logits_of_its_checkpoint(name, tmp_path):
     for tensor in checkpoint.names:
         module, shape = tensor.removesuffix(".weight"), checkpoint.shape(tensor)
         if len(shape) == 2 and (target := keeper.target(module)):
-            kept = np.concatenate([band.dequantize(shape[1]) for band in keeper.bands(module, target)])
+            parts = [keeper.encode(module, slice(rows.start, rows.stop), each, None) for each, rows in target.parts]
+            kept = np.concatenate([part.dequantize(shape[1]) for part in parts])
             np.testing.assert_allclose(kept, checkpoint.read(tensor), rtol=5e-4 if "projection" in tensor else 0)
 
 
@@ -67,21 +60,23 @@ def test_the_samples_cover_every_architecture_that_the_converter_writes():
     assert set(patches.MODEL_TYPES) - found == {"codegen", "gptj", "opt", "mistral"}  # it writes Mistral as Llama
 
 
-EXACT, CLOSE = 0, 1e-3  # the second has only its scales and zero points rounded to float16
+EXACT, CLOSE = 1e-7, 1e-3  # the second has only its zero points rounded to float16
 ENCODINGS = {
     "legacy": {
         "qkv": ("int4", EXACT),
         "out": ("int5", EXACT),
-        "gate": ("shifted_int5", CLOSE),
+        "gate": ("shifted_int4", CLOSE),
+        "up": ("shifted_int5", CLOSE),
         "down": ("int8", EXACT),
     },
-    "k-quants": {
-        "qkv": ("int6", 0.03),
-        "out": ("shifted_int5", CLOSE),
-        "up": ("shifted_int4", CLOSE),
-        "down": ("int6", 0.03),
+    "k-quants": {"qkv": ("q4_k q6_k", EXACT), "out": ("q5_k", EXACT), "up": ("q4_k", EXACT), "down": ("q3_k", EXACT)},
+    "others": {
+        "qkv": ("iq4_nl iq4_xs iq3_s", EXACT),
+        "out": ("mxfp4", EXACT),
+        "gate": ("ternary", EXACT),
+        "up": ("int4", EXACT),
+        "down": ("int8", 0.01),
     },
-    "others": {"qkv": ("int4", 0.1), "out": ("int5", EXACT), "up": ("int4", EXACT), "down": ("int8", 0.01)},
 }
 
 
@@ -103,9 +98,7 @@ def test_every_type_is_read_as_the_gguf_package_reads_it(name, tmp_path, capsys)
 
     kept = stillshape.export(HERE / f"{name}.gguf", tmp_path / "kept")
     said = capsys.readouterr().err
-    assert (
-        stillshape.inspect(kept)["codes"] in said and "kept as" in said and ("rounded to" in said) == (name != "legacy")
-    )
+    assert stillshape.inspect(kept)["codes"] in said and "kept as" in said and "rounded to" not in said
     for role, (encoding, most) in ENCODINGS[name].items():
         found, values = stored_matrix(kept, f"layers.0.{role}")
         assert found == encoding and relative_error(values, expected[f"layers.0.{role}"]) <= most, role
@@ -130,7 +123,7 @@ def test_a_precision_that_is_asked_for_is_given(tmp_path, capsys):
     same = stillshape.export(LLAMA, tmp_path / "same", precision="int8")
     assert manifest_of(same)["details"]["codes"] and "again" not in capsys.readouterr().err
     smaller = stillshape.export(LLAMA, tmp_path / "smaller", precision="int4")
-    assert stored_matrix(smaller, "layers.0.up")[0] == "compact_int4" and "rounds it again" in capsys.readouterr().err
+    assert "codes" not in manifest_of(smaller)["details"] and "rounds it again" in capsys.readouterr().err
 
 
 def test_the_other_forms_take_a_file_too(tmp_path):
@@ -212,7 +205,10 @@ def test_a_tag_that_names_no_one_file_gets_the_choices(tag, message):
         ({"llama.block_count": 1}, {}, "blk.1."),
         ({"llama.block_count": 2**30}, {}, "block_count"),
         ({"prism.hadamard.version": 1}, {}, "rotated"),
-        ({}, {"blk.0.attn_q.scale": np.ones(1, np.float32)}, "blk.0.attn_q.scale"),
+        ({}, {"blk.0.attn_q.scale": np.ones(2, np.float32)}, "blk.0.attn_q.scale"),
+        ({}, {"blk.0.attn_norm.scale": np.ones(1, np.float32)}, "blk.0.attn_norm.scale"),
+        ({}, {"token_embd.scale": np.ones(1, np.float32)}, "token_embd.scale"),
+        ({}, {"blk.0.attn_q.scale": np.full(1, np.nan, np.float32)}, "NaN"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(changes, tensors, message, tmp_path):

@@ -17,6 +17,7 @@ import stillshape
 from stillshape import StillshapeError, TextGenerationPipeline
 from stillshape.graph_tools.checkpoint.reader import Checkpoint
 from tests.graph_tools.checkpoint.quantized_samples.make import HERE, NAMES, TOKEN_IDS, declare
+from tests.support.encodings import two_of_four
 from tests.support.tiny import assert_logits_close, build_model, reference_logits
 from tests.support.weights import llama_matrices, manifest_of, relative_error, stored_matrix
 
@@ -73,6 +74,30 @@ def test_matrices_that_share_an_input_but_not_its_order_are_rounded_again(tmp_pa
     assert encoding == "int6" and relative_error(values, Checkpoint(source).read("layers.0.qkv.weight")) < 0.03
 
 
+@pytest.mark.parametrize("spoiled", [False, True])
+def test_two_of_four_codes_are_kept_in_3_bits(tmp_path, spoiled):
+    """As Neural Magic's sparse int4 checkpoints have them. One more code in the last row leaves a matrix dense."""
+    random = np.random.default_rng(0)
+
+    def prune(tensors):
+        for key in [key for key in tensors if key.endswith("weight_packed")]:
+            rows, words = tensors[key].shape
+            codes = random.integers(-8, 8, (rows, 8 * words)) * two_of_four(random, rows, 8 * words)
+            codes[-1, -4:] = [1, 2, 3 * (spoiled and "down_proj" in key), 0]
+            fields = (codes + 8).reshape(rows, words, 8).astype(np.uint32) << np.arange(0, 32, 4, dtype=np.uint32)
+            tensors[key] = torch.tensor(np.bitwise_or.reduce(fields, axis=-1).view(np.int32))
+            tensors[scale] = tensors[scale := key.replace("packed", "scale")][:, :1]  # one for each row
+
+    source = changed("w4-symmetric", tmp_path / "source", prune)
+    folder, checkpoint = stillshape.export(source, tmp_path / "out"), Checkpoint(source)
+    for role in "qkv", "out", "gate", "up", "down":
+        encoding, values = stored_matrix(folder, f"layers.0.{role}")
+        assert encoding == ("int4" if spoiled and role == "down" else "two_of_four")
+        assert relative_error(values, checkpoint.read(f"layers.0.{role}.weight")) <= KEPT
+    floats = TextGenerationPipeline(source, precision="float32").logits(TOKEN_IDS)
+    assert_logits_close(TextGenerationPipeline(folder).logits(TOKEN_IDS), floats, 0.08)
+
+
 def test_settings_in_a_file_of_their_own_are_read(tmp_path):
     folder = changed("gptq-zero-points", tmp_path / "old", lambda _: None)
     config = json.loads((folder / "config.json").read_text())
@@ -117,7 +142,9 @@ def test_gpt_oss_keeps_its_mxfp4_experts(tmp_path):
     expected = reference_logits(model, TOKEN_IDS)
     assert_logits_close(TextGenerationPipeline(tmp_path / "source", precision="float32").logits(TOKEN_IDS), expected)
     folder = stillshape.export(tmp_path / "source", tmp_path / "out")
-    assert [(entry["encoding"], entry["kept"]) for entry in manifest_of(folder)["details"]["codes"]] == [("int5", True)]
+    assert [(entry["encoding"], entry["kept"]) for entry in manifest_of(folder)["details"]["codes"]] == [
+        ("mxfp4", True)
+    ]
     assert_logits_close(TextGenerationPipeline(folder).logits(TOKEN_IDS[:2]), expected[:2], 0.08)
 
 

@@ -5,9 +5,11 @@ import pytest
 
 from stillshape import StillshapeError
 from stillshape.graph_tools.compression.columns import column_sums, mean_squares
-from stillshape.graph_tools.compression.hessian import Hessian, factor_upper, mean_product, token_weights
+from stillshape.graph_tools.compression.factors import FullFactor, LowRankFactor
+from stillshape.graph_tools.compression.hessian import DAMPING, Hessian, factor_upper, mean_product, token_weights
 from stillshape.graph_tools.compression.prune import Sparsity, prune
-from stillshape.graph_tools.compression.rounding import Coding, NearestRounder, SweepingRounder
+from stillshape.graph_tools.compression.rounding import SweepingRounder, sweep_order
+from stillshape.graph_tools.weights.encodings import ENCODINGS, TABLES
 from stillshape.graph_tools.weights.quantize import quantize
 from stillshape.parallel import working_threads
 from stillshape.pipelines.engines import native
@@ -36,9 +38,11 @@ def products_of(x):
     return mean_product(x, x, token_weights(x))
 
 
-def rounded(matrix, x, bits, compact=False):
-    rounder = SweepingRounder(products_of(x), len(x), mean_squares([column_sums(matrix)]), Coding(bits, compact))
-    quantized = rounder.round(matrix)
+def rounded(matrix, x, name):
+    encoding, bits = ENCODINGS[name], ENCODINGS[name].bits
+    factor = FullFactor(products_of(x), len(x), sweep_order(np.square(x).mean(0), encoding.step_inputs), DAMPING)
+    rounder = SweepingRounder(factor, mean_squares([column_sums(matrix)]), bits)
+    quantized = rounder.round(matrix, encoding)
     assert -(2 ** (bits - 1)) <= quantized.codes.min() <= quantized.codes.max() < 2 ** (bits - 1)
     return quantized.dequantize(matrix.shape[1]) * rounder.column_scale
 
@@ -57,22 +61,41 @@ def test_products_and_their_factor_match_numpy(tokens, width):
     assert not np.tril(upper, -1).any()
 
 
+@pytest.mark.parametrize(("tokens", "width"), [(1, 1), (5, 128), (300, 300)])
+def test_a_low_rank_factor_is_the_factor_of_its_few_directions(tokens, width):
+    """The inputs have so few directions that none is left out."""
+    random = np.random.default_rng(width)
+    x = (random.standard_normal((tokens, 1 + tokens // 20)) @ random.standard_normal((1 + tokens // 20, width))).astype(
+        "f4"
+    )
+    factor, upper, memory = LowRankFactor(x, order := random.permutation(width)), np.zeros((width, width)), None
+    for start in range(0, width, 128):
+        span = slice(start, min(start + 128, width))
+        upper[:, span] = 0 if memory is None else factor.passed_on(memory, span).T
+        upper[span, span], memory = factor.within(span), factor.remember(memory, np.eye(width, dtype="f4"), span)
+    expected = x.T @ x / tokens
+    np.fill_diagonal(expected, factor.energy)
+    np.testing.assert_allclose(upper @ upper.T, expected[order][:, order], atol=1e-3)
+    assert np.array_equal(upper.diagonal(), factor.pivots) and not np.tril(upper, -1).any()
+
+
 @pytest.mark.parametrize("inputs", [33, 300])
-def test_knowing_the_inputs_sizes_beats_not_knowing(inputs):
+def test_knowing_a_few_inputs_beats_not_knowing(inputs):
     x, matrix, _ = problem(inputs, inputs)
     x = x * np.random.default_rng(0).lognormal(0, 1, inputs).astype(np.float32)
-    rounder = NearestRounder(np.square(x[:300]).mean(0), 300, mean_squares([column_sums(matrix)]), Coding(4, True))
-    informed = rounder.round(matrix).dequantize(inputs) * rounder.column_scale
-    assert loss(x, matrix, informed) < 0.6 * loss(x, matrix, quantize(matrix, 4).dequantize(inputs))
+    factor = LowRankFactor(x[:300], sweep_order(np.square(x[:300]).mean(0), 32))
+    rounder = SweepingRounder(factor, mean_squares([column_sums(matrix)]), 4)
+    informed = rounder.round(matrix, TABLES[4]).dequantize(inputs) * rounder.column_scale
+    assert loss(x, matrix, informed) < 0.6 * loss(x, matrix, quantize(matrix, TABLES[4]).dequantize(inputs))
 
 
-@pytest.mark.parametrize("compact", [False, True])
-def test_every_instruction_set_sweeps_alike(monkeypatch, compact):
+@pytest.mark.parametrize("encoding", ["int4", "compact_int5", "table3"])
+def test_every_instruction_set_sweeps_alike(monkeypatch, encoding):
     x, matrix, _ = problem(0, 170, outputs=37)
     results = set()
     for name in native.usable_kernels():
         monkeypatch.setenv("STILLSHAPE_ISA", name)
-        results.add(rounded(matrix, x, 4, compact).tobytes())
+        results.add(rounded(matrix, x, encoding).tobytes())
     assert len(results) == 1
 
 
@@ -113,12 +136,20 @@ def test_two_of_every_four_neighbours_are_zero():
     assert loss(x, matrix, sparse) < 0.5 * loss(x, matrix, by_magnitude)
 
 
-@pytest.mark.parametrize(("bits", "compact"), [(4, False), (8, False), (4, True), (5, True), (6, True)])
+@pytest.mark.parametrize("name", ["int4", "int8", "compact_int5", "compact_int6", "table4", "table3", "table2"])
 @pytest.mark.parametrize("inputs", [33, 300])
-def test_rounding_beats_uncalibrated(bits, compact, inputs):
-    x, matrix, _ = problem(bits, inputs)
-    plain = quantize(matrix, bits).dequantize(inputs)
-    assert loss(x, matrix, rounded(matrix, x, bits, compact)) < 0.6 * loss(x, matrix, plain)
+def test_rounding_beats_uncalibrated(name, inputs):
+    x, matrix, _ = problem(len(name), inputs)
+    plain = quantize(matrix, ENCODINGS[name]).dequantize(inputs)
+    assert loss(x, matrix, rounded(matrix, x, name)) < 0.6 * loss(x, matrix, plain)
+
+
+@pytest.mark.parametrize("inputs", [64, 100, 268])
+def test_a_sweep_with_a_step_for_two_blocks_beats_uncalibrated(inputs):
+    x, matrix, hessian = problem(inputs, inputs, together=4)
+    matrix = pruned(matrix, hessian, "2:4")
+    swept, plain = rounded(matrix, x, "two_of_four"), quantize(matrix, ENCODINGS["two_of_four"]).dequantize(inputs)
+    assert not swept[matrix == 0].any() and loss(x, matrix, swept) < loss(x, matrix, plain)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -127,7 +158,7 @@ def test_a_zero_stays_zero(seed):
     random = np.random.default_rng(seed)
     matrix *= random.random(matrix.shape) < random.random((len(matrix), 1))
     matrix[5] = matrix[:, 7] = 0
-    results = [rounded(matrix, x, 4), rounded(matrix, x, 4, compact=True), rounded(matrix, x, 8)]
+    results = [rounded(matrix, x, name) for name in ("int4", "compact_int5", "table4", "table3", "int8")]
     for result in *results, pruned(matrix, hessian, 0.3), pruned(matrix, hessian, "2:4"):
         assert np.isfinite(result).all()
         assert not result[matrix == 0].any()
@@ -135,7 +166,7 @@ def test_a_zero_stays_zero(seed):
 
 def test_inputs_that_are_all_zero_leave_plain_rounding():
     x, matrix = np.zeros((300, 40), np.float32), np.random.default_rng(0).standard_normal((8, 40), np.float32)
-    np.testing.assert_allclose(rounded(matrix, x, 8), matrix, atol=0.05)
+    np.testing.assert_allclose(rounded(matrix, x, "int8"), matrix, atol=0.05)
 
 
 @pytest.mark.parametrize("value", [0, 1, 50, -0.5, "half", "4:8", "", "nan", True, [0.5]])
