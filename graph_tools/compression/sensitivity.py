@@ -26,7 +26,9 @@ from stillshape.patches import steps, wiring
 
 _PROBE = TABLES[3]
 _WINDOWS, _WINDOW_TOKENS = 2, 128
-_STRETCHES = 4  # and the last layer, which costs nothing to carry, is one more
+# In real models a change of a given size does about the same harm from any layer but the last, so few stretches will do.
+_STRETCHES = 2  # and the last layer, which costs nothing to carry, is one more
+_CONTEXT_SHARE = 16  # of a window, which is only read: its first tokens are unlike all others
 _HEAD_ROWS = 2048  # only those of the likeliest tokens sway the KL
 
 
@@ -111,6 +113,7 @@ class _Stream:
 def measure_harm(checkpoint: Checkpoint, windows: Array, layers: list[list[Unit]]) -> dict[Unit, float]:
     """The KL from rounding each of these units, the embedding and the head to three bits."""
     windows = windows[:: max(len(windows) // _WINDOWS, 1)][:_WINDOWS, :_WINDOW_TOKENS]
+    scored = slice(windows.shape[1] // _CONTEXT_SHARE, None)
     model, embedding = _Model(checkpoint), whole_unit(checkpoint, "embedding")
     x, looked_up = model.embed(windows), model.branch(embedding)
     streams = {-1: _Stream(looked_up, looked_up.embed(windows), {embedding: 1})}
@@ -124,13 +127,16 @@ def measure_harm(checkpoint: Checkpoint, windows: Array, layers: list[list[Unit]
         stream, squares = streams.setdefault(stretch, _Stream(model.branch(), y)), np.square(y).sum(-1) + 1e-30
         for unit, probe in probes.items():
             change = probe.layer(index, x) - y
-            stream.x, stream.sizes[unit] = stream.x + change, float((np.square(change).sum(-1) / squares).mean())
+            stream.x, stream.sizes[unit] = (
+                stream.x + change,
+                float((np.square(change).sum(-1) / squares)[:, scored].mean()),
+            )
         x = y
-    inputs = flat(model.head_input(x))
+    inputs = flat(model.head_input(x)[:, scored])
     logits = model.logits(inputs)
     harm: dict[Unit, float] = {}
     for stream in streams.values():
-        kl = _divergence(logits, model.logits(flat(stream.model.head_input(stream.x))))
+        kl = _divergence(logits, model.logits(flat(stream.model.head_input(stream.x)[:, scored])))
         harm |= {unit: kl * size / (sum(stream.sizes.values()) or 1) for unit, size in stream.sizes.items()}
     head = whole_unit(checkpoint, wiring.head_of(checkpoint.architecture).matrix)
     return harm | {head: harm.get(head, 0) + _head_harm(checkpoint, head, inputs, logits)}
