@@ -14,6 +14,7 @@ from stillshape.graph_tools.checkpoint.reader import Checkpoint
 from stillshape.graph_tools.compression.calibration import built_in_windows
 from stillshape.graph_tools.compression.forward import Forward
 from stillshape.parallel import working_threads
+from stillshape.patches import wiring
 from stillshape.pipelines.engines import DEFAULT_ENGINE
 from stillshape.pipelines.engines.protocol import Engine
 from stillshape.pipelines.quality.scoring import RUINED_KL, opened, read_logits, score
@@ -81,7 +82,7 @@ def _measure(engine: Engine, checkpoint: Checkpoint, windows: Array) -> dict[str
     """The reference runs a layer at a time, so it needs neither the memory nor the disk of a float32 model."""
     reference, first = Forward(checkpoint), windows.shape[1] // _CONTEXT_SHARE
     x = reference.embed(windows)
-    for index in track(range(checkpoint.architecture.layers), "Measuring the loss"):
+    for index, _ in enumerate(track(wiring.stages(checkpoint.architecture)[1:-1], "Measuring the loss")):
         x = reference.layer(index, x)
     pairs = zip(windows.tolist(), reference.head_input(x)[:, first:-1], strict=True)
     return score((ids, read_logits(engine, ids[:-1], first), reference.logits(rows)) for ids, rows in pairs)
