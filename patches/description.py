@@ -109,9 +109,7 @@ class Description:
         self.linear("head", head, bias=head_bias)
 
     def attention_of(self, layer: str) -> Attention:
-        mixer = self.architecture.layer(int(layer.split(".")[1])).mixer
-        assert isinstance(mixer, Attention)
-        return mixer
+        return self.architecture.attention(int(layer.split(".")[1]))
 
     def matrix_shape(self, module: str) -> tuple[int, int]:
         """Of the head, or of a matrix of attention or of an MLP."""
@@ -121,7 +119,7 @@ class Description:
             widths = self.attention_of(module).widths
             return (sum(widths), hidden) if role == "qkv" else (hidden, widths[0])
         if role in ("gate", "up", "down"):
-            feed = model.layer(int(module.split(".")[1])).feed
+            feed = model.layers[int(module.split(".")[1])].feed
             width = feed.width if isinstance(feed, Mlp) else feed.shared_width
             return (hidden, width) if role == "down" else (width, hidden)
         return {

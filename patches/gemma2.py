@@ -24,7 +24,7 @@ NORMS = {
 def describe(config: Config) -> Description:
     config = config.with_defaults(**DEFAULTS, attn_logit_softcapping=50.0, final_logit_softcapping=30.0)
     plain = dataclasses.replace(read_architecture(config, 2), logit_cap=config.soft_cap("final_logit_softcapping"))
-    return name_weights(config, plain.with_attention(lambda _: {"soft_cap": config.soft_cap("attn_logit_softcapping")}))
+    return name_weights(config, plain.with_attention(soft_cap=config.soft_cap("attn_logit_softcapping")))
 
 
 def read_architecture(config: Config, period: int) -> Architecture:
@@ -32,12 +32,11 @@ def read_architecture(config: Config, period: int) -> Architecture:
     if config.flag("use_bidirectional_attention", False):
         config.refuse("use_bidirectional_attention", "attention must be causal to generate text")
     plain = llama.read_architecture(config.replace(hidden_act=None))
+    plain = plain.with_windows(read_windows(config, default=every_nth_is_full(config, period)))
     return dataclasses.replace(
-        plain,
+        plain.with_attention(scale=config.positive("query_pre_attn_scalar") ** -0.5),
         activation=config.activation("hidden_activation", "gelu_pytorch_tanh"),
         block="sandwich",
-        attention_scales=(config.positive("query_pre_attn_scalar") ** -0.5,) * plain.layers,
-        windows=read_windows(config, plain.layers, default=every_nth_is_full(config, period)),
         embedding_scale=plain.hidden**0.5,
     )
 

@@ -19,7 +19,6 @@ def describe(config: Config) -> Description:
     full = rope_of_kind(config, FULL, config.get("rope_theta", 1e6))
     plain = gemma2.read_architecture(full, config.count("sliding_window_pattern"))
     sliding = rope_of_kind(config, SLIDING, config.get("rope_local_base_freq", 1e4))
-    local, limit = read_rotary(sliding, plain.head_size, plain.max_positions, partial=False)
-    return gemma2.name_weights(
-        config, dataclasses.replace(plain, max_positions=limit, qk_norm=True, window_rotary=local)
-    )
+    local, limit = read_rotary(sliding, plain.attention(0).head_size, plain.max_positions, partial=False)
+    architecture = plain.with_attention(qk_norm="each_head").with_window_rotary(local)
+    return gemma2.name_weights(config, dataclasses.replace(architecture, max_positions=limit))

@@ -38,16 +38,18 @@ def describe(config: Config) -> Description:
     ropes = config.get("rope_parameters", _ROPES)
     config = config.replace(layer_types=kinds, rope_parameters=ropes, rope_scaling=None, query_pre_attn_scalar=1)
     plain = gemma2.read_architecture(rope_of_kind(config, SLIDING, 1e4), 6)
-    plain = dataclasses.replace(plain, qk_norm=True, logit_cap=config.soft_cap("final_logit_softcapping"))
+    plain = dataclasses.replace(
+        plain.with_attention(qk_norm="each_head"), logit_cap=config.soft_cap("final_logit_softcapping")
+    )
     architecture = plain.with_layers(lambda index: _read_layer(config, plain, index))
     model = llama.name_norms_and_head(architecture, gemma2.NORMS)
     for index, (layer, source) in enumerate(llama.layer_names(model)):
         _name_attention(config, model, layer, source)
         llama.name_mlp(model, layer, f"{source}.mlp")
         model.vector(f"{layer}.scale.weight", f"{source}.layer_scalar", 1)
-        if isinstance(feed := architecture.layer(index).feed, Mixture):
+        if isinstance(feed := architecture.layers[index].feed, Mixture):
             _name_mixture(model, layer, source, feed)
-        if architecture.layer(index).own_input:
+        if architecture.layers[index].own_input:
             _name_own_input(config, model, index, source)
     return model
 
@@ -64,12 +66,12 @@ def _read_layer(config: Config, plain: Architecture, index: int) -> Layer:
 
 def _read_attention(config: Config, plain: Architecture, index: int) -> Attention:
     kinds, own = config.get("layer_types"), config.replace(**_own_fields(config, index))
-    size, kv_heads = own.count("head_dim"), own.kv_heads(plain.heads)
+    size, kv_heads = own.count("head_dim"), own.kv_heads(plain.attention(index).heads)
     rotary, limit = read_rotary(rope_of_kind(config, kinds[index], 1e4), size, plain.max_positions, partial=False)
     if limit < plain.max_positions:
         config.refuse("rope_parameters", "its rotation must hold for every position")
     attention = plain.attention(index, head_size=size, kv_heads=kv_heads, rotary=rotary, v_norm=True)
-    with_keys = plain.layers - config.count("num_kv_shared_layers", 0, minimum=0)
+    with_keys = len(plain.layers) - config.count("num_kv_shared_layers", 0, minimum=0)
     if index < with_keys:
         return attention
     source = max((earlier for earlier in range(with_keys) if kinds[earlier] == kinds[index]), default=None)
@@ -118,10 +120,10 @@ def _name_mixture(model: Description, layer: str, source: str, mixture: Mixture)
 def _name_own_input(config: Config, model: Description, index: int, source: str) -> None:
     """One table and one projection hold those of all the layers, side by side."""
     architecture, layer = model.architecture, f"layers.{index}"
-    hidden, vocabulary, width = architecture.hidden, architecture.vocabulary, architecture.layer(index).own_input
+    hidden, vocabulary, width = architecture.hidden, architecture.vocabulary, architecture.layers[index].own_input
     if (entries := config.count("vocab_size_per_layer_input")) < vocabulary:
         config.refuse("vocab_size_per_layer_input", f"it must cover the vocabulary of {vocabulary}")
-    total, own = architecture.layers * width, slice(index * width, (index + 1) * width)
+    total, own = len(architecture.layers) * width, slice(index * width, (index + 1) * width)
     model.tensors[f"{layer}.table.weight"] = [
         Part(
             "model.embed_tokens_per_layer.weight",

@@ -5,6 +5,7 @@ import numpy as np
 from stillshape.patches.architecture import Architecture
 from stillshape.patches.config import Config
 from stillshape.patches.description import Description
+from stillshape.patches.layers import plain_layers
 from stillshape.patches.rotary import read_rotary
 
 
@@ -21,25 +22,26 @@ def describe(config: Config) -> Description:
         name="gpt_neox",
         vocabulary=config.count("vocab_size"),
         max_positions=limit,
-        layers=config.count("num_hidden_layers"),
         hidden=hidden,
-        intermediate=config.count("intermediate_size"),
-        heads=heads,
-        kv_heads=heads,
-        head_size=head_size,
+        layers=plain_layers(
+            config.count("num_hidden_layers"),
+            heads=heads,
+            head_size=head_size,
+            width=config.count("intermediate_size"),
+            rotary=rotary,
+        ),
         activation=config.activation("hidden_act", "gelu"),
         norm="layer",
         norm_epsilon=config.number("layer_norm_eps", 1e-5),
         tied_head=config.flag("tie_word_embeddings", False),
         block="parallel" if config.flag("use_parallel_residual", True) else "sequential",
-        rotary=rotary,
     )
     model = Description(architecture)
     model.embedding_and_head("gpt_neox.embed_in", "embed_out")
     model.norm("final_norm", "gpt_neox.final_layer_norm")
     rows = np.arange(3 * hidden).reshape(heads, 3, head_size).transpose(1, 0, 2).ravel().tolist()
     bias = config.flag("attention_bias", True)
-    for index in range(architecture.layers):
+    for index in range(len(architecture.layers)):
         layer, source = f"layers.{index}", f"gpt_neox.layers.{index}"
         model.norm(f"{layer}.attention_norm", f"{source}.input_layernorm")
         model.norm(f"{layer}.mlp_norm", f"{source}.post_attention_layernorm")

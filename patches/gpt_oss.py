@@ -5,7 +5,7 @@ import dataclasses
 from stillshape.patches import experts, llama
 from stillshape.patches.config import Config
 from stillshape.patches.description import Description, Part
-from stillshape.patches.layers import Layer, Mixture
+from stillshape.patches.layers import Mixture
 from stillshape.patches.windows import every_nth_is_full, read_windows
 
 _DEFAULTS = {
@@ -20,16 +20,14 @@ def describe(config: Config) -> Description:
     if config.number("swiglu_alpha", 1.702) != 1.702:
         config.refuse("swiglu_alpha", "it must be 1.702")
     plain = llama.read_architecture(config.replace(rope_parameters=config.get("rope_parameters", _ROPE)))
-    plain = dataclasses.replace(plain, windows=read_windows(config, plain.layers, default=every_nth_is_full(config, 2)))
+    plain = plain.with_windows(read_windows(config, default=every_nth_is_full(config, 2)))
     limit = config.positive("swiglu_limit", 7.0)
     mixture = experts.read_mixture(config, "num_local_experts", "intermediate_size", swiglu_limit=limit)
-    model = llama.name_norms_and_head(
-        plain.with_layers(lambda index: Layer(plain.attention(index, sinks=True), mixture))
-    )
+    model = llama.name_norms_and_head(plain.with_attention(sinks=True).with_feeds(lambda _: mixture))
     bias = config.flag("attention_bias", True)
     for layer, source in llama.layer_names(model):
         llama.name_attention(model, layer, source, qkv_bias=bias, out_bias=bias)
-        model.vector(f"{layer}.attention.sinks", f"{source}.self_attn.sinks", plain.heads)
+        model.vector(f"{layer}.attention.sinks", f"{source}.self_attn.sinks", plain.attention(0).heads)
         model.stack(f"{layer}.router", f"{source}.mlp.router", (mixture.experts, plain.hidden), bias=True)
         _name_experts(model, layer, f"{source}.mlp.experts", mixture)
     return model

@@ -19,10 +19,9 @@ def read_architecture(config: Config) -> Architecture:
     architecture = llama.read_architecture(config.with_defaults(max_position_embeddings=2048))
     multiplier = config.positive("residual_multiplier", 1.0)
     return dataclasses.replace(
-        architecture,
+        architecture.with_attention(scale=config.number("attention_multiplier", 1.0)),
         embedding_scale=config.number("embedding_multiplier", 1.0) / multiplier,
         norm_epsilon=architecture.norm_epsilon / multiplier / multiplier,
-        attention_scales=(config.number("attention_multiplier", 1.0),) * architecture.layers,
     )
 
 

@@ -1,6 +1,5 @@
 """Granite 4: each layer has attention or Mamba-2, and an MLP that experts may join."""
 
-import dataclasses
 import math
 
 from stillshape.patches import granite, granitemoe, llama
@@ -20,16 +19,16 @@ def describe(config: Config) -> Description:
     config = config.with_defaults(**_DEFAULTS).with_aliases(layer_types="layers_block_type")
     plain = granite.read_architecture(config)
     if config.get("position_embedding_type") != "rope":
-        plain = dataclasses.replace(plain, rotary=None)
-    kinds = read_layer_types(config, _ATTENTION + _MAMBA, ["mamba"] * plain.layers)
+        plain = plain.with_attention(rotary=None)
+    kinds = read_layer_types(config, _ATTENTION + _MAMBA, ["mamba"] * len(plain.layers))
     width = config.count("shared_intermediate_size")
     feed = granitemoe.read_mixture(config, width) if config.count("num_local_experts", minimum=0) else Mlp(width)
-    architecture = dataclasses.replace(plain, intermediate=width).with_layers(
+    architecture = plain.with_layers(
         lambda index: Layer(_read_mamba(config) if kinds[index] in _MAMBA else plain.attention(index), feed)
     )
     model, bias = llama.name_norms_and_head(architecture), config.flag("attention_bias", False)
     for index, (layer, source) in enumerate(llama.layer_names(model)):
-        if isinstance(mixer := architecture.layer(index).mixer, Recurrence):
+        if isinstance(mixer := architecture.layers[index].mixer, Recurrence):
             _name_mamba(config, model, layer, f"{source}.mamba", mixer)
         else:
             llama.name_attention(model, layer, source, qkv_bias=bias, out_bias=bias)

@@ -87,9 +87,23 @@ class Mixture:
     sharing: Literal["added", "gated", "normed"] = "added"
 
 
+Mixer = Attention | Convolution | Recurrence
+Feed = Mlp | Mixture
+
+
 @dataclass(frozen=True)
 class Layer:
-    mixer: Attention | Convolution | Recurrence
-    feed: Mlp | Mixture
+    mixer: Mixer
+    feed: Feed
     own_input: int = 0  # the width of an embedding for this layer alone, which a third branch takes in
     scaled: bool = False  # its result is multiplied by a learned number
+
+
+def plain_layers(
+    count: int, *, heads: int, head_size: int, width: int, kv_heads: int | None = None, rotary: Rotary | None = None
+) -> tuple[Layer, ...]:
+    """Attention and an MLP in each, for a patch to start from."""
+    attention = Attention(
+        heads=heads, kv_heads=kv_heads or heads, head_size=head_size, scale=head_size**-0.5, rotary=rotary
+    )
+    return (Layer(attention, Mlp(width)),) * count

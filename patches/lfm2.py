@@ -1,12 +1,10 @@
 """LFM2: most layers have a gated short convolution in place of attention."""
 
-import dataclasses
-
 from stillshape.patches import llama
 from stillshape.patches.architecture import Architecture
 from stillshape.patches.config import Config
 from stillshape.patches.description import Description
-from stillshape.patches.layers import Convolution, Layer, Mlp
+from stillshape.patches.layers import Convolution
 from stillshape.patches.windows import FULL, read_layer_types
 
 _DEFAULTS = {
@@ -37,13 +35,15 @@ def _mlp_width(config: Config) -> int:
 def read_architecture(config: Config) -> Architecture:
     config = config.with_defaults(**_DEFAULTS).with_aliases(tie_word_embeddings="tie_embedding")
     plain = llama.read_architecture(config.replace(rms_norm_eps=config.number("norm_eps", 1e-5), hidden_act="silu"))
-    plain = dataclasses.replace(plain, qk_norm=True)
-    attending = config.get("full_attn_idxs", list(range(plain.layers)))
+    plain = plain.with_attention(qk_norm="each_head")
+    attending = config.get("full_attn_idxs", list(range(len(plain.layers))))
     if not isinstance(attending, list):
         config.refuse("full_attn_idxs", "it must be a list of layers")
-    kinds = read_layer_types(config, (FULL, "conv"), [FULL if i in attending else "conv" for i in range(plain.layers)])
-    convolution, mlp = Convolution(config.taps("conv_L_cache")), Mlp(plain.intermediate)
-    return plain.with_layers(lambda index: Layer(plain.attention(index) if kinds[index] == FULL else convolution, mlp))
+    kinds = read_layer_types(
+        config, (FULL, "conv"), [FULL if i in attending else "conv" for i in range(len(plain.layers))]
+    )
+    convolution = Convolution(config.taps("conv_L_cache"))
+    return plain.with_mixers(lambda index: plain.attention(index) if kinds[index] == FULL else convolution)
 
 
 def name_mixers(config: Config, architecture: Architecture) -> Description:
@@ -52,7 +52,7 @@ def name_mixers(config: Config, architecture: Architecture) -> Description:
     model.norm("final_norm", "model.embedding_norm")
     bias = config.flag("conv_bias", False)
     for index, (layer, source) in enumerate(llama.layer_names(model)):
-        if isinstance(mixer := architecture.layer(index).mixer, Convolution):
+        if isinstance(mixer := architecture.layers[index].mixer, Convolution):
             for third, role in enumerate(("conv_input.gate", "output_gate", "conv_input")):
                 rows = range(third * hidden, (third + 1) * hidden)
                 model.stack(f"{layer}.{role}", f"{source}.conv.in_proj", (3 * hidden, hidden), bias=bias, rows=rows)
@@ -65,5 +65,5 @@ def name_mixers(config: Config, architecture: Architecture) -> Description:
             model.linear(f"{layer}.out", f"{source}.self_attn.out_proj", bias=False)
             for letter in "qk":
                 stored = f"{source}.self_attn.{letter}_layernorm"
-                model.norm(f"{layer}.{letter}_norm", stored, width=architecture.head_size)
+                model.norm(f"{layer}.{letter}_norm", stored, width=architecture.attention(index).head_size)
     return model

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from stillshape.patches.architecture import Architecture
 from stillshape.patches.config import Config
 from stillshape.patches.description import Description
+from stillshape.patches.layers import plain_layers
 from stillshape.patches.rotary import read_rotary
 
 MLP_NAMES = "gate_proj", "up_proj", "down_proj"
@@ -34,24 +35,26 @@ def read_architecture(
         name=config.get("model_type"),
         vocabulary=config.count("vocab_size"),
         max_positions=max_positions,
-        layers=config.count("num_hidden_layers"),
         hidden=hidden,
-        intermediate=config.count("intermediate_size"),
-        heads=heads,
-        kv_heads=config.kv_heads(heads),
-        head_size=head_size,
+        layers=plain_layers(
+            config.count("num_hidden_layers"),
+            heads=heads,
+            kv_heads=config.kv_heads(heads),
+            head_size=head_size,
+            width=config.count("intermediate_size"),
+            rotary=rotary,
+        ),
         activation=config.activation("hidden_act", "silu"),
         norm="rms",
         norm_epsilon=config.number("rms_norm_eps", 1e-6),
         tied_head=config.flag("tie_word_embeddings", False),
         gated=True,
-        rotary=rotary,
     )
 
 
 def layer_names(model: Description) -> list[tuple[str, str]]:
     """Each layer's name here, and in the checkpoint."""
-    return [(f"layers.{index}", f"model.layers.{index}") for index in range(model.architecture.layers)]
+    return [(f"layers.{index}", f"model.layers.{index}") for index in range(len(model.architecture.layers))]
 
 
 def name_norms_and_head(architecture: Architecture, norms: Mapping[str, str] = _NORMS) -> Description:

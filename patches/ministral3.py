@@ -1,7 +1,5 @@
 """Ministral 3: Mistral whose attention grows sharper with each original context length that a token lies beyond."""
 
-import dataclasses
-
 from stillshape.patches import llama
 from stillshape.patches.config import Config
 from stillshape.patches.description import Description
@@ -19,8 +17,7 @@ def describe(config: Config) -> Description:
     config = config.with_defaults(**_DEFAULTS).replace(rope_parameters=config.get("rope_parameters", _ROPE))
     config, rope = take_rope_fields(config, "llama_4_scaling_beta")
     plain = llama.read_architecture(config)
-    plain = dataclasses.replace(plain, windows=read_windows(config.replace(layer_types=None), plain.layers))
+    plain = plain.with_windows(read_windows(config.replace(layer_types=None)))
     if growth := rope.number("llama_4_scaling_beta", 0):
-        changes = {"growth": growth, "growth_period": rope.count("original_max_position_embeddings")}
-        return llama.name_weights(plain.with_attention(lambda _: changes))
+        plain = plain.with_attention(growth=growth, growth_period=rope.count("original_max_position_embeddings"))
     return llama.name_weights(plain)

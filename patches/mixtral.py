@@ -1,7 +1,5 @@
 """Mixtral: Mistral with a mixture of experts in each layer."""
 
-import dataclasses
-
 from stillshape.patches import experts, llama
 from stillshape.patches.config import Config
 from stillshape.patches.description import Description
@@ -15,8 +13,7 @@ _DEFAULTS = {
 
 def describe(config: Config) -> Description:
     config = config.with_defaults(**_DEFAULTS).with_aliases(num_local_experts="num_experts")
-    plain = llama.read_architecture(config)
-    plain = dataclasses.replace(plain, windows=read_windows(config.replace(layer_types=None), plain.layers))
+    plain = llama.read_architecture(config).with_windows(read_windows(config.replace(layer_types=None)))
     mixture = experts.read_mixture(config, "num_local_experts", "intermediate_size")
     model = llama.name_norms_and_head(plain.with_feeds(lambda _: mixture))
     for layer, source in llama.layer_names(model):

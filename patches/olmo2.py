@@ -16,6 +16,6 @@ def describe(config: Config) -> Description:
 
 
 def describe_with(config: Config, plain: Architecture) -> Description:
-    architecture = dataclasses.replace(plain, block="output_norm").with_attention(lambda _: {"qk_norm": "all_heads"})
+    architecture = dataclasses.replace(plain, block="output_norm").with_attention(qk_norm="all_heads")
     bias = config.flag("attention_bias", False)
     return llama.name_weights(architecture, qkv_bias=bias, out_bias=bias, norms=_NORMS)

@@ -19,10 +19,7 @@ def describe(config: Config) -> Description:
             "rope_theta", "transformers 4 gives it to all layers, and 5 to some. Give rope_parameters instead"
         )
     plain = llama.read_architecture(rope_of_kind(config, FULL, theta))
-    local, limit = read_rotary(
-        rope_of_kind(config, SLIDING, _THETA), plain.head_size, plain.max_positions, partial=False
-    )
-    windows = read_windows(config, plain.layers, default=every_nth_is_full(config, 4))
-    return olmo2.describe_with(
-        config, dataclasses.replace(plain, max_positions=limit, windows=windows, window_rotary=local)
-    )
+    sliding = rope_of_kind(config, SLIDING, _THETA)
+    local, limit = read_rotary(sliding, plain.attention(0).head_size, plain.max_positions, partial=False)
+    plain = plain.with_windows(read_windows(config, default=every_nth_is_full(config, 4))).with_window_rotary(local)
+    return olmo2.describe_with(config, dataclasses.replace(plain, max_positions=limit))

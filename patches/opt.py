@@ -3,6 +3,7 @@
 from stillshape.patches.architecture import Architecture
 from stillshape.patches.config import Config
 from stillshape.patches.description import Description
+from stillshape.patches.layers import plain_layers
 
 
 def describe(config: Config) -> Description:
@@ -13,12 +14,13 @@ def describe(config: Config) -> Description:
         name="opt",
         vocabulary=config.count("vocab_size"),
         max_positions=config.count("max_position_embeddings", 2048),
-        layers=config.count("num_hidden_layers"),
         hidden=hidden,
-        intermediate=config.count("ffn_dim"),
-        heads=heads,
-        kv_heads=heads,
-        head_size=config.head_size(hidden, heads),
+        layers=plain_layers(
+            config.count("num_hidden_layers"),
+            heads=heads,
+            head_size=config.head_size(hidden, heads),
+            width=config.count("ffn_dim"),
+        ),
         activation=config.activation("activation_function", "relu"),
         norm="layer",
         norm_epsilon=1e-5,
@@ -36,7 +38,7 @@ def describe(config: Config) -> Description:
         model.linear(name, f"model.decoder.{name}", bias=False)
     if architecture.final_norm:
         model.norm("final_norm", "model.decoder.final_layer_norm", learned=learned)
-    for index in range(architecture.layers):
+    for index in range(len(architecture.layers)):
         layer, source = f"layers.{index}", f"model.decoder.layers.{index}"
         model.norm(f"{layer}.attention_norm", f"{source}.self_attn_layer_norm", learned=learned)
         model.norm(f"{layer}.mlp_norm", f"{source}.final_layer_norm", learned=learned)

@@ -1,7 +1,5 @@
 """Phi-3: Llama with qkv and gate-up stored as single matrices, a window, and LongRoPE."""
 
-import dataclasses
-
 from stillshape.patches import llama
 from stillshape.patches.config import Config
 from stillshape.patches.description import Description
@@ -16,10 +14,10 @@ def describe(config: Config) -> Description:
     architecture = llama.read_architecture(
         config, partial_rotary=True, rope_synonyms={"su": "longrope", "yarn": "longrope"}
     )
-    architecture = dataclasses.replace(architecture, windows=read_windows(config, architecture.layers))
+    architecture = architecture.with_windows(read_windows(config))
     model = llama.name_norms_and_head(architecture)
     inner = architecture.intermediate
-    for index in range(architecture.layers):
+    for index in range(len(architecture.layers)):
         layer, source = f"layers.{index}", f"model.layers.{index}"
         model.linear(f"{layer}.qkv", f"{source}.self_attn.qkv_proj", bias=False)
         model.linear(f"{layer}.out", f"{source}.self_attn.o_proj", bias=False)

@@ -1,7 +1,5 @@
 """Qwen2 and Qwen2.5: Llama with a bias on qkv, and an optional window on the later layers."""
 
-import dataclasses
-
 from stillshape.patches import llama
 from stillshape.patches.architecture import Architecture
 from stillshape.patches.config import Config
@@ -20,8 +18,7 @@ def read_architecture(config: Config) -> Architecture:
     architecture = llama.read_architecture(config)
     windows = read_windows(
         config,
-        architecture.layers,
         enabled=config.flag("use_sliding_window", False),
         first_sliding=config.count("max_window_layers", 28, minimum=0),
     )
-    return dataclasses.replace(architecture, windows=windows)
+    return architecture.with_windows(windows)

@@ -19,8 +19,8 @@ def describe(config: Config) -> Description:
     config = config.with_defaults(**_DEFAULTS)
     plain, enabled = llama.read_architecture(config), config.flag("use_sliding_window", False)
     windowed = config.count("max_window_layers", 28, minimum=0) if enabled else 0
-    kinds = [SLIDING if index % 2 == 0 and index < windowed else FULL for index in range(plain.layers)]
-    plain = dataclasses.replace(plain, windows=read_windows(config, plain.layers, enabled=enabled, default=kinds))
+    kinds = [SLIDING if index % 2 == 0 and index < windowed else FULL for index in range(len(plain.layers))]
+    plain = plain.with_windows(read_windows(config, enabled=enabled, default=kinds))
     model = llama.name_norms_and_head(with_mixtures(config, plain, config.count("shared_expert_intermediate_size")))
     for index, (layer, source) in enumerate(llama.layer_names(model)):
         llama.name_attention(model, layer, source, qkv_bias=config.flag("qkv_bias", True))
@@ -47,7 +47,7 @@ def read_mixture(config: Config, shared_width: int, *, renormalized: bool) -> Mi
 
 
 def name_feed(model: Description, index: int) -> None:
-    layer, source, feed = f"layers.{index}", f"model.layers.{index}.mlp", model.architecture.layer(index).feed
+    layer, source, feed = f"layers.{index}", f"model.layers.{index}.mlp", model.architecture.layers[index].feed
     if isinstance(feed, Mlp):
         return llama.name_mlp(model, layer, source)
     experts.name_router(model, layer, feed, f"{source}.gate")

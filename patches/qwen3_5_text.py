@@ -6,7 +6,7 @@ from stillshape.patches import llama, qwen2_moe
 from stillshape.patches.architecture import Architecture
 from stillshape.patches.config import Config
 from stillshape.patches.description import Description, Part
-from stillshape.patches.layers import Attention, Layer, Mlp, Recurrence
+from stillshape.patches.layers import Attention, Recurrence
 from stillshape.patches.rotary import take_rope_fields
 from stillshape.patches.windows import FULL, every_nth_is_full, read_layer_types
 
@@ -25,16 +25,10 @@ def describe(config: Config) -> Description:
 def read_architecture(config: Config) -> Architecture:
     # The three axes of an image's positions are all the same for text.
     config, _ = take_rope_fields(config.with_defaults(**_DEFAULTS), "mrope_section")
-    plain = dataclasses.replace(llama.read_architecture(config, partial_rotary=True), qk_norm=True)
+    plain = llama.read_architecture(config, partial_rotary=True).with_attention(qk_norm="each_head", gated=True)
     usual = every_nth_is_full(config, config.count("full_attention_interval"), _DELTA)
-    kinds, delta, mlp = (
-        read_layer_types(config, (FULL, _DELTA), usual),
-        _read_delta(config, plain),
-        Mlp(plain.intermediate),
-    )
-    return plain.with_layers(
-        lambda index: Layer(plain.attention(index, gated=True) if kinds[index] == FULL else delta, mlp)
-    )
+    kinds, delta = read_layer_types(config, (FULL, _DELTA), usual), _read_delta(config, plain)
+    return plain.with_mixers(lambda index: plain.attention(index) if kinds[index] == FULL else delta)
 
 
 def _read_delta(config: Config, plain: Architecture) -> Recurrence:
@@ -56,7 +50,7 @@ def _read_delta(config: Config, plain: Architecture) -> Recurrence:
 def name_weights(config: Config, architecture: Architecture) -> Description:
     model = llama.name_norms_and_head(architecture)
     for index, (layer, source) in enumerate(llama.layer_names(model)):
-        if isinstance(mixer := architecture.layer(index).mixer, Recurrence):
+        if isinstance(mixer := architecture.layers[index].mixer, Recurrence):
             _name_delta(model, layer, f"{source}.linear_attn", mixer)
         else:
             _name_attention(model, layer, source, model.attention_of(layer), config.flag("attention_bias", False))

@@ -1,7 +1,5 @@
 """SmolLM3: Llama in which every few layers have no rotation."""
 
-import dataclasses
-
 from stillshape.patches import llama
 from stillshape.patches.config import Config
 from stillshape.patches.description import Description
@@ -13,12 +11,14 @@ _DEFAULTS = {"max_position_embeddings": 32768, "num_key_value_heads": 4, "rope_t
 def describe(config: Config) -> Description:
     config = config.with_defaults(**_DEFAULTS)
     plain, period = llama.read_architecture(config), config.count("no_rope_layer_interval", 4)
-    rotates = config.get("no_rope_layers", [(index + 1) % period for index in range(plain.layers)])
-    if not isinstance(rotates, list) or len(rotates) < plain.layers:
-        config.refuse("no_rope_layers", f"it must have a number for each of the {plain.layers} layers")
+    rotates = config.get("no_rope_layers", [(index + 1) % period for index in range(len(plain.layers))])
+    if not isinstance(rotates, list) or len(rotates) < len(plain.layers):
+        config.refuse("no_rope_layers", f"it must have a number for each of the {len(plain.layers)} layers")
     enabled = config.flag("use_sliding_window", False) and config.get("sliding_window") is not None
-    kinds = [SLIDING if enabled and not rotates[index] else FULL for index in range(plain.layers)]
-    plain = dataclasses.replace(plain, windows=read_windows(config, plain.layers, enabled=enabled, default=kinds))
-    architecture = plain.with_attention(lambda index: {"rotary": plain.rotary if rotates[index] else None})
+    kinds = [SLIDING if enabled and not rotates[index] else FULL for index in range(len(plain.layers))]
+    plain = plain.with_windows(read_windows(config, enabled=enabled, default=kinds))
+    architecture = plain.with_mixers(
+        lambda index: plain.attention(index, **({} if rotates[index] else {"rotary": None}))
+    )
     bias = config.flag("attention_bias", False)
     return llama.name_weights(architecture, qkv_bias=bias, out_bias=bias, mlp_bias=config.flag("mlp_bias", False))

@@ -19,12 +19,12 @@ def every_nth_is_full(config: Config, period: int, others: str = SLIDING) -> lis
 
 
 def read_windows(
-    config: Config, layers: int, *, enabled: bool = True, first_sliding: int = 0, default: list[str] | None = None
+    config: Config, *, enabled: bool = True, first_sliding: int = 0, default: list[str] | None = None
 ) -> tuple[int, ...]:
     """A window for each layer: from `layer_types`, else from `default`, else for the layers from `first_sliding` on."""
     window = config.count("sliding_window") if enabled and config.get("sliding_window") is not None else 0
     if config.get("layer_types", default) is None:
-        return tuple(window if layer >= first_sliding else 0 for layer in range(layers))
+        return tuple(window if layer >= first_sliding else 0 for layer in range(config.count("num_hidden_layers")))
     kinds = read_layer_types(config, (FULL, SLIDING), default)
     if not window and SLIDING in kinds:
         config.refuse("layer_types", "it has sliding layers, but no sliding_window is in use")

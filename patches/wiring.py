@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import TypeVar
 
 from stillshape.patches.architecture import Architecture
-from stillshape.patches.layers import Attention, Convolution, Layer, Mixture, Mlp, Recurrence
+from stillshape.patches.layers import Attention, Convolution, Layer, Mixer, Mixture, Mlp, Recurrence
 from stillshape.patches.steps import EMBEDDED, INPUT, Attend, Experts, Linear, Lookup, Norm, Scan, ShortConv, Stage
 
 Kind = TypeVar("Kind")
@@ -13,7 +13,7 @@ Kind = TypeVar("Kind")
 
 def stages(model: Architecture) -> list[Stage]:
     """The embedding, each layer, and the head."""
-    return [_embedding(model), *(_layer(model, index) for index in range(model.layers)), _head(model)]
+    return [_embedding(model), *(_layer(model, index) for index in range(len(model.layers))), _head(model)]
 
 
 def steps_of(model: Architecture, kind: type[Kind]) -> Iterator[Kind]:
@@ -56,7 +56,7 @@ def _head(model: Architecture) -> Stage:
 
 
 def _layer(model: Architecture, index: int) -> Stage:
-    layer, at = model.layer(index), f"layers.{index}"
+    layer, at = model.layers[index], f"layers.{index}"
     stage = _block(model, layer, index)
     if layer.own_input:
         stage += _own_input(model, layer.own_input, at, stage[-1].name)
@@ -102,7 +102,7 @@ def _block(model: Architecture, layer: Layer, index: int) -> Stage:
     raise ValueError(f"there is no block {model.block!r}")
 
 
-def _mixer(mixer: Attention | Convolution | Recurrence, index: int, norm: str | None, hidden: int) -> Stage:
+def _mixer(mixer: Mixer, index: int, norm: str | None, hidden: int) -> Stage:
     """Up to the matrix that leads back to the residual stream."""
     at = f"layers.{index}"
     qkv, conv, gate = f"{at}.qkv", f"{at}.conv", f"{at}.output_gate"

@@ -81,9 +81,9 @@ def mutate_weights(chance, folder, manifest):
 def mutate_manifest(chance, folder, manifest):
     details = manifest["details"]
     tensor = chance.choice(list(details["tensors"].values()))
-    layers = details["architecture"].get("own_layers", [])
+    layers = details["architecture"]["layers"]
     parts = [part for layer in layers for part in (layer, *layer.values()) if isinstance(part, dict)]
-    described = chance.choice(parts or [details["architecture"]])
+    described = chance.choice(parts)
     node = chance.choice([manifest, details["architecture"], described, tensor, details["tensors"]])
     key = chance.choice([key for key in node if key != "details"])
     if type(node[key]) is int and chance.random() < 0.7:

@@ -9,7 +9,8 @@ import pytest
 
 import stillshape
 from stillshape import StillshapeError, TextGenerationPipeline
-from stillshape.folder import FORMAT_VERSION
+from stillshape.folder import FORMAT_VERSION, open_folder
+from stillshape.graph_tools.fused.layout import FusedLayout
 from tests.support.tiny import assert_logits_close
 from tests.support.weights import manifest_of
 
@@ -68,9 +69,8 @@ def test_version_5(name):
 
 @pytest.mark.parametrize(("name", "released"), [("gemma3_text", "format-2"), ("lfm2", "format-3")])
 def test_a_new_export_is_the_same_model_as_the_released_one(tiny, tmp_path, name, released):
-    """Batch outputs are resumed by the model's identity, which hashes this record."""
     old, new = KEPT.with_name("fused-formats-2-to-4") / released, stillshape.export(tiny(name).folder, tmp_path / "out")
-    assert manifest_of(new)["details"]["architecture"] == manifest_of(old)["details"]["architecture"]
+    assert FusedLayout.of(open_folder(new)).architecture == FusedLayout.of(open_folder(old)).architecture
     assert manifest_of(new)["format_version"] == FORMAT_VERSION
 
 

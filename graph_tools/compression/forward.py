@@ -32,7 +32,7 @@ class Forward:
     def embed(self, windows: Array) -> Floats:
         self._windows = windows
         embedded = np.asarray(steps.run(self._embedding, self, None))
-        self._embedded = embedded if any(layer.own_input for layer in self.model.own_layers) else None
+        self._embedded = embedded if any(layer.own_input for layer in self.model.layers) else None
         return embedded
 
     def layer(self, index: int, x: Floats) -> Floats:

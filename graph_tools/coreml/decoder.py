@@ -13,7 +13,7 @@ from stillshape.graph_tools.checkpoint.reader import Checkpoint
 from stillshape.graph_tools.coreml.layout import INPUT_IDS, LOGIT_ROW, POSITIONS
 from stillshape.graph_tools.coreml.ranges import RESTORED, Ranges
 from stillshape.patches import steps, wiring
-from stillshape.patches.architecture import Architecture
+from stillshape.patches.layers import Attention, Rotary
 
 Value = Any  # a MIL variable, or an array
 
@@ -42,15 +42,19 @@ class Decoder:
         self._ranges, self._all_float32 = ranges, all_float32
         self._stages, self._attentions = wiring.stages(self._model), list(wiring.steps_of(self._model, steps.Attend))
         steps.require_methods(self._stages, self, "Core ML")
-        _refuse_other_steps(self._stages, self._model)
+        self._rotary = next((step.attention.rotary for step in self._attentions if step.attention.rotary), None)
+        _refuse_other_steps(self._stages, self._rotary)
         # The softmax input that each Linear step helps to compute.
         self._feeds = {step.x: f"{_scope(step)}.scores" for step in self._attentions}
         self._feeds |= {step.name: "head" for step in self._stages[-1]}
 
     def states(self) -> dict[str, tuple[int, int, int]]:
-        shape = self._model.kv_heads, self._length, self._model.head_size
-        kinds = "key", "value"
-        return {name: shape for step in self._attentions for kind in kinds for name in self._parts(step, kind)}
+        return {
+            name: (step.attention.kv_heads, self._length, step.attention.head_size)
+            for step in self._attentions
+            for kind in ("key", "value")
+            for name in self._parts(step, kind)
+        }
 
     def emit(self, graph: Graph, inputs: dict[str, Value]) -> Value:
         """The logits of the rows in `logit_row`, which a single token does without."""
@@ -66,7 +70,7 @@ class Decoder:
 
     def _locate(self, positions: Value) -> None:
         """All that the layers need to know about positions."""
-        apply, model = self._apply, self._model
+        apply, rotary = self._apply, self._rotary
         slots = np.arange(self._length, dtype=np.int32)
         start = apply("slice_by_size", "start", x=positions, begin=[0], size=[1])
         self._keep = apply("less", "kept_slots", x=slots.reshape(1, -1, 1), y=start)  # [1, S, 1]
@@ -82,12 +86,10 @@ class Decoder:
             recent = apply("less", f"recent_{window}", x=ages, y=min(window, self._length))
             self._visible[window] = apply("logical_and", f"window_{window}", x=self._visible[0], y=recent)
 
-        if model.rotary:
-            angles = slots.astype(np.float32)[:, None, None] * np.array(model.rotary.frequencies, np.float32)
+        if rotary:
+            angles = slots.astype(np.float32)[:, None, None] * np.array(rotary.frequencies, np.float32)
             self._cos, self._sin = (  # [T, 1, frequencies]
-                apply(
-                    "gather", f"rotary_{wave.__name__}", x=wave(angles) * model.rotary.scale, indices=positions, axis=0
-                )
+                apply("gather", f"rotary_{wave.__name__}", x=wave(angles) * rotary.scale, indices=positions, axis=0)
                 for wave in (np.cos, np.sin)
             )
 
@@ -134,27 +136,27 @@ class Decoder:
         )
 
     def attend(self, step: steps.Attend, x: Value) -> Value:
-        apply, model, tokens, at = self._apply, self._model, self._tokens, _scope(step)
-        feeds, size = f"{at}.scores", model.head_size
+        apply, attention, tokens, at = self._apply, step.attention, self._tokens, _scope(step)
+        feeds, size = f"{at}.scores", attention.head_size
         qkv = apply("reshape", f"{at}.heads", x=x, shape=[tokens, -1, size])
-        query = self._take_heads(step, "query", qkv, 0, model.heads)
-        key = self._take_heads(step, "key", qkv, model.heads, model.kv_heads)
-        value = self._take_heads(step, "value", qkv, model.heads + model.kv_heads, model.kv_heads)
+        query = self._take_heads(step, "query", qkv, 0, attention.heads)
+        key = self._take_heads(step, "key", qkv, attention.heads, attention.kv_heads)
+        value = self._take_heads(step, "value", qkv, attention.heads + attention.kv_heads, attention.kv_heads)
         keys, values = self._remember(step, "key", key), self._remember(step, "value", value)  # [kv heads, S, size]
 
         # The query heads that share a key head become rows of one matrix, so the cache is never repeated.
         query = apply("mul", f"{at}.query.scaled", x=query, y=step.attention.scale, feeds=feeds)
-        query = apply("reshape", f"{at}.query.grouped", x=query, shape=[model.kv_heads, -1, size])
+        query = apply("reshape", f"{at}.query.grouped", x=query, shape=[attention.kv_heads, -1, size])
         scores = apply("matmul", feeds, x=query, y=keys, transpose_y=True, feeds=feeds)
         weights = self._softmax(at, scores, self._visible[step.attention.window])
         mixed = apply("matmul", f"{at}.mixed", x=weights, y=values)
-        mixed = apply("reshape", f"{at}.mixed.heads", x=mixed, shape=[model.heads, tokens, size])
+        mixed = apply("reshape", f"{at}.mixed.heads", x=mixed, shape=[attention.heads, tokens, size])
         mixed = apply("transpose", f"{at}.mixed.tokens", x=mixed, perm=[1, 0, 2])
         return apply("reshape", f"{at}.mixed.rows", x=mixed, shape=[tokens, -1])
 
     def _take_heads(self, step: steps.Attend, kind: str, qkv: Value, first: int, count: int) -> Value:
         """[count, T, head size], normed and rotated unless they are values."""
-        name, size = f"{_scope(step)}.{kind}", [self._tokens, count, self._model.head_size]
+        name, size = f"{_scope(step)}.{kind}", [self._tokens, count, step.attention.head_size]
         x = self._apply("slice_by_size", f"{name}.heads", x=qkv, begin=[0, first, 0], size=size)
         x = self._normed({"query": step.q_norm, "key": step.k_norm}.get(kind), x)
         if kind != "value" and (rotary := step.attention.rotary):
@@ -173,7 +175,7 @@ class Decoder:
 
         low, high = features("low", 0, pairs), features("high", pairs, pairs)
         pieces = [turn("low", "sub", low, high), turn("high", "add", high, low)]
-        if unturned := self._model.head_size - 2 * pairs:
+        if unturned := x.shape[-1] - 2 * pairs:
             pieces.append(features("unturned", 2 * pairs, unturned))
         return self._apply("concat", f"{name}.rotated", values=pieces, axis=-1)
 
@@ -214,7 +216,7 @@ class Decoder:
         return self._graph.update_cache(state, self._keep, x)
 
 
-def _refuse_other_steps(stages: list[steps.Stage], model: Architecture) -> None:
+def _refuse_other_steps(stages: list[steps.Stage], rotary: Rotary | None) -> None:
     for step in itertools.chain(*stages):
         match step:
             case steps.Lookup(scale=scale) if scale != 1:
@@ -225,14 +227,19 @@ def _refuse_other_steps(stages: list[steps.Stage], model: Architecture) -> None:
                 lacking = "Linear with a factor"
             case steps.Linear(activation="soft_cap"):
                 lacking = "Linear with a soft cap"
-            case steps.Attend(attention=attention) if attention.rotary not in (model.rotary, None):
+            case steps.Attend(attention=attention) if attention.rotary not in (rotary, None):
                 lacking = "Attend with its own rotation"
-            case steps.Attend(attention=own) if own != model.attention(step.cache, rotary=own.rotary):
-                plain = vars(model.attention(step.cache, rotary=own.rotary))
-                lacking = f"Attend with its own {next(name for name in plain if plain[name] != getattr(own, name))}"
+            case steps.Attend(attention=attention) if unusual := _unusual_fields(attention):
+                lacking = f"Attend with its own {unusual[0]}"
             case _:
                 continue
         raise StillshapeError(f"The Core ML form has no {lacking}, which {step.name} needs. Use the fused form.")
+
+
+def _unusual_fields(attention: Attention) -> list[str]:
+    known = ["heads", "kv_heads", "head_size", "scale", "window", "rotary"]
+    known += ["qk_norm"] if attention.qk_norm == "each_head" else []
+    return [name for name, value in vars(attention).items() if name not in known and value != getattr(Attention, name)]
 
 
 def _scope(step: steps.Step) -> str:

@@ -13,10 +13,10 @@ from stillshape.graph_tools.coreml.layout import PACKAGE, SOURCE_KEY, SPEC_FILE,
 from stillshape.graph_tools.coreml.library import coremltools, require_native_parts
 from stillshape.graph_tools.coreml.program import build_program
 from stillshape.graph_tools.coreml.weights import Weights
+from stillshape.patches import record
 
 PRECISIONS = ("float32", "float16", "int8", "int4")
 DEFAULT_PRECISION = "float16"
-
 _DEFAULT_LENGTH = 2048
 _CHUNK = 64
 
@@ -36,7 +36,11 @@ def write(checkpoint: Checkpoint, folder: Path, precision: str, sequence_length:
             f"operators kept in float32 for their range: {', '.join(widened[:3])}"
             + (f" and {len(widened) - 3} more, which `stillshape inspect` lists" if len(widened) > 3 else "")
         )
-    return {"architecture": checkpoint.architecture.to_json(), "sequence_length": length, "float32_operators": widened}
+    return {
+        "architecture": record.to_json(checkpoint.architecture),
+        "sequence_length": length,
+        "float32_operators": widened,
+    }
 
 
 def save_package(program: Any, folder: Path, metadata: dict[str, str]) -> None:

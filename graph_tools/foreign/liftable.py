@@ -29,7 +29,7 @@ def check_liftable(config: dict[str, Any]) -> None:
         if isinstance(config.get(name), int) and config[name] > MOST_LAYERS:
             raise StillshapeError(f"Its config.json is damaged: it has {name} = {config[name]}.")
     model = patches.describe(config).architecture
-    if not all(_is_plain(model.layer(index)) for index in range(model.layers)):
+    if not all(map(_is_plain, model.layers)):
         raise StillshapeError(f"The layers of {model_type} are more than attention and one MLP. Give the checkpoint.")
 
 

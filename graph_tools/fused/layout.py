@@ -9,7 +9,7 @@ from stillshape.errors import StillshapeError
 from stillshape.folder import FUSED_GRAPH_FILE, MANIFEST_FILE, ModelFolder
 from stillshape.graph_tools.ports import Port, Ports
 from stillshape.graph_tools.weights.weights_file import StoredWeights
-from stillshape.patches import steps, wiring
+from stillshape.patches import record, steps, wiring
 from stillshape.patches.architecture import Architecture
 
 OPERATOR_DOMAIN = "ai.stillshape.v1"  # portable folders use its Linear too, so that operator must stay as it is
@@ -35,7 +35,7 @@ class FusedLayout:
             )
         try:
             tensors = {name: StoredWeights(**entry) for name, entry in details["tensors"].items()}
-            layout = cls(Architecture.from_json(details["architecture"]), tensors, "codes" in details)
+            layout = cls(record.from_json(details["architecture"]), tensors, "codes" in details)
             layout._check_sizes(folder.manifest.vocabulary)
             wiring.stages(layout.architecture)  # a field of the wrong kind fails here, and not in a later reader
         except (TypeError, LookupError, AttributeError, ValueError, ArithmeticError) as error:
@@ -45,20 +45,18 @@ class FusedLayout:
     def _check_sizes(self, vocabulary: int) -> None:
         """Those that Python computes with. The operators check the rest."""
         model = self.architecture
-        sizes = [model.layers, model.hidden, model.heads, model.kv_heads, model.head_size, model.vocabulary]
-        for layer in model.own_layers:
+        sizes = [len(model.layers), model.hidden, model.vocabulary]
+        for layer in model.layers:
             sizes += [getattr(layer.mixer, name, 1) for name in _MIXER_SIZES]
         for tensor in self.tensors.values():
             sizes += [tensor.offset + 1, tensor.length, *tensor.shape, *(rows for _, rows in tensor.parts or ())]
-        if not all(type(size) is int and size > 0 for size in sizes) or model.layers > len(self.tensors):
+        if not all(type(size) is int and size > 0 for size in sizes) or len(model.layers) > len(self.tensors):
             raise ValueError("a size is out of range")
-        if len(model.own_layers) not in (0, model.layers) or len(model.windows) not in (0, model.layers):
-            raise ValueError("it gives two numbers of layers")
         if model.vocabulary != vocabulary:
             raise ValueError("it gives two sizes for the vocabulary")
 
     def to_json(self) -> dict[str, Any]:
-        architecture = self.architecture.to_json()
+        architecture = record.to_json(self.architecture)
         tensors = {
             name: {field: value for field, value in vars(tensor).items() if field != "parts" or value}
             for name, tensor in self.tensors.items()
@@ -99,14 +97,14 @@ class FusedLayout:
         return round(sum(tensor.length * shares.get(name, 1.0) for name, tensor in self.tensors.items()))
 
 
-def describe_codes(record: list[dict[str, Any]]) -> str:
+def describe_codes(codes: list[dict[str, Any]]) -> str:
     """What became of each of a quantized source's types, from the manifest's `codes`."""
     try:
-        total = sum(entry["weights"] for entry in record)
+        total = sum(entry["weights"] for entry in codes)
         return "; ".join(
             f"{entry['source']} {'kept as' if entry['kept'] else 'rounded to'} {entry['encoding']} "
             f"({entry['weights'] / total:.0%})"
-            for entry in record
+            for entry in codes
         )
     except (TypeError, LookupError, ArithmeticError) as error:
         raise StillshapeError(f"{MANIFEST_FILE} is damaged: its `codes` are invalid ({error!r}).") from None

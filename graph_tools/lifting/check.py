@@ -44,7 +44,7 @@ def check_weights(checkpoint: Checkpoint, expected: Decoded) -> float:
         raise StillshapeError(f"The self-check refused {name}: its graph gives {vocabulary} logits, unlike its head.")
     with np.errstate(all="ignore"):
         x = reference.embed(np.array([expected.token_ids]))
-        for index in track(range(checkpoint.architecture.layers), "Checking the lifted weights"):
+        for index in track(range(len(checkpoint.architecture.layers)), "Checking the lifted weights"):
             x = reference.layer(index, x)
         differences = np.abs(reference.logits(reference.head_input(x)[0]) - expected.logits).max(-1)
     sizes = np.ptp(expected.logits, axis=-1) + _OFFSET_SHARE * np.abs(expected.logits).max(-1)

@@ -121,7 +121,7 @@ def _check_described(config: dict[str, Any], layers: list[_Settings]) -> None:
     model = patches.describe(config).architecture
     ropes: dict[object, dict[str, Any] | None] = {}
     for index, layer in enumerate(layers):
-        ours = model.layer(index).mixer
+        ours = model.layers[index].mixer
         assert isinstance(ours, Attention)
         rotates_alike = ropes.setdefault(ours.rotary, layer.rope) == layer.rope
         same = {

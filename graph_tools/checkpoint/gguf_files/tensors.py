@@ -133,12 +133,14 @@ class TensorFinder:
         return width == 1 and self._file.entries[name].kind.name in FLOAT_TYPES
 
     def _undo(self, part: Part, rows: CodedTensor) -> CodedTensor:
-        name, count, model = part.name, rows.shape[0], self._description.architecture
+        name, count = part.name, rows.shape[0]
         if self._file.architecture in _ROTATE_NEIGHBOURS and re.search(r"\.[qk]_proj\.", name):
-            size = model.head_size
+            size = self._config["head_dim"]
             rows = take_rows(rows, np.array(half_split_rows(count // size, size, size)))
         if ".query_key_value." in name:
-            rows = take_rows(rows, np.arange(count).reshape(3, model.heads, -1).swapaxes(0, 1).ravel())
+            rows = take_rows(
+                rows, np.arange(count).reshape(3, self._config["num_attention_heads"], -1).swapaxes(0, 1).ravel()
+            )
         if ".linear_attn." in name and not name.endswith(".norm.weight"):
             rows = self._regroup_value_heads(name, rows)
         if name.endswith(".A_log"):

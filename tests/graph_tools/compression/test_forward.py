@@ -14,7 +14,7 @@ def test_logits_match(tiny, name):
     forward = Forward(Checkpoint(folder))
     windows = np.array([random_ids(140, seed) for seed in range(2)])  # longer than one block of queries
     x = forward.embed(windows)
-    for index in range(forward.model.layers):
+    for index in range(len(forward.model.layers)):
         x = forward.layer(index, x)
     assert x.dtype == np.float32
     for logits, window in zip(forward.logits(forward.head_input(x)), windows, strict=True):
