@@ -115,9 +115,10 @@ INLINE Band band_of(const Linear *job, size_t index) {
  * 16, 2], then values [8, padded head, 2], then 16 float scales for the keys and 16 for the values.
  * An int8 page is the same, but for its keys, which are unsigned and in fours: [key_features / 4, 16, 4]. Its keys and values
  * are stored after a Hadamard transform, which spreads an outlying feature over all the others.
+ * A latent page has no values, since they are a part of its keys. It is never int8.
  * The pages lie in a pool, where a table says. With a window they may instead be a ring of whole spans, in each slot. */
 
-enum { PAGE = 16, SPAN = 128, MAX_HEAD = 512, TILE_QUERIES = 24 };
+enum { PAGE = 16, SPAN = 128, MAX_HEAD = 576, TILE_QUERIES = 24 };
 typedef enum { FLOAT_CACHE, INT16_CACHE, INT8_CACHE } CacheType;
 
 typedef struct {
@@ -137,7 +138,13 @@ typedef struct {
   uint8_t *cache;            /* [slots, kv_heads, capacity positions], with one slot for a pool */
   const int32_t *page_table; /* [slots, table_width], or NULL for a ring */
   size_t slot_bytes, table_width;
-  float *y; /* [rows, heads head_size] */
+  const float *gates; /* [rows, heads], or NULL: each multiplies a head's result */
+  /* With a latent, there is one cached head: 2 pairs rotated features, and then so many, which k_norm norms and which are its
+   * value too. `qkv` is then [rows, heads latent], and holds the queries without their rotated features. */
+  size_t latent;
+  const float *turning; /* [rows, heads 2 pairs]: those */
+  const float *latents; /* [rows, head_size] */
+  float *y;             /* [rows, heads value_size] */
 } Attention;
 
 INLINE size_t padded_head(size_t head_size) { return divide_up(head_size, 16) * 16; }
@@ -160,6 +167,11 @@ INLINE size_t position_bytes(size_t head_size, CacheType type) {
   return (key_features(head_size, type) + padded_head(head_size)) * feature_bytes(type) + (type == FLOAT_CACHE ? 0 : 2 * sizeof(float));
 }
 
+INLINE size_t cached_bytes(const Attention *job, CacheType type) {
+  return position_bytes(job->head_size, type) - (job->latent ? padded_head(job->head_size) * feature_bytes(type) : 0);
+}
+
+INLINE size_t value_size(const Attention *job) { return job->latent ? job->latent : job->head_size; }
 INLINE size_t projected_heads(const Attention *job) { return job->heads + (job->reads_only ? 0 : 2 * job->kv_heads); }
 INLINE size_t group_size(const Attention *job) { return job->heads / job->kv_heads; }
 

@@ -147,8 +147,13 @@ class Checkpoint:
         return values if part.times == 1 else values * np.float32(part.times)
 
     def _as_stored(self, part: Part) -> Part:
-        """The first of its layouts that the checkpoint has, or else the last."""
-        return part if part.otherwise is None or self._find(part.name) else self._as_stored(part.otherwise)
+        """The first of its layouts that the checkpoint has, or else the last. Two may differ in their shape alone."""
+        if part.otherwise is None:
+            return part
+        stored = self._find(part.name)
+        if stored and (stored.shape == part.stored_shape or part.otherwise.name != part.name):
+            return part
+        return self._as_stored(part.otherwise)
 
     def _find(self, name: str) -> Tensor | None:
         # A checkpoint of the bare model lacks the first component, such as "transformer."

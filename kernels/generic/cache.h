@@ -21,11 +21,11 @@ typedef struct {
 } CachedHead;
 
 INLINE CachedHead cached_head(const Attention *job, size_t row, size_t kv_head) {
-  const size_t padded = padded_head(job->head_size), bytes = position_bytes(job->head_size, job->cache_type);
+  const size_t padded = padded_head(job->head_size), bytes = cached_bytes(job, job->cache_type);
   const size_t each = PAGE * feature_bytes(job->cache_type), keys = key_features(job->head_size, job->cache_type) * each;
   uint8_t *pages = job->cache + (size_t)job->slots[row] * job->slot_bytes + kv_head * job->capacity * bytes;
   const int32_t *table = job->page_table ? job->page_table + (size_t)job->slots[row] * job->table_width : NULL;
-  return (CachedHead){pages, table, padded, PAGE * bytes, keys, keys + padded * each, 0};
+  return (CachedHead){pages, table, padded, PAGE * bytes, keys, keys + (job->latent ? 0 : padded * each), 0};
 }
 
 /* The head as it is for all positions in the span of this one. */
@@ -46,7 +46,7 @@ INLINE const float *projected_head(const Attention *job, size_t row, size_t head
 }
 
 INLINE void prefetch_head(const Attention *job, size_t row, size_t head) {
-  prefetch_range((uintptr_t)projected_head(job, row, head), job->head_size * sizeof(float));
+  if (!job->latent) prefetch_range((uintptr_t)projected_head(job, row, head), job->head_size * sizeof(float));
 }
 
 /* One head's part of a norm over all the query heads, or all the key heads. */
@@ -57,11 +57,21 @@ static void normalize_among_heads(const Attention *job, const Norm *norm, size_t
   for (size_t i = 0; i < size; i += LANES) save_some(to + i, normalized(norm, moments, x, (head - first) * size + i, size - i), size - i);
 }
 
+/* Of latent attention: a query, or after those the cached row. */
+static void join_latent(const Attention *job, const Norm *norm, size_t row, size_t head, float *to) {
+  const size_t turning = 2 * job->pairs, query = row * job->heads + head;
+  const float *cached = job->latents + row * job->head_size;
+  memcpy(to, head < job->heads ? job->turning + query * turning : cached, turning * sizeof(float));
+  normalize(norm, head < job->heads ? job->qkv + query * job->latent : cached + turning, to + turning, job->latent);
+}
+
 /* A query or key, normalized and rotated, and padded with zeros. */
 static void position_head(const Attention *job, const Norm *norm, size_t row, size_t head, float *to) {
   const size_t size = job->head_size, pairs = job->pairs;
   for (size_t i = size / LANES * LANES; i < padded_head(size); i += LANES) save(to + i, (Floats){0});
-  if (job->norms_all_heads)
+  if (job->latent)
+    join_latent(job, norm, row, head, to);
+  else if (job->norms_all_heads)
     normalize_among_heads(job, norm, row, head, to);
   else
     normalize(norm, projected_head(job, row, head), to, size);
@@ -131,14 +141,14 @@ static float quantize_to_bytes(const float *head, size_t features, int offset, u
   return scale;
 }
 
-/* One position's part of a page: its key's words, and its value's numbers. Another thread may write the bytes between. */
+/* One position's part of a page: its key's words, and any value's numbers. Another thread may write the bytes between. */
 INLINE void place_in_page(const CachedHead *head, size_t position, const void *key, size_t key_words, const void *value,
                           const CacheType type) {
   const size_t lane = position % PAGE, size = feature_bytes(type), word = cached_word_bytes(type), together = per_word(type);
   uint8_t *page = page_of(head, position), *values = page + head->values_at + lane / together * head->padded * word + lane % together * size;
   for (size_t i = 0; i < key_words; i += 8)
     UNROLL for (size_t j = 0; j < 8; j++) memcpy(page + ((i + j) * PAGE + lane) * WORD, (const uint8_t *)key + (i + j) * WORD, WORD);
-  for (size_t i = 0; i < head->padded; i += 16)
+  for (size_t i = 0; value && i < head->padded; i += 16)
     UNROLL for (size_t j = 0; j < 16; j++) memcpy(values + (i + j) * word, (const uint8_t *)value + (i + j) * size, size);
 }
 
@@ -148,6 +158,14 @@ INLINE void place_scales(const CachedHead *head, size_t position, float key_scal
   memcpy(scales + PAGE * WORD, &value_scale, WORD);
 }
 
+static void store_latent(const CachedHead *head, size_t position, float *key, CacheType type) {
+  if (type != FLOAT_CACHE) {
+    const float scale = quantize_head(key, head->padded, false);
+    place_scales(head, position, scale, scale);
+  }
+  place_in_page(head, position, key, head->padded / per_word(type), NULL, type);
+}
+
 static void store(const Attention *job, size_t row, size_t kv_head) {
   const size_t position = (size_t)job->positions[row], size = job->head_size;
   const CachedHead head = around(job, cached_head(job, row, kv_head), position);
@@ -155,6 +173,10 @@ static void store(const Attention *job, size_t row, size_t kv_head) {
   const size_t key_head = job->heads + kv_head, value_head = key_head + job->kv_heads;
   if (row + 2 < job->rows) prefetch_head(job, row + 2, key_head), prefetch_head(job, row + 2, value_head);
   position_head(job, &job->k_norm, row, key_head, key);
+  if (job->latent) {
+    store_latent(&head, position, key, job->cache_type);
+    return;
+  }
   const float *projected = projected_head(job, row, value_head);
   for (size_t i = 0; i < head.padded; i += LANES)
     save(value + i, i < size ? load_some(projected + i, size - i) : (Floats){0});

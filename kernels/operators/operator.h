@@ -10,7 +10,7 @@
 
 enum { MAX_RANK = 8, MAX_SIZE = 1 << 24 }; /* products of two sizes, and sums of a few, cannot overflow */
 
-enum { MOST_INPUTS = 16, MOST_OUTPUTS = 2 };
+enum { MOST_INPUTS = 20, MOST_OUTPUTS = 2 };
 
 typedef struct Operator Operator;
 
@@ -57,10 +57,10 @@ struct Operator {
   void (*release)(void *settings); /* optional */
 };
 
-extern const Operator attention_operator, chain_operator, embedding_operator, experts_operator, linear_operator,
-    norm_operator, pick_operator, rotation_operator, scan_operator, short_conv_operator;
+extern const Operator attention_operator, chain_operator, embedding_operator, experts_operator, join_operator,
+    linear_operator, norm_operator, pick_operator, rotation_operator, scan_operator, short_conv_operator;
 
-enum { MEMBER_KINDS = 9 };
+enum { MEMBER_KINDS = 10 };
 extern const Operator *const member_operators[MEMBER_KINDS]; /* all but Chain */
 
 /* Both give whether the call is still free of faults. */

@@ -9,8 +9,8 @@
 
 Runtime ort;
 const Operator *const member_operators[MEMBER_KINDS] = {
-    &attention_operator, &embedding_operator, &experts_operator, &linear_operator,     &norm_operator,
-    &pick_operator,      &rotation_operator,  &scan_operator,    &short_conv_operator,
+    &attention_operator, &embedding_operator, &experts_operator,  &join_operator, &linear_operator,
+    &norm_operator,      &pick_operator,      &rotation_operator, &scan_operator, &short_conv_operator,
 };
 
 typedef struct {

@@ -168,7 +168,7 @@ def test_rows_that_are_not_live_are_neither_checked_nor_cached(run):
         ({"rotation": np.zeros(3, np.float32)}, "rotation has 3 elements"),
         ({"changed_attributes": {"heads": 4}}, "320 wide, not 384"),
         ({"changed_attributes": {"kv_heads": 2}}, "must divide"),
-        ({"changed_attributes": {"head_size": 513}}, "past the limit"),
+        ({"changed_attributes": {"head_size": 577}}, "past the limit"),
         ({"changed_attributes": {"rotary_pairs": 33}}, "more than half"),
     ],
 )
