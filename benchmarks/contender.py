@@ -54,7 +54,7 @@ class Worker:
             raise
 
     def generate(self, prompts: list[list[int]], new_tokens: int, **options: Any) -> dict[str, Any]:
-        reply = self._ask({"prompts": prompts, "new_tokens": new_tokens, **options})
+        reply = self.ask({"prompts": prompts, "new_tokens": new_tokens, **options})
         counts = [len(token_ids) for token_ids in reply["token_ids"]]
         if len(counts) != len(prompts) or (options.get("exact", True) and set(counts) != {new_tokens}):
             raise BenchmarkError(f"{self.contender.label} wrote {counts} tokens where {new_tokens} each were asked for")
@@ -62,10 +62,10 @@ class Worker:
 
     def logits(self, token_ids: list[int]) -> np.ndarray:
         with tempfile.TemporaryDirectory(dir=CACHE) as folder:
-            self._ask({"token_ids": token_ids, "logits_file": f"{folder}/logits.npy"})
+            self.ask({"token_ids": token_ids, "logits_file": f"{folder}/logits.npy"})
             return np.load(f"{folder}/logits.npy")
 
-    def _ask(self, request: dict[str, Any]) -> dict[str, Any]:
+    def ask(self, request: dict[str, Any]) -> dict[str, Any]:
         with contextlib.suppress(BrokenPipeError):  # `_reply` says why it died
             print(json.dumps(request), file=self._process.stdin, flush=True)
         return self._reply()

@@ -14,6 +14,7 @@ from stillshape.folder import GENERATION_CONFIG_FILE, NARROW_PRECISIONS, Manifes
 from stillshape.graph_tools.checkpoint.generation_config import write_generation_config
 from stillshape.graph_tools.fused.layout import OPERATOR_DOMAIN, describe_codes
 from stillshape.graph_tools.gguf_names import is_gguf
+from stillshape.graph_tools.sentence_files import read_task
 from stillshape.graph_tools.source import AdaptedSource, Source
 from stillshape.graph_tools.source_kinds import CHECKPOINT, UNPATCHED, check_length, classify, describe_unsupported
 from stillshape.identity import folder_identity
@@ -97,7 +98,12 @@ def _fetch_if_convertible(source: Source, form: str, sequence_length: int | None
     folder, kind = (outline := source.outline()).folder, classify(outline)
     if kind == CHECKPOINT:
         if not is_gguf(folder):
-            architecture = patches.describe(read_json(folder / "config.json")).architecture
+            if (task := read_task(folder)) != "generate" and (form != "fused" or isinstance(source, AdaptedSource)):
+                raise StillshapeError(
+                    f"{source.name} does not generate text, so it takes the fused form only, and no adapter. "
+                    "An adapter can be merged with PEFT first."
+                )
+            architecture = patches.describe(read_json(folder / "config.json"), task).architecture
             check_length(sequence_length or 1, architecture.max_positions)
     elif isinstance(source, AdaptedSource):
         raise StillshapeError(f"{describe_unsupported(folder)} For others, merge the adapter with PEFT first.")
@@ -179,9 +185,14 @@ def write_checkpoint(
 
 
 def write_text_files(checkpoint: "Checkpoint", folder: Path) -> None:
-    """The tokenizer, the chat template and the generation settings, which are the same in every form."""
+    """The tokenizer, the chat template, and the generation settings or the pooling: the same in every form."""
     checkpoint.reader.write_tokenizer(folder)
-    write_generation_config(checkpoint.reader.generation_config(), folder)
+    if checkpoint.task == "generate":
+        write_generation_config(checkpoint.reader.generation_config(), folder)
+    else:
+        from stillshape.graph_tools.sentence_modules import write_pooling
+
+        write_pooling(checkpoint, folder)
 
 
 def open_to_calibrate(source: Source, form: str, sequence_length: int | None) -> "Checkpoint":
@@ -225,6 +236,10 @@ def _manifest(
     checkpoint: "Checkpoint", form: str, precision: str, sequence_length: int | None, details: dict[str, Any]
 ) -> Manifest:
     architecture = checkpoint.architecture
+    if checkpoint.task != "generate":
+        from stillshape.graph_tools.sentence_modules import read_text_settings
+
+        details["task"], sequence_length = checkpoint.task, sequence_length or read_text_settings(checkpoint).longest
     return Manifest(
         form=form,
         precision=precision,

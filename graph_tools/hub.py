@@ -18,6 +18,13 @@ from stillshape.errors import StillshapeError
 from stillshape.files import read_json
 from stillshape.folder import GENERATION_CONFIG_FILE, list_files
 from stillshape.graph_tools import gguf_names
+from stillshape.graph_tools.sentence_files import (
+    MODEL_SETTINGS_FILE,
+    MODULES_FILE,
+    TEXT_SETTINGS_FILES,
+    module_files,
+    read_task,
+)
 from stillshape.graph_tools.source_files import (
     ADAPTER_CONFIG,
     ADAPTER_FILES,
@@ -189,10 +196,13 @@ class HubSource:
         here = {name for name in SMALL_FILES if (self._snapshot / home / name).exists()}
         absent = list_files(self._local / ".no_exist" / self._commit / home)
         needed = ["tokenizer_config.json", "tokenizer.json"]
-        if "genai_config.json" not in here:
+        if read_task(self._snapshot) != "generate":
+            needed += [MODULES_FILE, *([MODEL_SETTINGS_FILE, TEXT_SETTINGS_FILES[0]] if MODULES_FILE in here else [])]
+        elif "genai_config.json" not in here:
             needed += [GENERATION_CONFIG_FILE, *([] if ADAPTER_CONFIG in here else ["config.json"])]
         settings = read_json(self._snapshot / home / "tokenizer_config.json", optional=True)
-        needed += [name for field, name in _FILES_FOR_FIELDS.items() if settings and not settings.get(field)]
+        if settings and MODULES_FILE not in needed:
+            needed += [name for field, name in _FILES_FOR_FIELDS.items() if not settings.get(field)]
         if "tokenizer.json" in absent and here & {"vocab.json", "merges.txt"}:
             needed += ["vocab.json", "merges.txt", "added_tokens.json"]
         if gaps := [name for name in needed if name not in here and name not in absent]:
@@ -235,11 +245,20 @@ def _small_files(files: list[str]) -> list[str]:
     return [*names, *(Path(_config_folder(files), name).as_posix() for name in names)]
 
 
+def _module_files(snapshot: Path, files: list[str]) -> list[str]:
+    """Of sentence-transformers' modules, with their weights in one format."""
+    names = [name for name in module_files(snapshot) if name in files]
+    return [name for name in names if not (name.endswith(".bin") and f"{Path(name).parent}/{WEIGHT_FILES[0]}" in names)]
+
+
 def _model_files(snapshot: Path, files: list[str], onnx: bool) -> list[str]:
     """Those of the first checkpoint format that a repository has, or else of its first ONNX decoder."""
     for name in () if onnx else WEIGHT_FILES:
         if name in files:
-            return shard_names(snapshot / name) if name.endswith(".json") else [name]
+            return [
+                *(shard_names(snapshot / name) if name.endswith(".json") else [name]),
+                *_module_files(snapshot, files),
+            ]
     for graph in _GRAPHS:
         if graph in files:
             beside = f"{graph.removesuffix('.onnx')}.data"  # as SparseML names it

@@ -11,6 +11,7 @@ from stillshape.files import read_json
 from stillshape.folder import is_model_folder
 from stillshape.graph_tools import gguf_names
 from stillshape.graph_tools.quantization_config import read_quantization
+from stillshape.graph_tools.sentence_files import module_files
 from stillshape.graph_tools.source_files import (
     ADAPTER_CONFIG,
     ADAPTER_FILES,
@@ -75,6 +76,7 @@ class LocalSource:
         if has_checkpoint(folder) or (folder / ADAPTER_CONFIG).exists():
             files = [path for path in folder.glob("*") if path.suffix in _SMALL_FILE_SUFFIXES]
             files += [*(folder / name for name in ADAPTER_FILES), *folder.glob("additional_chat_templates/*")]
+            files += map(folder.joinpath, module_files(folder))
             files += checkpoint_files(folder) if has_checkpoint(folder) else []
         else:  # an ONNX graph may keep its weights in files of any name, and its config above its own folder
             files = [path for place in ONNX_FOLDERS for path in (folder / place).glob("*")]

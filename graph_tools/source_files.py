@@ -7,6 +7,7 @@ from stillshape.errors import StillshapeError
 from stillshape.files import read_json
 from stillshape.folder import GENERATION_CONFIG_FILE, MANIFEST_FILE
 from stillshape.graph_tools import gguf_names
+from stillshape.graph_tools.sentence_files import SENTENCE_FILES
 
 # In order of preference.
 WEIGHT_FILES = (
@@ -23,7 +24,8 @@ TEKKEN_FILE = "tekken.json"
 SMALL_FILES = (
     *("config.json", "genai_config.json", GENERATION_CONFIG_FILE, ADAPTER_CONFIG),
     *("quantize_config.json", "quant_config.json"),
-    *("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", TEKKEN_FILE),
+    *("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", "vocab.txt", TEKKEN_FILE),
+    *SENTENCE_FILES,
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/tool_use.jinja"),
     *(name for name in WEIGHT_FILES if name.endswith(".json")),

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import cast
 
 from stillshape import cache, patches
 from stillshape.errors import StillshapeError
@@ -9,8 +10,10 @@ from stillshape.files import read_json
 from stillshape.folder import is_model_folder
 from stillshape.graph_tools.gguf_names import is_gguf
 from stillshape.graph_tools.quantization_config import read_quantization
+from stillshape.graph_tools.sentence_files import read_task
 from stillshape.graph_tools.source import LocalSource, Source
 from stillshape.graph_tools.source_files import Outline, require_config
+from stillshape.patches.pooled import Task
 
 # The kinds of source. Only the first can be written in every form; the others become portable folders.
 CHECKPOINT, UNPATCHED, ONNX_EXPORT = "checkpoint", "checkpoint of another architecture", "ONNX export"
@@ -18,6 +21,10 @@ CHECKPOINT, UNPATCHED, ONNX_EXPORT = "checkpoint", "checkpoint of another archit
 
 def source_kind(source: Source) -> str:
     return _remembered("kind", source, classify)
+
+
+def source_task(source: Source) -> Task:
+    return cast(Task, _remembered("task", source, lambda outline: read_task(outline.folder)))
 
 
 def may_have_codes(source: Source) -> bool:
@@ -64,8 +71,12 @@ def classify(outline: Outline) -> str:
     require_config(folder)
     config = read_json(folder / "config.json")
     generates = any(name in str(config.get("architectures")) for name in ("ForCausalLM", "LMHeadModel"))
-    if generates and not (patches.has_patch(config) or config.get("auto_map")):
+    if (
+        (task := read_task(folder)) == "generate"
+        and generates
+        and not (patches.has_patch(config) or config.get("auto_map"))
+    ):
         return UNPATCHED
-    patches.describe(config)
+    patches.describe(config, task)
     read_quantization(folder)
     return CHECKPOINT

@@ -131,6 +131,9 @@ typedef struct {
   bool reads_only;        /* x has only queries: an earlier operator has stored the keys and values */
   bool norms_all_heads;   /* q_norm spans all of a row's query heads, and k_norm all its key heads */
   Norm q_norm, k_norm, v_norm;
+  const int32_t *lengths; /* [rows], or NULL. Of each row's text, all of which it sees. A window then lies on both sides */
+  const float *distance_biases; /* [heads, 2 reach - 1], or NULL: added to a score, by key - query + reach - 1 */
+  size_t reach;
   const float *sinks;    /* [heads], or NULL: one more score, whose value is zero */
   const float *qkv;      /* [rows, (heads + 2 kv_heads) head_size] */
   const float *rotation; /* [rows, 2 pairs]: cosines, then sines */
@@ -179,6 +182,12 @@ INLINE size_t first_visible(const Attention *job, size_t position) {
   return job->window && position >= job->window ? position - job->window + 1 : 0;
 }
 
+INLINE size_t last_visible(const Attention *job, size_t row) {
+  const size_t position = (size_t)job->positions[row];
+  if (!job->lengths) return position;
+  return smaller((size_t)job->lengths[row], job->window ? position + job->window : SIZE_MAX) - 1;
+}
+
 /* Queries are numbered row * group size + head in the group. A tile's share a slot, and have consecutive positions. */
 typedef struct {
   size_t first, count, kv_head;
@@ -191,7 +200,7 @@ typedef struct {
 
 INLINE Spans spans_of(const Attention *job, QueryTile tile) {
   const size_t first = first_visible(job, (size_t)job->positions[tile.first / group_size(job)]) / SPAN;
-  return (Spans){first, (size_t)job->positions[(tile.first + tile.count - 1) / group_size(job)] / SPAN + 1 - first};
+  return (Spans){first, last_visible(job, (tile.first + tile.count - 1) / group_size(job)) / SPAN + 1 - first};
 }
 
 /* A query's partial result is floats: its top score, the total of e^(score - top), and the values summed by those. */

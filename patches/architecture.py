@@ -21,10 +21,14 @@ class Architecture:
     norm: Literal["layer", "rms"]
     norm_epsilon: float
     tied_head: bool
+    output: Literal["logits", "hidden"] = "logits"  # a model with no head gives hidden states, of whole texts
     block: Block = "sequential"
     gated: bool = False
     final_norm: bool = True
     learned_positions: bool = False
+    padding_id: int | None = None  # a token that positions pass over. Its own row is the last of their table
+    token_types: int = 0  # rows of a table that tells the two texts of a pair apart
+    embedding_norm: bool = False  # it stands for the first layer's own first norm too
     projected_embedding: int | None = None  # the embedding's width, where project_in and project_out exist
     embedding_scale: float = 1.0
     logit_cap: float = 0.0  # logits become logit_cap * tanh(logit / logit_cap)

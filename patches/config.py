@@ -29,8 +29,8 @@ _ACTIVATIONS: dict[str, Activation] = {
 class Config:
     """Defaults are transformers' own, since it leaves some fields out of the files that it saves."""
 
-    def __init__(self, values: Mapping[str, Any]) -> None:
-        self.values = values
+    def __init__(self, values: Mapping[str, Any], file: str = "config.json") -> None:
+        self.values, self._file = values, file
 
     def get(self, name: str, default: Any = None) -> Any:
         value = self.values.get(name)
@@ -50,7 +50,7 @@ class Config:
 
     def refuse(self, name: str, reason: str) -> NoReturn:
         shown = repr(self.values.get(name))
-        raise StillshapeError(f"config.json has {name} = {shown[:200]}, which is not supported: {reason}.")
+        raise StillshapeError(f"{self._file} has {name} = {shown[:200]}, which is not supported: {reason}.")
 
     def count(self, name: str, default: int | None = None, minimum: int = 1) -> int:
         value = self.get(name, default)

@@ -12,6 +12,7 @@ from typing import Any
 
 from stillshape.patches.architecture import Architecture
 from stillshape.patches.layers import Attention, Mlp
+from stillshape.patches.pooled import Classifier
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Description:
 
     architecture: Architecture
     tensors: dict[str, list[Part]] = field(default_factory=dict)
+    classifier: Classifier | None = None  # where a checkpoint that is a reranker keeps its head
 
     def table(self, module: str, source: str, rows: int, width: int, *, skip: int = 0) -> None:
         self.tensors[f"{module}.weight"] = [

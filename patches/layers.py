@@ -23,6 +23,8 @@ class Attention:
     head_size: int
     scale: float
     window: int = 0  # positions that a token sees, its own included; 0 means all
+    both_ways: bool = False  # a token sees later ones too, and a window lies on each side of it
+    reach: int = 0  # set where each head has a bias for each distance below this, either way
     rotary: Rotary | None = None
     qk_norm: Literal["each_head", "all_heads"] | None = None
     v_norm: bool = False

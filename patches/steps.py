@@ -20,10 +20,10 @@ _OPERANDS = ("x", "residual", "times", "scores", "gates", "rates")
 
 @dataclass(frozen=True)
 class Lookup:
-    """residual + scale * table[token or position]"""
+    """residual + scale * table[token, position or token type]"""
 
     name: str
-    by: Literal["token", "position"]
+    by: Literal["token", "position", "type"]
     residual: str | None = None
     scale: float = 1.0
 

@@ -12,7 +12,7 @@ Kind = TypeVar("Kind")
 
 
 def stages(model: Architecture) -> list[Stage]:
-    """The embedding, each layer, and the head."""
+    """The embedding, each layer, and the head, which may be empty."""
     return [_embedding(model), *(_layer(model, index) for index in range(len(model.layers))), _head(model)]
 
 
@@ -31,21 +31,32 @@ def cached_steps(model: Architecture) -> list[Attend | ShortConv | Scan]:
 
 
 def head_of(model: Architecture) -> Linear:
+    """Of a model that gives logits."""
     head = _head(model)[-1]
     assert isinstance(head, Linear)
     return head
+
+
+def head_matrix(model: Architecture) -> str | None:
+    return head_of(model).matrix if model.output == "logits" else None
 
 
 def _embedding(model: Architecture) -> Stage:
     stage: Stage = [Lookup("embedding", "token", scale=model.embedding_scale)]
     if model.projected_embedding:
         stage.append(Linear("project_in", "embedding"))
+    if model.token_types:
+        stage.append(Lookup("token_types", "type", residual=stage[-1].name))
     if model.learned_positions:
         stage.append(Lookup("positions", "position", residual=stage[-1].name))
+    if model.embedding_norm:
+        stage.append(Norm("embedding_norm", stage[-1].name))
     return stage
 
 
 def _head(model: Architecture) -> Stage:
+    if model.output == "hidden":
+        return [Norm("final_norm", INPUT)] if model.final_norm else []
     norm, tied_to = "final_norm" if model.final_norm else None, "embedding" if model.tied_head else None
     head = Linear("head", INPUT, norm, tied_to=tied_to)
     if model.logit_cap:
@@ -85,7 +96,7 @@ def _block(model: Architecture, layer: Layer, index: int) -> Stage:
 
     match model.block:
         case "sequential":
-            return mix(attention_norm, INPUT) + feed(out, mlp_norm, out)
+            return mix(None if model.embedding_norm and not index else attention_norm, INPUT) + feed(out, mlp_norm, out)
         case "parallel":
             return mix(attention_norm, INPUT) + feed(INPUT, mlp_norm, out)
         case "shared_norm":

@@ -14,13 +14,16 @@ if TYPE_CHECKING:
     from stillshape.pipelines.commands.exporting import export
     from stillshape.pipelines.commands.inspection import inspect
     from stillshape.pipelines.commands.verification import verify
+    from stillshape.pipelines.embedding import EmbeddingPipeline, RerankPipeline
     from stillshape.pipelines.options import ChatOptions, Options
     from stillshape.pipelines.text_generation import TextGenerationPipeline
 
 __version__ = "0.2.0"
 __all__ = [
     "ChatOptions",
+    "EmbeddingPipeline",
     "Options",
+    "RerankPipeline",
     "StillshapeError",
     "TextGenerationPipeline",
     "export",
@@ -32,7 +35,9 @@ __all__ = [
 # Loaded on first use, so that running a model does not pay for importing the graph tools.
 _HOMES = {
     "ChatOptions": "stillshape.pipelines.options",
+    "EmbeddingPipeline": "stillshape.pipelines.embedding",
     "Options": "stillshape.pipelines.options",
+    "RerankPipeline": "stillshape.pipelines.embedding",
     "TextGenerationPipeline": "stillshape.pipelines.text_generation",
     "export": "stillshape.pipelines.commands.exporting",
     "inspect": "stillshape.pipelines.commands.inspection",

@@ -41,6 +41,11 @@ class Manifest:
     format_version: int = FORMAT_VERSION
 
     @property
+    def task(self) -> Any:
+        """One of "generate", "embed" or "rerank", by what it gives."""
+        return self.details.get("task", "generate")
+
+    @property
     def weight_files(self) -> list[str]:
         """What an engine reads: the weights, and the graphs that cannot be derived again."""
         others = MANIFEST_FILE, *TOKENIZER_FILES, FUSED_GRAPH_FILE, "config.json", GENERATION_CONFIG_FILE
@@ -110,6 +115,8 @@ def open_folder(path: Path) -> ModelFolder:
     for name, is_valid in _FIELD_CHECKS.items():
         if name not in content or not is_valid(content[name]):
             raise StillshapeError(f"{file} is damaged: {name!r} is missing or invalid. Export the model again.")
+    if content["details"].get("task", "embed") not in ("embed", "rerank"):
+        raise StillshapeError(f"{file} is damaged: its 'task' is invalid. Export the model again.")
     if max(content["end_token_ids"], default=0) >= content["vocabulary"]:
         raise StillshapeError(f"{file} is damaged: 'end_token_ids' goes past the vocabulary.")
     return ModelFolder(path, Manifest(**{field.name: content[field.name] for field in dataclasses.fields(Manifest)}))

@@ -14,6 +14,7 @@ from stillshape.errors import StillshapeError
 from stillshape.graph_tools.checkpoint.coded_tensor import CodedTensor, Rows, is_finite, multiplied
 from stillshape.graph_tools.checkpoint.formats import open_reader
 from stillshape.graph_tools.checkpoint.protocol import Reader, Tensor
+from stillshape.graph_tools.sentence_files import read_task
 from stillshape.graph_tools.weights.encodings import PANEL
 from stillshape.parallel import in_parallel, pieces
 from stillshape.patches.description import Part
@@ -40,11 +41,13 @@ class Checkpoint:
         self.folder = folder
         self.name = name or folder.name
         self.reader = reader or open_reader(folder)
-        description = patches.describe(self.reader.config())
-        self.architecture = description.architecture
+        self.task = read_task(folder)
+        description = patches.describe(self.reader.config(), self.task)
+        self.architecture, self.classifier = description.architecture, description.classifier
         self._stored = {text_name(name): tensor for name, tensor in self.reader.tensors().items()}
         self._parts = {name: [*map(self._as_stored, parts)] for name, parts in description.tensors.items()}
-        if "lm_head.weight" in self._stored:  # transformers 5 may save any architecture's head under this name
+        # transformers 5 may save any architecture's head under this name
+        if "lm_head.weight" in self._stored and "head.weight" in self._parts:
             self._parts["head.weight"] = [dataclasses.replace(self._parts["head.weight"][0], name="lm_head.weight")]
         if self.architecture.tied_head:
             self._settle_tied_head()

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from stillshape.errors import StillshapeError
 from stillshape.files import read_json, read_text, refuse_lfs_pointer, write_json
@@ -16,11 +16,14 @@ _CHAT_SETTINGS = ("sanitize_control_tokens", "chat_control_tokens", "response_te
 
 # transformers gives each tokenizer class these tokens unless the files name others.
 _GPT2_TOKENS = dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>")
+_BERT_TOKENS = {f"{role}_token": f"[{role.upper()}]" for role in ("unk", "sep", "pad", "cls", "mask")}
+_WORD_PIECE_CLASSES = ("BertTokenizer", "MPNetTokenizer")
 _CLASS_TOKENS = {
     "GPT2Tokenizer": _GPT2_TOKENS,
     "CodeGenTokenizer": _GPT2_TOKENS,
     "GPTNeoXTokenizer": _GPT2_TOKENS | {"pad_token": "<|padding|>"},
     "Qwen2Tokenizer": dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>"),
+    "BertTokenizer": _BERT_TOKENS,
     "LlamaTokenizer": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
     "GemmaTokenizer": {f"{role}_token": f"<{role}>" for role in ("bos", "eos", "unk", "pad", "mask")},
 }
@@ -29,6 +32,7 @@ _USUAL_CLASSES = {  # by model type, for files that name none
     **dict.fromkeys(("qwen2", "qwen2_moe", "qwen3", "qwen3_moe"), "Qwen2Tokenizer"),
     **dict.fromkeys(("gemma2", "gemma3", "gemma3_text"), "GemmaTokenizer"),
     "gpt_neox": "GPTNeoXTokenizer",
+    **{"bert": "BertTokenizer", "mpnet": "MPNetTokenizer", "xlm-roberta": "XLMRobertaTokenizer"},
 }
 # For these, transformers follows tokenizer.json whatever class the files name.
 _TYPES_WITH_NO_CLASS = (
@@ -47,6 +51,12 @@ def write_tokenizer(source: Path, folder: Path) -> None:
     kind = _tokenizer_class(source, settings, tokenizer)
     if kind == "LlamaTokenizer":
         _use_llama_rules(tokenizer, settings)
+    elif kind in _WORD_PIECE_CLASSES:
+        _use_bert_rules(tokenizer, settings)
+    elif kind == "XLMRobertaTokenizer":  # the class drops all whitespace, whatever tokenizer.json says
+        scheme = "never" if settings.get("add_prefix_space") is False else "always"
+        spaces = pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(prepend_scheme=scheme)
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence(list(spaces))
     for name, token in _CLASS_TOKENS.get(kind, {}).items():
         if tokenizer.token_to_id(token) is not None:
             settings.setdefault(name, token)
@@ -94,6 +104,8 @@ def _load(source: Path, settings: dict[str, Any]) -> Tokenizer | None:
             tokenizer = Tokenizer.from_str(read_text(whole))
         elif vocabulary.exists() and merges.exists():
             tokenizer = _build_byte_level(vocabulary, merges, settings)
+        elif (source / "vocab.txt").exists():
+            tokenizer = _build_word_piece(source / "vocab.txt", settings)
         elif (source / TEKKEN_FILE).exists():
             tokenizer = tekken.read_tekken(source / TEKKEN_FILE)
             settings |= tekken.NAMED_TOKENS | settings
@@ -118,6 +130,8 @@ def _tokenizer_class(source: Path, settings: dict[str, Any], tokenizer: Tokenize
     named = settings.get("tokenizer_class") or config.get("tokenizer_class")
     kind = str(named or _USUAL_CLASSES.get(model_type, "" if is_whole else "GPT2Tokenizer")).removesuffix("Fast")
     is_sentencepiece = isinstance(tokenizer.model, models.BPE) and "ByteLevel" not in str(tokenizer.pre_tokenizer)
+    if kind in _WORD_PIECE_CLASSES and not isinstance(tokenizer.model, models.WordPiece):
+        return ""
     if (kind == "LlamaTokenizer" and not is_sentencepiece) or (model_type in _TYPES_WITH_NO_CLASS and is_whole):
         return ""
     return kind
@@ -130,6 +144,30 @@ def _use_llama_rules(tokenizer: Tokenizer, settings: dict[str, Any]) -> None:
     scheme = "never" if not adds_space else "always" if after_special_tokens_too else "first"
     tokenizer.normalizer = None
     use_sentencepiece_spaces(tokenizer, scheme)
+
+
+def _use_bert_rules(tokenizer: Tokenizer, settings: dict[str, Any]) -> None:
+    """As with Llama's, the settings count for more than tokenizer.json."""
+    tokenizer.normalizer = normalizers.BertNormalizer(
+        handle_chinese_chars=settings.get("tokenize_chinese_chars") is not False,
+        strip_accents=settings.get("strip_accents"),
+        lowercase=settings.get("do_lower_case") is not False,
+    )
+    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+
+
+def _build_word_piece(vocabulary: Path, settings: dict[str, Any]) -> Tokenizer:
+    if not (kind := str(settings.get("tokenizer_class") or "BertTokenizer")).startswith("BertTokenizer"):
+        raise StillshapeError(f"{vocabulary.parent} has no tokenizer.json, which a {kind} needs.")
+    ids = {line: index for index, line in enumerate(read_text(vocabulary).rstrip("\n").split("\n"))}
+    unknown, last, first = (
+        _content(settings.get(f"{role}_token") or f"[{role.upper()}]") for role in ("unk", "sep", "cls")
+    )
+    tokenizer = Tokenizer(models.WordPiece(ids, unk_token=unknown))
+    tokenizer.post_processor = processors.BertProcessing((last, ids[last]), (first, ids[first]))
+    tokenizer.decoder = decoders.WordPiece()
+    settings["tokenizer_class"] = kind
+    return tokenizer
 
 
 def use_sentencepiece_spaces(tokenizer: Tokenizer, scheme: str) -> None:

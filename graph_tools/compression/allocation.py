@@ -41,7 +41,7 @@ class Allocation:
             self._fixed = dict.fromkeys(units, _uniform_encoding(units, options))
             return
         self._fixed = _encodings_for_zeros(checkpoint, units) if options.precision == "int4" else {}
-        head = wiring.head_of(checkpoint.architecture).matrix
+        head = wiring.head_matrix(checkpoint.architecture) or "embedding"
         self._vocabulary = [whole_unit(checkpoint, module) for module in dict.fromkeys(["embedding", head])]
         self._free = [unit for unit in units if unit not in self._fixed] + self._vocabulary
         self._beside = self._bytes_beside([*units, *self._vocabulary])

@@ -22,7 +22,7 @@ from stillshape.graph_tools.compression.sensitivity import measure_harm
 from stillshape.graph_tools.compression.units import Plan, Unit
 from stillshape.graph_tools.weights.quantized import Quantized
 from stillshape.patches.steps import Experts
-from stillshape.patches.wiring import head_of
+from stillshape.patches.wiring import head_matrix
 
 _STREAMS = "streams"  # in the progress: what enters the next layer
 _HARM = "harm"
@@ -59,7 +59,7 @@ class Compressor:
         if module.startswith("layers."):
             self._advance(int(module.split(".")[1]) + 1)
             return self._waiting.pop(module, None)
-        if module not in self.plan or module != head_of(self._checkpoint.architecture).matrix:
+        if module not in self.plan or module != head_matrix(self._checkpoint.architecture):
             return None
         self._advance(len(self._layers))
         x, offset = flat(self._forward.head_input(self._inputs[-1])), fitting.head_offset(self._checkpoint, module)

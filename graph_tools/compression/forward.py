@@ -24,8 +24,7 @@ class Forward:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint, self.model = checkpoint, checkpoint.architecture
-        self._embedding, *self._layers, (*self._before_head, _) = wiring.stages(self.model)
-        self._head = wiring.head_of(self.model)
+        self._embedding, *self._layers, self._last = wiring.stages(self.model)
         self._shared_layers = {step.attention.keys_of for step in wiring.steps_of(self.model, steps.Attend)}
         self.shared_keys: dict[int, tuple[Floats, Floats]] = {}  # and values, of the layers that later ones read
 
@@ -39,14 +38,19 @@ class Forward:
         return np.asarray(steps.run(self._layers[index], self, x, self._embedded))
 
     def head_input(self, x: Floats) -> Floats:
-        return self._normed(self._head.norm, steps.run(self._before_head, self, x))
+        """Or the hidden states, of a model that has no head."""
+        if self.model.output == "hidden":
+            return np.asarray(steps.run(self._last, self, x))
+        return self._normed(wiring.head_of(self.model).norm, steps.run(self._last[:-1], self, x))
 
     def logits(self, head_input: Floats) -> Floats:
-        y = self._float_product((self._head.matrix,), head_input) + self.bias((self._head.name,))
-        return activate(self._head.activation, y, self._head.limit)
+        head = wiring.head_of(self.model)
+        y = self._float_product((head.matrix,), head_input) + self.bias((head.name,))
+        return activate(head.activation, y, head.limit)
 
     def lookup(self, step: steps.Lookup, residual: Floats | None = None) -> Floats:
-        indices = self._windows if step.by == "token" else np.arange(self._windows.shape[1])
+        counting = np.arange(self._windows.shape[1])
+        indices = {"token": self._windows, "position": counting, "type": np.zeros_like(counting)}[step.by]
         rows, places = np.unique(indices, return_inverse=True)
         y = self.checkpoint.rows(f"{step.name}.weight", rows)[places.reshape(indices.shape)] * np.float32(step.scale)
         return y if residual is None else residual + y
@@ -96,9 +100,9 @@ class Forward:
         keys, values = (heads(own[0], step.k_norm), heads(own[1], step.v_norm)) if own else self.shared_keys[step.cache]
         if step.cache in self._shared_layers:
             self.shared_keys[step.cache] = keys, values
-        sinks = self._vectors(step.name, "sinks").get("sinks")
+        vectors = self._vectors(step.name, "sinks", "distance_biases")
         windows = zip(heads(queries, step.q_norm), keys, values, strict=True)
-        return np.stack(in_parallel(lambda window: mixers.attend(attention, *window, sinks), windows))
+        return np.stack(in_parallel(lambda window: mixers.attend(attention, *window, **vectors), windows))
 
     def short_conv(self, step: steps.ShortConv, x: Floats) -> Floats:
         weights, bias = self.checkpoint.read(f"{step.name}.weight").reshape(step.taps, -1), self.bias((step.name,))

@@ -10,7 +10,14 @@ _QUERY_ROWS = 128  # scored together, against only the keys that they may see
 _LEAST_EXPONENT = -60  # lower gives denormal numbers, which are slow
 
 
-def attend(attention: Attention, queries: Floats, keys: Floats, values: Floats, sinks: Floats | None) -> Floats:
+def attend(
+    attention: Attention,
+    queries: Floats,
+    keys: Floats,
+    values: Floats,
+    sinks: Floats | None = None,
+    distance_biases: Floats | None = None,
+) -> Floats:
     """[tokens, heads, head size], normed and not yet rotated -> [tokens, width]"""
     tokens, rotary = len(queries), attention.rotary
     growth = 1 + attention.growth * np.log1p(np.arange(tokens) // attention.growth_period)
@@ -20,8 +27,12 @@ def attend(attention: Attention, queries: Floats, keys: Floats, values: Floats, 
     mixed = np.empty_like(queries)
     for start in range(0, tokens, _QUERY_ROWS):
         stop = min(start + _QUERY_ROWS, tokens)
-        ages = np.arange(start, stop)[:, None] - np.arange(stop)
-        scores = queries[:, :, start:stop] @ keys[:, :, :stop].swapaxes(2, 3)
+        seen = tokens if attention.both_ways else stop
+        ages = np.arange(start, stop)[:, None] - np.arange(seen)
+        scores = queries[:, :, start:stop] @ keys[:, :, :seen].swapaxes(2, 3)
+        if distance_biases is not None:
+            scores += distance_biases.reshape(*scores.shape[:2], -1)[:, :, attention.reach - 1 - ages]
+        ages = np.abs(ages) if attention.both_ways else ages
         scores = activate("soft_cap" if attention.soft_cap else None, scores, attention.soft_cap)
         scores += np.where((ages < 0) | (ages >= (attention.window or tokens)), -np.inf, 0).astype(np.float32)
         top = scores.max(-1, keepdims=True)
@@ -29,7 +40,7 @@ def attend(attention: Attention, queries: Floats, keys: Floats, values: Floats, 
         total = np.exp(np.maximum(scores, _LEAST_EXPONENT, out=scores), out=scores).sum(-1, keepdims=True)
         if sinks is not None:
             total += np.exp(np.minimum(sinks.reshape(attention.kv_heads, -1, 1, 1) - top, -_LEAST_EXPONENT))
-        mixed[:, :, start:stop] = scores @ values[:, :, :stop] / total
+        mixed[:, :, start:stop] = scores @ values[:, :, :seen] / total
     return mixed.transpose(2, 0, 1, 3).reshape(tokens, -1)
 
 

@@ -40,7 +40,7 @@ class Recipe:
             return FLOAT32
         if self._precision not in INTEGER_PRECISIONS:
             return ENCODINGS[self._precision]
-        if module == "positions":  # small, and only looked up
+        if module in ("positions", "token_types"):  # small, and only looked up
             return FLOAT32
         return EVEN[8] if module.startswith("project_") else _FOR_TABLES[self._precision]
 
@@ -51,8 +51,9 @@ class Recipe:
     def columns(self, module: str, bits: int) -> Columns:
         if step := self._products.get(module):
             return Columns(self._balance(step, bits))
-        if module != (head := wiring.head_of(self._checkpoint.architecture)).matrix:
+        if module != wiring.head_matrix(self._checkpoint.architecture):
             return Columns()
+        head = wiring.head_of(self._checkpoint.architecture)
         gains = scale_for_gains(self._checkpoint.read(f"{head.norm}.weight")) if head.norm else None
         return Columns(gains, common_row(self._checkpoint.map_bands(row_sums, [module])))
 

@@ -109,6 +109,9 @@ class _Stream:
     x: Floats
     sizes: dict[Unit, float] = field(default_factory=dict)
 
+    def share(self, harm: float) -> dict[Unit, float]:
+        return {unit: harm * size / (sum(self.sizes.values()) or 1) for unit, size in self.sizes.items()}
+
 
 def measure_harm(checkpoint: Checkpoint, windows: Array, layers: list[list[Unit]]) -> dict[Unit, float]:
     """The KL from rounding each of these units, the embedding and the head to three bits."""
@@ -132,12 +135,18 @@ def measure_harm(checkpoint: Checkpoint, windows: Array, layers: list[list[Unit]
                 float((np.square(change).sum(-1) / squares)[:, scored].mean()),
             )
         x = y
+    harm: dict[Unit, float] = {}
+    if checkpoint.architecture.output == "hidden":  # with no logits, the harm is the error of its hidden states
+        exact = model.head_input(x)
+        for stream in streams.values():
+            harm |= stream.share(
+                float(np.square(stream.model.head_input(stream.x) - exact).sum() / np.square(exact).sum())
+            )
+        return harm
     inputs = flat(model.head_input(x)[:, scored])
     logits = model.logits(inputs)
-    harm: dict[Unit, float] = {}
     for stream in streams.values():
-        kl = _divergence(logits, model.logits(flat(stream.model.head_input(stream.x)[:, scored])))
-        harm |= {unit: kl * size / (sum(stream.sizes.values()) or 1) for unit, size in stream.sizes.items()}
+        harm |= stream.share(_divergence(logits, model.logits(flat(stream.model.head_input(stream.x)[:, scored]))))
     head = whole_unit(checkpoint, wiring.head_of(checkpoint.architecture).matrix)
     return harm | {head: harm.get(head, 0) + _head_harm(checkpoint, head, inputs, logits)}
 

@@ -9,7 +9,7 @@ from stillshape.graph_tools.fused.layout import OPERATOR_DOMAIN
 _CACHE_PORTS = "x positions slots cache places"
 INPUT_PORTS = {
     "Attention": f"{_CACHE_PORTS} page_table live rotation q_norm_weight q_norm_bias k_norm_weight "
-    "k_norm_bias v_norm_weight sinks",
+    "k_norm_bias v_norm_weight sinks distance_biases",
     "Embedding": "ids weights live residual column_scale column_offset",
     "Experts": "x scores gate up down live residual norm_weight norm_bias gate_bias up_bias down_bias "
     "up_column_scale down_column_scale choice_bias expert_scale",

@@ -70,6 +70,10 @@ class _FusedForm:
         cached = wiring.cached_steps(self.model)
         self.places = {step.name: index for index, step in enumerate(cached)}
         self.places_by_layer = {step.cache: self.places[step.name] for step in cached if isinstance(step, steps.Attend)}
+        if (
+            self.model.output == "hidden"
+        ):  # nothing is kept between steps, so each layer writes over the last one's keys
+            self.places_by_layer = dict.fromkeys(self.places_by_layer, 0)
         attentions = list(wiring.steps_of(self.model, steps.Attend))
         self.mixers_left = {step.name for step in [*cached, *attentions]}
         rotaries = dict.fromkeys(step.attention.rotary for step in attentions if step.attention.rotary)
@@ -80,11 +84,12 @@ class _FusedForm:
         for stage in others:
             x = steps.run(stage, self, x, embedded)
         self.logits = x.values
-        self.logits.name = "logits"
+        self.logits.name = self.model.output
 
     def lookup(self, step: steps.Lookup, residual: _Rows | None = None) -> _Rows:
         stored = self.tensors[f"{step.name}.weight"]
-        (entries, width), ids = stored.shape, self.inputs["input_ids"] if step.by == "token" else self.positions
+        by = {"token": "input_ids", "position": "position_ids", "type": "token_types"}[step.by]
+        (entries, width), ids = stored.shape, self.inputs.get(by, self.positions)
         inputs = {"ids": ids, "weights": self._weights(step.name, "weight"), "residual": residual and residual.values}
         attributes = {"entries": entries, "width": width, "encoding": stored.encoding, "scale": float(step.scale)}
         return self._add("Embedding", step.name, inputs | self._columns(step.name), self.live, width, attributes)
@@ -171,9 +176,11 @@ class _FusedForm:
             "reads_only": int(attention.keys_of is not None),
             "norms_all_heads": int(attention.qk_norm == "all_heads"),
             **(self._norm_attributes() if step.q_norm else {}),
+            **({"whole_text": 1, "reach": attention.reach or 1} if attention.both_ways else {}),
         }
         inputs = self._pair(step.q_norm, "q_norm_") | self._pair(step.k_norm, "k_norm_")
         inputs |= {"v_norm_weight": self._weights(step.v_norm, "weight"), "sinks": self._weights(step.name, "sinks")}
+        inputs["distance_biases"] = self._weights(step.name, "distance_biases")
         inputs["page_table"] = self.inputs["page_table"]
         inputs["rotation"] = attention.rotary and self.rotations[attention.rotary]
         return self._mix("Attention", step.name, x, inputs, attention.widths[0], attributes)

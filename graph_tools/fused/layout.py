@@ -68,6 +68,8 @@ class FusedLayout:
         rows = Port("int32", ("rows",))
         return {
             **dict.fromkeys(("input_ids", "positions", "slots"), rows),
+            **({"token_types": rows} if self.architecture.token_types else {}),
+            **({} if self.architecture.padding_id is None else {"position_ids": rows}),  # rows of the positions' table
             "logit_indices": Port("int32", ("logit_rows",)),  # the rows that need logits
             **dict.fromkeys(("live_rows", "live_logit_rows"), Port("int32", (1,))),  # how many of each are in use
             "cache": Port("uint8", ("blocks", CACHE_BLOCK_BYTES)),
@@ -78,8 +80,9 @@ class FusedLayout:
 
     @property
     def outputs(self) -> Ports:
-        logits = Port("float32", ("logit_rows", self.architecture.vocabulary))
-        return {"logits": logits, "updated_cache": self.inputs["cache"]}
+        model = self.architecture
+        result = Port("float32", ("logit_rows", model.vocabulary if model.output == "logits" else model.hidden))
+        return {model.output: result, "updated_cache": self.inputs["cache"]}
 
     @property
     def weights_bytes(self) -> int:
@@ -90,7 +93,7 @@ class FusedLayout:
         """What one step reads: all but the tables that are only looked up, and the experts that are not chosen."""
         model = self.architecture
         shares = {f"{step.name}.weight": 0.0 for step in wiring.steps_of(model, steps.Lookup)}
-        shares[f"{wiring.head_of(model).matrix}.weight"] = 1.0
+        shares[f"{wiring.head_matrix(model)}.weight"] = 1.0
         for step in wiring.steps_of(model, steps.Experts):
             share = step.mixture.chosen / step.mixture.experts
             shares |= {f"{step.name}.{role}.weight": share for role in steps.EXPERT_ROLES}

@@ -13,8 +13,8 @@ typedef struct {
 } Queries;
 
 INLINE Sight sight_of(const Attention *job, size_t query) {
-  const size_t position = (size_t)job->positions[query / group_size(job)];
-  return (Sight){first_visible(job, position), position};
+  const size_t row = query / group_size(job);
+  return (Sight){first_visible(job, (size_t)job->positions[row]), last_visible(job, row), NULL};
 }
 
 INLINE size_t head_of(const Attention *job, size_t query, size_t kv_head) {
@@ -56,6 +56,9 @@ static void read_queries(const Attention *job, QueryTile tile, size_t span, Quer
   const CachedHead head = queries->head = around(job, cached_head(job, tile.first / group, tile.kv_head), span * SPAN);
   for (size_t q = 0, query = tile.first; q < tile.count; q++, query++) {
     queries->sights[q] = sight_of(job, query);
+    if (job->distance_biases)
+      queries->sights[q].biases = job->distance_biases + head_of(job, query, tile.kv_head) * (2 * job->reach - 1) +
+                                  (job->reach - 1 - (size_t)job->positions[query / group]);
     prefetch_head(job, query / group, head_of(job, query, tile.kv_head));
   }
   const Sight sight = queries->sights[0];
@@ -68,7 +71,7 @@ static void read_queries(const Attention *job, QueryTile tile, size_t span, Quer
   }
   for (size_t q = 0; q < tile.count; q++) { /* apart, so that the queries' waits overlap */
     float *features = queries->features + q * FEATURE_STRIDE;
-    features[FEATURE_SCALE] = scale_at(job, queries->sights[q].last) * round_query(job, features);
+    features[FEATURE_SCALE] = scale_at(job, (size_t)job->positions[(tile.first + q) / group]) * round_query(job, features);
   }
 }
 

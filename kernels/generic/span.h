@@ -14,7 +14,8 @@ enum { WEIGHT_SCALE = SPAN + MOST_WIDE * LANES, WEIGHT_STRIDE = WEIGHT_SCALE + 1
 #define LOWEST_SCORE -3e38f /* finite, so that score - top is never infinity minus infinity */
 
 typedef struct {
-  size_t first, last; /* positions */
+  size_t first, last;  /* positions */
+  const float *biases; /* of its scores, by the key's position; or NULL */
 } Sight;
 
 typedef struct {
@@ -147,10 +148,18 @@ static void cap_scores(const Span *span, float *weights, size_t queries) {
       save(weights + i, soft_cap(load(weights + i), span->soft_cap));
 }
 
+static void bias_scores(const Span *span, const Sight *sights, float *weights, size_t queries) {
+  for (size_t q = 0; q < queries; q++, weights += WEIGHT_STRIDE)
+    for (size_t position = span->from / PAGE * PAGE; position < span->to; position += LANES) {
+      float *at = weights + (position - span->start);
+      save(at, load(at) + load_some(sights[q].biases + position, span->to - position));
+    }
+}
+
 /* Turns scores into the weights of the values, e^(score - top), and notes each query's top and total. */
 INLINE void weigh(const Span *span, const Sight *sights, float *weights, float *partials, const int Q) {
   const size_t from = span->from / PAGE * PAGE, to = span->to, start = span->start, stride = partial_floats(span->head_size);
-  const Sight all = {sights[Q - 1].first, sights[0].last}; /* what every query sees */
+  const Sight all = {sights[Q - 1].first, sights[0].last, NULL}; /* what every query sees */
   Floats tops[MOST_QUERIES], totals[MOST_QUERIES];
   UNROLL for (int q = 0; q < Q; q++) tops[q] = splat(LOWEST_SCORE), totals[q] = (Floats){0};
   for (size_t position = from; position < to; position += LANES) {
@@ -240,6 +249,7 @@ INLINE void attend_queries(const Span *span, const Sight *sights, const float *f
   for (; position + W / 2 * LANES < span->to; position += W * LANES)
     score(span, position, features, weights, Q, W, type);
   if (position < span->to) score(span, position, features, weights, Q, W / 2, type);
+  if (sights->biases) bias_scores(span, sights, weights, Q);
   if (span->soft_cap) cap_scores(span, weights, Q);
   weigh(span, sights, weights, partials, Q);
   if (type != FLOAT_CACHE) quantize_weights(span, weights, Q);

@@ -1,11 +1,14 @@
-/* Attention: writes each row's key and value into its slot of the cache, in place, and attends to that slot. */
+/* Attention: writes each row's key and value into its slot of the cache, in place, and attends to that slot.
+ * With `whole_text`, each slot's rows are all of a text, and they see one another in both directions. */
 #include "operators/cache.h"
 
-enum { PAGE_TABLE = OWN_PORTS, LIVE, ROTATION, Q_NORM_WEIGHT, Q_NORM_BIAS, K_NORM_WEIGHT, K_NORM_BIAS, V_NORM_WEIGHT, SINKS };
+enum { PAGE_TABLE = OWN_PORTS, LIVE, ROTATION, Q_NORM_WEIGHT, Q_NORM_BIAS, K_NORM_WEIGHT, K_NORM_BIAS, V_NORM_WEIGHT, SINKS,
+       DISTANCE_BIASES };
 static const Port inputs[] = {
     CACHE_PORTS,                     {"page_table", INT32_TENSOR},
     {"live", INT32_TENSOR},          {"rotation", FLOAT_TENSOR},    {"q_norm_weight", FLOAT_TENSOR}, {"q_norm_bias", FLOAT_TENSOR},
     {"k_norm_weight", FLOAT_TENSOR}, {"k_norm_bias", FLOAT_TENSOR}, {"v_norm_weight", FLOAT_TENSOR}, {"sinks", FLOAT_TENSOR},
+    {"distance_biases", FLOAT_TENSOR},
 };
 static const Port outputs[] = {{"y", FLOAT_TENSOR}, {"cache", UINT8_TENSOR}};
 
@@ -20,6 +23,7 @@ typedef struct {
   Attention attention;
   size_t place_index, tile_count;
   Tile *tiles;      /* with one more at the end, which holds the totals */
+  bool whole_text;
   bool independent; /* no tile needs another's keys, so each task stores its own and a stage is saved */
 } Job;
 
@@ -39,6 +43,8 @@ static void configure(Call *call, void *memory) {
   settings->soft_cap = float_attribute(call, "soft_cap", 0);
   settings->reads_only = size_attribute(call, "reads_only", 0, 0);
   settings->norms_all_heads = size_attribute(call, "norms_all_heads", 0, 0);
+  settings->reach = size_attribute(call, "reach", 1, 1);
+  job->whole_text = size_attribute(call, "whole_text", 0, 0);
   settings->q_norm = norm_attributes(call);
   require(call, settings->heads % settings->kv_heads == 0, "kv_heads must divide heads");
   require(call, settings->head_size <= MAX_HEAD, "head_size is past the limit of %d", MAX_HEAD);
@@ -210,6 +216,19 @@ static void use_place(Call *call, Attention *attention, const Place *place, cons
   }
 }
 
+static void bind_texts(Call *call, Job *job, const Place *place) {
+  Attention *attention = &job->attention;
+  attention->distance_biases = sized_input(call, DISTANCE_BIASES, attention->heads * (2 * attention->reach - 1));
+  int32_t *lengths = job->whole_text ? call_memory(call, attention->rows * sizeof *lengths) : NULL;
+  for (const Run *run = place->runs; run < place->runs + place->run_count; run++) {
+    require(call, !attention->distance_biases || run->start + run->rows <= attention->reach, "position %zu has no distance biases",
+            run->start + run->rows - 1);
+    require(call, !job->whole_text || (!run->start && attention->page_table), "a whole text starts at position 0, in a pool");
+    for (size_t i = 0; lengths && i < run->rows; i++) lengths[run->first_row + i] = (int32_t)run->rows;
+  }
+  attention->lengths = lengths;
+}
+
 static void bind_norms(Call *call, Attention *attention) {
   const size_t size = attention->head_size;
   const Norm norm = attention->q_norm;
@@ -237,6 +256,7 @@ static void plan(Call *call, const void *settings) {
   const Place place = bind_place(call, job.place_index, 0, table.rows, &x, attention->rows);
   use_place(call, attention, &place, &table);
   if (call->fault || !attention->rows) return;
+  bind_texts(call, &job, &place);
 
   const size_t most_tiles = attention->rows * divide_up(group_size(attention), TILE_QUERIES);
   job.tiles = call_memory(call, (most_tiles + 1) * sizeof *job.tiles);

@@ -19,7 +19,21 @@ from stillshape.pipelines.scheduling.requests import GenerationRequest
 _FIRST_DEFAULT_LENGTH = 2048
 
 
-class Fingerprinter:
+class LineDigests:
+    """Of a line together with the settings that its result depends on."""
+
+    def __init__(self, settings: str) -> None:
+        self._settings = self._first_settings = settings
+
+    def of(self, line: Line) -> int:
+        return _digest(self._settings, line)
+
+    def of_all(self, lines: Iterable[Line]) -> Fingerprints:
+        rows = ((line.number, self.of(line), _digest(self._first_settings, line)) for line in lines)
+        return Fingerprints(*np.fromiter(rows, (np.uint64, 3)).T)
+
+
+class Fingerprinter(LineDigests):
     """A digest of all that a line's answer depends on. The sequence's length can only cut an answer short."""
 
     def __init__(self, model: LoadedModel, settings: BatchSettings) -> None:
@@ -36,16 +50,13 @@ class Fingerprinter:
         if reads_data or settings.template:
             self._first_settings = self._settings
 
-    def of(self, line: Line) -> int:
-        return _digest(self._settings, line)
-
-    def of_all(self, lines: Iterable[Line]) -> Fingerprints:
-        rows = ((line.number, self.of(line), _digest(self._first_settings, line)) for line in lines)
-        return Fingerprints(*np.fromiter(rows, (np.uint64, 3)).T)
-
 
 def _digest(settings: str, line: Line) -> int:
     return int.from_bytes(hashlib.sha256(settings.encode() + line.content).digest()[:8])
+
+
+def is_answer(record: Record) -> bool:
+    return bool(record["generation"].get("finish_reason") != "capacity")
 
 
 def beginnings(lines: Iterable[Line], settings: BatchSettings) -> Iterator[Record]:

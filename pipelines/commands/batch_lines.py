@@ -8,7 +8,7 @@ import json
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -125,9 +125,9 @@ def _values_in(text: str) -> Iterator[tuple[Any, int]]:
 
 def read_fields(line: Line, settings: BatchSettings) -> Fields:
     """A line that has "options" has all its options there. Null, as in a table's empty cell, counts as absent."""
-    fields = _parse(line.content)
+    fields = parse_line(line.content)
     if settings.template:
-        return Fields({f"input.{name}" if name in OWN_FIELDS else name: fields[name] for name in fields}, {}, [], [])
+        return Fields(as_data(fields, OWN_FIELDS), {}, [], [])
     nested = fields.get("options")
     # In a data set, that name may hold a question's answers.
     if isinstance(nested, dict) and (not nested or any(map(_could_be_option, nested))):
@@ -146,11 +146,16 @@ def read_fields(line: Line, settings: BatchSettings) -> Fields:
     return Fields(copied, keywords, data, ambiguous)
 
 
+def as_data(fields: dict[str, Any], taken: Collection[str]) -> dict[str, Any]:
+    """A row's fields, with those renamed whose names the result has for its own."""
+    return {f"input.{name}" if name in taken else name: value for name, value in fields.items()}
+
+
 def read_prompt(line: Line, fields: Fields, settings: BatchSettings) -> tuple[Any, dict[str, Any], bool]:
     """The prompt, its keywords, and whether it is a chat."""
     as_chat = settings.as_chat
     if template := settings.template:
-        row = _parse(line.content)
+        row = parse_line(line.content)
         if template.texts == ["", ""] and is_chat(messages := template.cells(row)[0]):
             return messages, {}, True
         parts = template.fill(row)
@@ -189,7 +194,7 @@ def check_fields(path: Path, lines: Iterable[Line], settings: BatchSettings) -> 
     return [*ignored]
 
 
-def _parse(content: bytes) -> dict[str, Any]:
+def parse_line(content: bytes) -> dict[str, Any]:
     try:
         fields = json.loads(decode_text(content, "The line"))
     except (ValueError, RecursionError) as error:

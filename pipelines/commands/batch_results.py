@@ -7,7 +7,7 @@ import os
 import re
 import shutil
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -34,20 +34,20 @@ class Fingerprints(NamedTuple):
 class ResultFile:
     """Records are appended as they come, and sorted by line at the end. Lines that failed are tried again."""
 
-    def __init__(self, path: Path, file: BinaryIO) -> None:
-        self._path = path
+    def __init__(self, path: Path, file: BinaryIO, name: Path) -> None:
+        self._path, self._name = path, name
         self._file = file
         self._lines = Fingerprints(*np.zeros((3, 0), np.uint64))
         self._offsets = np.zeros(0, np.int64)  # of each line's record, or -1
 
-    def resume(self, lines: Fingerprints, beginnings: Iterable[Record]) -> Array:
+    def resume(self, lines: Fingerprints, beginnings: Iterable[Record], is_answer: Callable[[Record], bool]) -> Array:
         """Whether each line has its answer. A file that belongs to anything else is refused, and left as it is.
 
         An answer is matched by its fingerprint, so lines may have been moved, added or removed. Equal lines take their
-        answers in order. `beginnings` are how the lines' records begin.
+        answers in order. `beginnings` are how the lines' records begin. A record that fails `is_answer` is made again.
         """
         self._lines, self._offsets = lines, np.full(len(lines.numbers), -1)
-        answers, end = self._read_answers(beginnings)
+        answers, end = self._read_answers(beginnings, is_answer)
         numbers, recorded, offsets = np.frombuffer(answers, np.uint64).reshape(-1, 3).T
         by_earlier, by_own = np.argsort(lines.earlier), np.argsort(lines.own, kind="stable")
         nearest = by_earlier[np.searchsorted(lines.earlier[by_earlier], recorded).clip(max=len(by_earlier) - 1)]
@@ -58,7 +58,7 @@ class ResultFile:
         places = np.searchsorted(lines.own[by_own], recorded) + repeats
         if (strays := numbers[places >= np.searchsorted(lines.own[by_own], recorded, "right")]).size:
             raise StillshapeError(
-                f"{self._path} answers line {strays.min()} for another prompt, model or options, for a line "
+                f"{self._name} answers line {strays.min()} for another prompt, model or options, for a line "
                 "that has been removed, or for a model that it knows by name only. Give a new file, or delete "
                 "that answer."
             )
@@ -69,19 +69,21 @@ class ResultFile:
             self._file.write(b"\n")
         return self._offsets >= 0
 
-    def _read_answers(self, beginnings: Iterable[Record]) -> tuple["array[int]", int]:
+    def _read_answers(
+        self, beginnings: Iterable[Record], is_answer: Callable[[Record], bool]
+    ) -> tuple["array[int]", int]:
         """Each answer's line number, fingerprint and offset, and where the last whole record ends."""
         answers, end = array("Q"), self._file.seek(0)
         for number, text in enumerate(self._file, 1):
             try:
                 record = json.loads(text)
                 answer = array("Q", [record["line"], int(record["fingerprint"], 16), end])
-                has_failed = "error" in record or record["generation"].get("finish_reason") == "capacity"
+                has_failed = "error" in record or not is_answer(record)
             except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
                 if isinstance(error, ValueError) and _is_cut_short(text, beginnings, is_first=not end):
                     break
                 raise StillshapeError(
-                    f"{self._path} exists and is not a batch's output: see its line {number}. Give a new file."
+                    f"{self._name} exists and is not a batch's output: see its line {number}. Give a new file."
                 ) from None
             if not has_failed:
                 answers += answer
@@ -94,23 +96,30 @@ class ResultFile:
         self._file.write(_encode({**record, "fingerprint": f"{self._lines.own[index]:016x}"}))
         self._file.flush()
 
+    def in_order(self) -> Iterator[Record]:
+        """Each line's record, under the number and the fingerprint that the line has now."""
+        for number, fingerprint, offset in zip(self._lines.numbers, self._lines.own, self._offsets, strict=True):
+            self._file.seek(int(offset))
+            yield json.loads(self._file.readline()) | {"line": int(number), "fingerprint": f"{fingerprint:016x}"}
+
     def sort(self) -> None:
-        ordered = self._path.with_name(f".{self._path.name}.partial")
-        try:
-            with ordered.open("wb") as file:
-                shutil.copymode(self._path, ordered)
-                for number, fingerprint, offset in zip(
-                    self._lines.numbers, self._lines.own, self._offsets, strict=True
-                ):
-                    self._file.seek(int(offset))
-                    record = json.loads(text := self._file.readline())
-                    own = {"line": int(number), "fingerprint": f"{fingerprint:016x}"}
-                    file.write(text if own.items() <= record.items() else _encode(record | own))
-                file.flush()
-                os.fsync(file.fileno())
-            ordered.replace(self._path)
-        finally:
-            ordered.unlink(missing_ok=True)
+        with replacing(self._path, self._path) as file:
+            file.writelines(map(_encode, self.in_order()))
+
+
+@contextlib.contextmanager
+def replacing(path: Path, permissions_of: Path) -> Iterator[BinaryIO]:
+    """A file that takes this path's place when it is whole."""
+    draft = (path := path.resolve()).with_name(f".{path.name}.partial")
+    try:
+        with draft.open("wb") as file:
+            shutil.copymode(permissions_of, draft)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def _is_cut_short(text: bytes, beginnings: Iterable[Record], *, is_first: bool) -> bool:
@@ -128,13 +137,14 @@ def _encode(record: Record) -> bytes:
 
 
 @contextlib.contextmanager
-def open_results(path: Path) -> Iterator[ResultFile]:
+def open_results(path: Path, name: Path | None = None) -> Iterator[ResultFile]:
+    """`name` is the file that messages blame for its content."""
     if path.exists() and not path.is_file():
         raise StillshapeError(f"{path} is not an ordinary file, so a batch could not be resumed from it.")
     try:
         with path.open("a+b") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            yield ResultFile(path.resolve(), file)
+            yield ResultFile(path.resolve(), file, name or path.resolve())
     except BlockingIOError:
         raise StillshapeError(f"Another run is writing to {path}.") from None
     except OSError as error:

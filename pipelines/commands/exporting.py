@@ -129,6 +129,8 @@ def _calibrate(
     model, pruning = checkpoint.architecture, options.sparsity is not None
     check_length(length or 1, model.max_positions)
     Allocation(checkpoint, options)  # so that a refusal does not wait for the model to write its text
+    if checkpoint.task != "generate" and options.corpus is None:
+        raise StillshapeError(f"{checkpoint.name} cannot write text of its own. Give --calibration a text file.")
     write_text_files(checkpoint, path)
     require_tokenizer(path)
     corpus = options.corpus or _own_text(checkpoint, tokens_needed(model, pruning=pruning), progress)

@@ -36,13 +36,14 @@ def inspect(
         from stillshape.graph_tools.foreign.summary import summarize_export
 
         return summarize_export(graph, read_config(find_home(graph.parent), optional=True))
-    folder = find_folder(model, DEFAULT_ENGINE, precision, sequence_length)
+    folder = find_folder(model, DEFAULT_ENGINE, precision, sequence_length, task=None)
     settings, manifest = choose_settings(folder, sequence_length, slots=slots), folder.manifest
     return {
         "path": str(folder.path),
         "source": manifest.source,
         "format_version": manifest.format_version,
         "form": manifest.form,
+        **({} if manifest.task == "generate" else {"task": manifest.task}),
         "precision": manifest.precision,
         "vocabulary": manifest.vocabulary,
         "max_positions": manifest.max_positions,
@@ -57,7 +58,9 @@ def write_graph(model: ModelPath, precision: str | None, out: Path) -> None:
     """A fused model with a named node for each step, for viewers and graph tools."""
     from stillshape.graph_tools.fused.graph import build_graph_of_steps
 
-    folder = None if precision is None and _find_onnx(model) else find_folder(model, DEFAULT_ENGINE, precision)
+    folder = (
+        None if precision is None and _find_onnx(model) else find_folder(model, DEFAULT_ENGINE, precision, task=None)
+    )
     if folder is None or folder.manifest.form != "fused":
         raise StillshapeError("--graph is for fused models. This one's own files have a node for each operator.")
     if out.resolve().is_relative_to(folder.path.resolve()):

@@ -81,7 +81,7 @@ def open_table(path: Path, name: Path, template: RowTemplate | None) -> tuple[Ro
     wanted = [template] if template else [RowTemplate(["", ""], [column]) for column in _USUAL_COLUMNS]
     if read_bytes(path, 4) != b"PAR1":
         return _open_delimited(path, name, wanted)
-    header = _parquet_file(path, name).schema_arrow.names
+    header = open_parquet(path, name).schema_arrow.names
     if (found := _first_fitting(wanted, header)) is None:
         raise _no_such_column(name, wanted, header)
     return functools.partial(_parquet_rows, path, name, _distinct(header, found, name)), found
@@ -164,11 +164,16 @@ def _delimited_rows(path: Path, name: Path, dialect: _Dialect, titles: int, colu
             yield dict(itertools.zip_longest(columns, cells[: len(columns)], fillvalue=""))
 
 
-def _parquet_file(path: Path, name: Path) -> Any:
+def require_pyarrow() -> Any:
     try:
         import pyarrow.parquet
     except ImportError:
         raise StillshapeError(f"Parquet needs pyarrow. {install_hint('tables')}.") from None
+    return pyarrow
+
+
+def open_parquet(path: Path, name: Path) -> Any:
+    pyarrow = require_pyarrow()
     try:
         return pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)
     except (OSError, pyarrow.ArrowException) as error:
@@ -176,7 +181,7 @@ def _parquet_file(path: Path, name: Path) -> Any:
 
 
 def _parquet_rows(path: Path, name: Path, columns: list[str]) -> Iterator[Row]:
-    with _parquet_file(path, name) as file:
+    with open_parquet(path, name) as file:
         try:
             for batch in file.iter_batches(_PARQUET_ROWS, use_threads=False):
                 for cells in zip(*(column.to_pylist() for column in batch.columns), strict=True):

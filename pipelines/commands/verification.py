@@ -82,7 +82,9 @@ def verify(
         None if text is None else read_corpus(Path(text).expanduser())[: _WINDOWS * _WINDOW_TOKENS * _LONGEST_TOKEN]
     )
     with using_threads(num_threads), contextlib.ExitStack() as stack:
-        folder = find_folder(model, engine_type, precision, sequence_length)
+        folder = find_folder(
+            model, engine_type, precision, sequence_length, task=None if reference is None else "generate"
+        )
         damaged = folder.damaged_files()
         if reference is None:
             if damaged is None:

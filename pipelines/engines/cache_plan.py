@@ -23,6 +23,7 @@ _USUAL_POSITIONS = 2048  # of a slot, by which the default pool is sized
 _FEWEST_POSITIONS = 128  # that a default length is cut down to
 _KEPT_FOR_EACH_SLOT = 32  # sequences, where memory allows
 _MOST_SPARE_SLOTS = 256
+_TEXTS_IN_A_STEP = 64
 _MOST_BLOCKS = 1 << 24  # as in kernels/operators/operator.h
 
 
@@ -99,6 +100,13 @@ def _unit_bytes(places: Sequence[Place]) -> tuple[int, int, int]:
     page_bytes = sum(PAGE * place.position_bytes for place in places if not place.per_slot)
     own_bytes = sum(place.blocks for place in places if place.per_slot) * CACHE_BLOCK_BYTES
     return page_bytes, own_bytes + COPIES * copy_bytes(places), len(places) * CACHE_BLOCK_BYTES
+
+
+def plan_whole_texts(layout: FusedLayout, rows: int, options: FusedOptions) -> CachePlan:
+    """Nothing is kept between steps, so the layers use one pool in turn. Each text starts on a page."""
+    place = plan_places(layout.architecture.with_attention(window=0), rows, rows, options.cache_precision)[0]
+    pages = count_pages(rows) + _TEXTS_IN_A_STEP
+    return CachePlan([place.with_pool_of(pages)], _TEXTS_IN_A_STEP, _TEXTS_IN_A_STEP, pages, count_pages(rows))
 
 
 def plan_cache(layout: FusedLayout, settings: EngineSettings, options: FusedOptions) -> CachePlan:

@@ -14,7 +14,7 @@ from stillshape.graph_tools.fused.layout import WEIGHTS_FILE, FusedLayout
 from stillshape.graph_tools.fused.opening import map_weights, read_graph
 from stillshape.pipelines.engines import native
 from stillshape.pipelines.engines.cache_layout import COPIES
-from stillshape.pipelines.engines.cache_plan import PROVIDERS, FusedOptions, copy_bytes, plan_cache
+from stillshape.pipelines.engines.cache_plan import PROVIDERS, FusedOptions, copy_bytes, plan_cache, plan_whole_texts
 from stillshape.pipelines.engines.fused_cache import FusedCache
 from stillshape.pipelines.engines.page_pool import PAGE
 from stillshape.pipelines.engines.protocol import Capacity, Engine, EngineSettings, Segment, StateCheckpoint
@@ -28,12 +28,17 @@ class FusedSizes:
     def __init__(self, folder: ModelFolder, settings: EngineSettings) -> None:
         options = FusedOptions.read(folder, settings.options)
         self.cache_precision, self.layout, chunk = options.cache_precision, FusedLayout.of(folder), options.chunk
-        self.cache = plan = plan_cache(self.layout, settings, options)
+        self.usual_rows = chunk
+        if is_headless := self.layout.architecture.output == "hidden":
+            chunk = max(chunk, settings.sequence_length)
+        self.cache = plan = (
+            plan_whole_texts(self.layout, chunk, options) if is_headless else plan_cache(self.layout, settings, options)
+        )
         self.capacity = Capacity(
             slots=plan.slots,
             sequence_length=settings.sequence_length,
             rows=chunk,
-            logit_rows=max(plan.slots, _LEAST_LOGIT_ROWS),
+            logit_rows=chunk if is_headless else max(plan.slots, _LEAST_LOGIT_ROWS),
             exact=True,
             cache_bytes=plan.bytes,
             spare_slots=plan.all_slots - plan.slots,
@@ -55,6 +60,7 @@ class FusedEngine(Engine):
     def __init__(self, folder: ModelFolder, settings: EngineSettings) -> None:
         sizes = FusedSizes(folder, settings)
         self.capacity = capacity = sizes.capacity
+        self._model, self.usual_rows = sizes.layout.architecture, sizes.usual_rows
         self._weights = np.frombuffer(map_weights(folder, sizes.layout), np.uint8)  # must outlive the session
         self._session = self._open_session(folder, sizes, settings)
         self._counting = np.arange(max(capacity.sequence_length, capacity.rows), dtype=np.int32)
@@ -102,12 +108,15 @@ class FusedEngine(Engine):
             rows, chosen = end, chosen + wanted
         buffers["live_rows"][0], buffers["live_logit_rows"][0] = rows, chosen
         self._cache.begin(segments)
+        self._run()
+        self._cache.finish(segments)
+        return buffers["logits"][:chosen]
+
+    def _run(self) -> None:
         try:
             self._session.run_with_iobinding(self._binding)
         except Exception as error:
             raise StillshapeError(f"The model failed to run: {error}") from None
-        self._cache.finish(segments)
-        return buffers["logits"][:chosen]
 
     def resume_point(self, slot: int, length: int) -> int:
         return self._cache.resume_point(slot, length)

@@ -31,7 +31,7 @@ from stillshape.pipelines.scheduling.disk_tier import DiskTier
 from stillshape.pipelines.scheduling.loop import GenerationLoop
 from stillshape.pipelines.scheduling.prefix_cache import Owner
 from stillshape.pipelines.scheduling.requests import GenerationRequest
-from stillshape.pipelines.scheduling.stepper import Stepper
+from stillshape.pipelines.scheduling.stepper import SHARED_SPIN_MICROSECONDS, Stepper
 from stillshape.pipelines.text.control_tokens import ControlTokens, Guard
 from stillshape.pipelines.text.infilling import Infiller
 from stillshape.pipelines.text.long_text import added_around
@@ -45,7 +45,6 @@ if TYPE_CHECKING:
     from stillshape.pipelines.chat.rendering import Renderer
 
 MOST_NEW_TOKENS = 8192  # of a call with no token limit, unless the user has chosen the sequence's length
-_SHARED_SPIN_MICROSECONDS = 300  # enough for the gaps inside a step. Then the cores are free for another model's
 
 
 class Client(NamedTuple):
@@ -114,7 +113,7 @@ class LoadedModel:
         main = self.held[0]
         drafter: Callable[[Capacity], Drafter] = Drafter
         if shared_stepper:
-            self.settings = dataclasses.replace(self.settings, spin_microseconds=_SHARED_SPIN_MICROSECONDS)
+            self.settings = dataclasses.replace(self.settings, spin_microseconds=SHARED_SPIN_MICROSECONDS)
         if self.draft_folder:
             check_draft(self.draft_folder, self.folder, self.tokenizer)
             self.settings = dataclasses.replace(self.settings, spin_microseconds=MAIN_SPIN_MICROSECONDS)

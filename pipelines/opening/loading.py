@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from stillshape.errors import StillshapeError, check_choice, check_integer
 from stillshape.folder import (
@@ -16,9 +16,18 @@ from stillshape.folder import (
 from stillshape.graph_tools.exporting import export_to_cache, quantize_to_cache
 from stillshape.graph_tools.foreign.onnx_export import check_fits, find_home, read_config
 from stillshape.graph_tools.fused.layout import FusedLayout
+from stillshape.graph_tools.gguf_names import is_gguf
 from stillshape.graph_tools.onnx_files.static_graph import DEFAULT_SEQUENCE_LENGTH
-from stillshape.graph_tools.source import LocalSource, ModelPath, find_source
-from stillshape.graph_tools.source_kinds import CHECKPOINT, ONNX_EXPORT, check_length, may_have_codes, source_kind
+from stillshape.graph_tools.source import LocalSource, ModelPath, Source, find_source
+from stillshape.graph_tools.source_kinds import (
+    CHECKPOINT,
+    ONNX_EXPORT,
+    check_length,
+    may_have_codes,
+    source_kind,
+    source_task,
+)
+from stillshape.patches.pooled import Task
 from stillshape.pipelines.engines import EngineType, find_engine_type
 from stillshape.pipelines.engines.cache_plan import FusedOptions, longest_sequence
 from stillshape.pipelines.engines.protocol import EngineSettings
@@ -26,6 +35,12 @@ from stillshape.resources import check_threads, usable_cores
 
 if TYPE_CHECKING:
     from stillshape.graph_tools.checkpoint.reader import Checkpoint
+
+_TASKS = {
+    "generate": ("a generator", "TextGenerationPipeline, or `stillshape generate`"),
+    "embed": ("an embedder", "EmbeddingPipeline, or `stillshape embed`"),
+    "rerank": ("a reranker", "RerankPipeline, or /v1/rerank of `stillshape serve`"),
+}
 
 
 def find_folder(
@@ -36,19 +51,23 @@ def find_folder(
     *,
     checkpoint_precision: str | None = None,
     adapter: ModelPath | None = None,
+    task: Task | None = "generate",
 ) -> ModelFolder:
     """The folder itself if it is converted, and otherwise its conversion in the cache.
 
     With no `precision`, a graph keeps its own, and a checkpoint takes `checkpoint_precision` or the engine's default.
     A quantized one keeps its codes rather than take another integer precision.
+    A model that is not for `task` is refused. None takes any.
     """
     engine = find_engine_type(engine_type)
     if precision is not None:
         check_choice("precision", precision, PRECISIONS)
     source = find_source(model, adapter)
     if isinstance(source, LocalSource) and is_model_folder(source.folder):
-        return _at_precision(open_folder(source.folder), engine, precision)
+        _require_task(source, (folder := open_folder(source.folder)).manifest.task, task)
+        return _at_precision(folder, engine, precision)
 
+    _require_task(source, source_task(source), task)
     engine.require_available()  # before a long conversion
     kind, appraise = source_kind(source), _appraise if precision in NARROW_PRECISIONS else None
     has_codes = kind == CHECKPOINT and "fused" in engine.openers and may_have_codes(source)
@@ -62,6 +81,26 @@ def find_folder(
         config = read_config(find_home(source.outline().folder))
         check_fits(config, sequence_length)  # names a sliding window
     return _at_precision(folder, engine, precision)
+
+
+def find_task(model: ModelPath, adapter: ModelPath | None = None) -> Task:
+    """Nothing is converted, and no weights are downloaded."""
+    source = find_source(model, adapter)
+    if isinstance(source, LocalSource) and is_model_folder(source.folder):
+        return cast(Task, open_folder(source.folder).manifest.task)
+    return source_task(source)
+
+
+def _require_task(source: Source, own: Task, wanted: Task | None) -> None:
+    if wanted not in (None, "generate") and not (isinstance(source, LocalSource) and is_model_folder(source.folder)):
+        kind = source_kind(source)  # so that what cannot run at all says so
+        if kind == ONNX_EXPORT or (own == "generate" and is_gguf(source.outline().folder)):
+            raise StillshapeError(
+                f"{source.name} is a GGUF file or an ONNX export, and those are opened only by TextGenerationPipeline. "
+                "For an embedder or a reranker, give its Hugging Face checkpoint."
+            )
+    if wanted not in (None, own):
+        raise StillshapeError(f"{source.name} is not {_TASKS[wanted][0]}, but {_TASKS[own][0]}. Use {_TASKS[own][1]}.")
 
 
 def _appraise(folder: ModelFolder, checkpoint: "Checkpoint") -> None:

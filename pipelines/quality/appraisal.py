@@ -18,6 +18,7 @@ from stillshape.patches import wiring
 from stillshape.pipelines.engines import DEFAULT_ENGINE
 from stillshape.pipelines.engines.protocol import Engine
 from stillshape.pipelines.quality.scoring import RUINED_KL, opened, read_logits, score
+from stillshape.pipelines.quality.vector_appraisal import appraise_vectors
 
 _MOST_TOKENS = 512  # in all windows
 _CONTEXT_SHARE = 8  # the first eighth of a window is only read
@@ -38,6 +39,8 @@ def appraise(
     windows = built_in_windows("measured", folder.path, checkpoint.architecture) if held_out is None else held_out
     if windows is None:
         return _report_unmeasured("that needs the model's tokenizer.", max_kl)
+    if folder.manifest.task != "generate":
+        return appraise_vectors(folder, checkpoint, windows, max_kl)
     windows = windows[:, : min(max(folder.manifest.sequence_length or _MOST_TOKENS, 4), _MOST_TOKENS // len(windows))]
     try:
         opening = opened(folder, DEFAULT_ENGINE, windows.shape[1])

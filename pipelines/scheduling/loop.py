@@ -4,12 +4,8 @@ Whoever waits for a result runs the steps. Coroutines cannot, so a `Stepper` doe
 """
 
 import contextlib
-import ctypes
 import functools
-import os
-import threading
 import time
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol, Self
 
@@ -19,7 +15,8 @@ from stillshape.pipelines.engines.protocol import Capacity, Engine, Segment
 from stillshape.pipelines.results import Token
 from stillshape.pipelines.scheduling.disk_tier import DiskTier
 from stillshape.pipelines.scheduling.requests import GenerationRequest, Request
-from stillshape.pipelines.scheduling.scheduler import Scheduler, WaitingLine
+from stillshape.pipelines.scheduling.scheduler import Scheduler
+from stillshape.pipelines.scheduling.step_loop import StepLoop
 from stillshape.pipelines.scheduling.stepper import CacheUse, Stepper
 
 
@@ -36,9 +33,7 @@ class Drafter(Protocol):
         """That step has run, and its requests have taken their tokens."""
 
 
-class GenerationLoop:
-    """Every step serves all requests, whichever thread runs it, so calls from several threads share batches."""
-
+class GenerationLoop(StepLoop):
     def __init__(
         self,
         open_engine: Callable[[], Engine],
@@ -50,17 +45,9 @@ class GenerationLoop:
     ) -> None:
         self._open_engine, self._open_drafter = open_engine, open_drafter
         self._clock, self._check_weights = clock, check_weights
-        self.stepper, self._disk = stepper or Stepper(), disk
-        self._closed = False
-        self._waiting = WaitingLine()  # it outlasts the engine, which is opened again when a step needs it
+        self._disk = disk
         self._running: tuple[Engine, Drafter] | None = None
-        self._reset_threads()
-        self._start()
-        _LOOPS.add(self)
-
-    def _reset_threads(self) -> None:
-        self._turn_ended = threading.Condition()
-        self._turn: tuple[object, int] | None = None  # marks the call that is running a step, and its thread
+        super().__init__(stepper)
 
     def _start(self) -> None:
         engine = self._open_engine()
@@ -70,7 +57,7 @@ class GenerationLoop:
             engine.close()
             raise
         self.capacity = engine.capacity
-        self.scheduler = Scheduler(engine, self._waiting, self._disk)
+        self.scheduler = Scheduler(engine, self.waiting, self._disk)
         self._running = engine, drafter
 
     @property
@@ -86,60 +73,11 @@ class GenerationLoop:
         return CacheUse(own.touched + drafts, own.running + drafts)
 
     @property
-    def oldest_arrival(self) -> int | None:
-        return min((each.arrival for each in self._requests() if not (each.paused or each.finished)), default=None)
+    def running(self) -> list[Request]:
+        return [slot.request for slot in self.scheduler.slots]
 
-    def submit(self, request: Request) -> None:
-        with self._turn_ended:
-            if self._closed:
-                raise StillshapeError("This pipeline is closed.")
-            self._waiting.append(request)
-
-    def run_until(self, done: Callable[[], object]) -> None:
-        """Run steps, or wait on the thread that is running them, until `done()` is true."""
-        while not done():
-            self._take_turn(done)
-
-    def run_in_background(self) -> None:
-        """Until no request can go on. Call it again when one has come, gone, or had its tokens read."""
-        if not self._closed:
-            self.stepper.wake(self)
-
-    def step_in_background(self) -> bool:
-        try:
-            return self._take_turn()
-        except BaseException as error:  # one request's fault never gets this far
-            self._fail_all(error if isinstance(error, Exception) else RuntimeError(repr(error)))
-            return False
-
-    def give_back_cache(self) -> None:
-        """Running requests wait again, and what they had in it is recomputed."""
-        with self._turn_ended:
-            self._turn_ended.wait_for(lambda: self._turn is None)
-            for slot in reversed(self.scheduler.slots):
-                self._waiting.put_back(slot.request)
-            engines = self._release_engines()
-        for engine in engines:
-            engine.close()
-
-    def close(self) -> None:
-        with self._turn_ended:
-            self._closed = True
-            if self._turn and self._turn[1] == threading.get_ident():  # a signal handler, in the middle of a step
-                return self._fail_all(StillshapeError("The pipeline was closed."))
-            self._turn_ended.wait_for(lambda: self._turn is None)
-            engines = self._abandon("The pipeline was closed.")
-        for engine in engines:
-            engine.close()
-
-    def step(self) -> bool:
-        """False if no request could go on. Only a thread that has the loop to itself may call this directly."""
-        if self._closed:
-            raise StillshapeError("This pipeline is closed.")
-        if self._running is None and self.oldest_arrival is not None:
-            self._start()
-        if self._running is None:
-            return False
+    def _step(self) -> bool:
+        assert self._running
         (engine, drafter), step = self._running, self.scheduler.schedule()
         if not step:
             return self.scheduler.is_reading
@@ -165,55 +103,10 @@ class GenerationLoop:
                 request.report_progress()
         return True
 
-    def _take_turn(self, done: Callable[[], object] = lambda: False) -> bool:
-        """Run a step, or wait for the one that is running. False if no request could go on."""
-        turn = object(), threading.get_ident()
-        try:
-            with self._turn_ended:
-                if self._turn is not None:
-                    self._turn_ended.wait(1)
-                    return True
-                self._turn = turn
-            went_on = bool(done()) or self.step()
-            self._end_turn(turn)
-            return went_on
-        finally:  # again, in case Ctrl-C came during the first
-            self._end_turn(turn)
-
-    def _end_turn(self, turn: object) -> None:
-        if self._turn is turn:
-            with self._turn_ended:
-                self._turn = None
-                self._turn_ended.notify_all()
-            if self._closed:
-                self.close()
-
-    def _requests(self) -> list[Request]:
-        return [*self._waiting, *(slot.request for slot in self.scheduler.slots)]
-
-    def _fail_all(self, error: Exception) -> None:
-        for request in self._requests():
-            request.fail(error)
-
-    def _abandon(self, reason: str) -> list[Engine]:
-        """Fail every request, and hand over the engines."""
-        self._fail_all(StillshapeError(reason))
-        self._waiting.clear()
-        return self._release_engines()
-
     def _release_engines(self) -> list[Engine]:
         engines, self._running = self.engines, None
         self.scheduler.release_engine()
         return engines
-
-    def _after_fork(self) -> None:
-        self._reset_threads()
-        self.stepper.reset()
-        self._waiting.after_fork()
-        for engine in self.engines:
-            # Its threads did not survive the fork, and freeing it would wait for them for ever.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))
-        self._abandon("This request began before a fork, and belongs to the parent process.")
 
 
 class Job:
@@ -221,7 +114,7 @@ class Job:
 
     def __init__(
         self,
-        loop: GenerationLoop,
+        loop: StepLoop,
         requests: Sequence[Request],
         *,
         streams: bool = False,
@@ -249,7 +142,7 @@ class Job:
         for request in self._requests:
             request.on_progress = None
             request.cancel()
-        self._loop.scheduler.waiting.withdraw(self._caller)
+        self._loop.waiting.withdraw(self._caller)
         if self._wake and self._unfinished:  # their slots are freed, perhaps for others
             self._loop.run_in_background()
 
@@ -322,14 +215,3 @@ def _deliver(request: Request, segment: Segment, rows: Floats) -> None:
     except BaseException:  # Ctrl-C: this request may be half updated, and may be another thread's
         request.fail(StillshapeError("Generation was interrupted."))
         raise
-
-
-_LOOPS: "weakref.WeakSet[GenerationLoop]" = weakref.WeakSet()
-
-
-def _leave_engines_to_parent() -> None:
-    for loop in list(_LOOPS):
-        loop._after_fork()
-
-
-os.register_at_fork(after_in_child=_leave_engines_to_parent)

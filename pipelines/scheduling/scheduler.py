@@ -260,6 +260,12 @@ class WaitingLine:
             if queue:
                 self._queues[request.owner.caller] = queue
 
+    def send_back(self, request: Request) -> None:
+        """As `take`, for a request that has more to run and so stays."""
+        with self._lock:
+            if request.owner.caller in self._queues:
+                self._queues.move_to_end(request.owner.caller)
+
     def after_fork(self) -> None:
         self._lock = threading.RLock()  # the thread that held it may not exist here
 

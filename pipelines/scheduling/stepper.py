@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
+SHARED_SPIN_MICROSECONDS = 300  # enough for the gaps inside a step. Then the cores are free for another model's
 _CROWDED = 0.75  # of the budget. While running requests hold less, dropping what is only kept makes enough room
 
 

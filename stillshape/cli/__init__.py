@@ -14,7 +14,19 @@ import stillshape
 from stillshape.console import show
 from stillshape.errors import StillshapeError
 
-_COMMANDS = ("generate", "chat", "export", "rewrite", "inspect", "verify", "benchmark", "serve", "engines", "cache")
+_COMMANDS = (
+    "generate",
+    "chat",
+    "embed",
+    "export",
+    "rewrite",
+    "inspect",
+    "verify",
+    "benchmark",
+    "serve",
+    "engines",
+    "cache",
+)
 
 
 class _Command(typer.core.TyperCommand):

@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import HTMLResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from stillshape.server import ollama
+from stillshape.server import embeddings, ollama
 from stillshape.server.bodies import GeneratingBody, Question
 from stillshape.server.completions import ChatBody, CompletionBody
 from stillshape.server.errors import ApiError, json_response
@@ -28,6 +28,12 @@ _GENERATING: dict[str, type[GeneratingBody]] = {
     "/api/chat": ollama.ChatBody,
     "/api/generate": ollama.GenerateBody,
     "/infill": InfillBody,
+}
+_ENCODING: dict[str, type[embeddings.EncodingBody]] = {
+    "/v1/embeddings": embeddings.EmbeddingsBody,
+    **dict.fromkeys(("/v1/rerank", "/v2/rerank", "/rerank"), embeddings.RerankBody),
+    "/api/embed": embeddings.OllamaEmbedBody,
+    "/api/embeddings": embeddings.OllamaEmbeddingsBody,
 }
 _QUESTIONS: dict[str, type[Question]] = {
     "/v1/messages/count_tokens": CountBody,
@@ -62,6 +68,8 @@ def build_app(service: Service) -> ASGIApp:
 
     for path, generating in _GENERATING.items():
         add_post(path, functools.partial(service.generate, generating))
+    for path, encoding in _ENCODING.items():
+        add_post(path, functools.partial(service.encode, encoding))
     for path, question in _QUESTIONS.items():
         add_post(path, functools.partial(service.answer, question))
     _add_ollama_lists(app, service)

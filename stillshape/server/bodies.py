@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar, NamedTuple, Self
 import pydantic_core
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, ValidationError, model_validator
 
+from stillshape.patches.pooled import Task
 from stillshape.pipelines.opening.loaded_model import LoadedModel
 from stillshape.pipelines.scheduling.requests import GenerationRequest
 from stillshape.server import limits
@@ -70,6 +71,7 @@ class JsonObject(BaseModel):
 
 
 class Body(JsonObject):
+    task: ClassVar[Task | None] = "generate"  # of the models that can answer it; None means any
     # These go to the library as they are: its table of options has their ranges.
     library_keywords: ClassVar[tuple[str, ...]] = ()
     spellings: ClassVar[Mapping[str, str]] = {}  # the library's keywords, as this API names them
@@ -114,7 +116,7 @@ class Body(JsonObject):
 class Question(Body):
     """It is answered with no step of the model."""
 
-    def answer(self, model: LoadedModel) -> Json:
+    def answer(self, model: Any) -> Json:
         raise NotImplementedError
 
 

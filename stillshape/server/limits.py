@@ -4,6 +4,7 @@ BODY_BYTES = 2 << 20
 COLLECTIONS = 1 << 16  # JSON lists and objects in a body. Empty ones take 30 times their bytes in memory
 CHOICES = 16  # n
 SEQUENCES = 64  # prompts times n
+TEXTS = 2048  # to embed, or documents to rerank
 MESSAGES = 4096
 STOP_STRINGS = 64
 STOP_CHARACTERS = 256

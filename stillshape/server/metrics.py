@@ -8,10 +8,12 @@ from collections.abc import Callable, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
+from stillshape.pipelines.encoding.loop import EncodingLoop
 from stillshape.pipelines.scheduling.loop import GenerationLoop
 from stillshape.pipelines.scheduling.requests import GenerationRequest
 from stillshape.server.models import ModelSet, ServedModel
 
+_Loop = GenerationLoop | EncodingLoop
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 
 
@@ -22,7 +24,7 @@ class Metrics:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
 
-        def gauge(name: str, meaning: str, read: Callable[[GenerationLoop], int]) -> None:
+        def gauge(name: str, meaning: str, read: Callable[[_Loop], int]) -> None:
             family = Gauge(f"stillshape_{name}", meaning, ["model"], registry=registry)
             for model in models:
                 family.labels(model.names[0]).set_function(functools.partial(_read_if_open, read, model))
@@ -36,14 +38,14 @@ class Metrics:
         def seconds(name: str, meaning: str) -> Histogram:
             return Histogram(f"stillshape_{name}_seconds", meaning, ["model"], buckets=_SECONDS, registry=registry)
 
-        def pages_used(loop: GenerationLoop) -> int:
+        def pages_used(loop: _Loop) -> int:
             return sum(engine.pool.used for engine in loop.engines[:1] if engine.pool)
 
         gauge("slots", "Sequences that can run at once.", lambda loop: loop.capacity.slots)
-        gauge("slots_busy", "Slots that hold an unfinished sequence.", lambda loop: len(loop.scheduler.slots))
+        gauge("slots_busy", "Slots that hold an unfinished sequence.", lambda loop: len(loop.running))
         gauge("cache_pages", "Pages in the pool, each for 16 tokens.", lambda loop: loop.capacity.pages)
         gauge("cache_pages_used", "Pages that hold a running or a kept sequence.", pages_used)
-        gauge("queued_sequences", "Sequences waiting for a slot.", lambda loop: len(loop.scheduler.waiting))
+        gauge("queued_sequences", "Sequences waiting for a slot.", lambda loop: len(loop.waiting))
         meaning, labels = (
             "Requests for a model's work. 499 means that the client left.",
             ["route", "status", "model", "key"],
@@ -57,7 +59,7 @@ class Metrics:
         self.per_token = seconds("per_token", "Between a sequence's later tokens.")
 
 
-def _read_if_open(read: Callable[[GenerationLoop], int], model: ServedModel) -> int:
+def _read_if_open(read: Callable[[_Loop], int], model: ServedModel) -> int:
     return read(model.loaded.loop) if model.loaded else 0
 
 

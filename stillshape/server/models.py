@@ -12,10 +12,12 @@ from pathlib import Path
 from stillshape.console import format_bytes, notice
 from stillshape.errors import StillshapeError
 from stillshape.graph_tools import gguf_names
+from stillshape.patches.pooled import Task
+from stillshape.pipelines.encoding.loaded_encoder import LoadedEncoder
 from stillshape.pipelines.engines import DEFAULT_ENGINE
 from stillshape.pipelines.engines.memory import MOST_DEFAULT_SLOTS
 from stillshape.pipelines.opening.loaded_model import LoadedModel
-from stillshape.pipelines.opening.loading import check_requests, find_folder
+from stillshape.pipelines.opening.loading import check_requests, find_folder, find_task
 from stillshape.pipelines.scheduling.loop import Job
 from stillshape.pipelines.scheduling.stepper import Stepper
 from stillshape.prompt_store import PromptStore
@@ -24,6 +26,13 @@ from stillshape.server import limits
 from stillshape.server.errors import ApiError, as_api_error, log
 from stillshape.server.keys import Shares
 
+Loaded = LoadedModel | LoadedEncoder
+
+_ROUTES = {
+    "generate": "a generator, for /v1/chat/completions and its kind",
+    "embed": "an embedder, for /v1/embeddings",
+    "rerank": "a reranker, for /v1/rerank",
+}
 _RETRY_SECONDS = 10  # before a model that failed to open is tried again
 
 
@@ -98,9 +107,9 @@ class ServedModel:
         self.listing, self._settings, self._shared_stepper = listing, settings, shared_stepper
         self._store = store
         self.names = list(listing.names)
-        self.loaded: LoadedModel | None = None
+        self.loaded: Loaded | None = None
         self.sequences = Shares(len(settings.key_names))  # that run or wait
-        self._opening: Future[LoadedModel] | None = None
+        self._opening: Future[Loaded] | None = None
         self._failed_at: float | None = None
 
     @property
@@ -117,7 +126,7 @@ class ServedModel:
     def listed_name(self, asked: str | None) -> str:
         return next((name for name in _spellings(asked) if name in self.names), self.names[0])
 
-    async def open(self) -> LoadedModel:
+    async def open(self) -> Loaded:
         """On a thread that nothing waits for at exit, since a download or a conversion may take long."""
         if not self._opening or (self._failed_at is not None and time.monotonic() > self._failed_at + _RETRY_SECONDS):
             self._opening, self._failed_at = Future(), None
@@ -127,10 +136,39 @@ class ServedModel:
         except StillshapeError as error:
             raise ApiError(503, f"{self.names[0]} could not be opened. {error}", "model", "model_unavailable") from None
 
-    def open_now(self) -> LoadedModel:
+    def require_task(self, task: Task | None) -> None:
+        if self.loaded and task not in (None, own := self.loaded.manifest.task):
+            raise ApiError(
+                400, f"{self.names[0]} is {_ROUTES[own]}, and cannot answer here.", "model", "model_not_supported"
+            )
+
+    def open_now(self) -> Loaded:
         listing, settings, length = self.listing, self._settings, self._settings.sequence_length
+        task = find_task(listing.model, listing.adapter)
+        engine = settings.engine if task == "generate" else DEFAULT_ENGINE
         if length and self._shared_stepper:  # one flag serves models of many lengths
-            length = min(length, find_folder(listing.model, settings.engine, settings.precision).manifest.max_positions)
+            manifest = find_folder(listing.model, engine, settings.precision, task=task).manifest
+            length = min(length, manifest.max_positions if task == "generate" else manifest.sequence_length or length)
+        model = self._open_generator(length) if task == "generate" else self._open_encoder(task, length)
+        if listing.identity and listing.identity != model.identity():
+            raise StillshapeError(f"{listing.model} has changed since this server started. Start the server again.")
+        model.tokenizer.most_uncut_bytes = limits.UNCUT_TEXT_BYTES
+        self.names = self.names or [model.manifest.source]
+        self.loaded, self._opening = model, self._opening or Future()
+        return model
+
+    def _open_encoder(self, task: Task, length: int | None) -> LoadedEncoder:
+        listing, settings = self.listing, self._settings
+        if listing.draft_model or listing.adapter:
+            raise StillshapeError(f"--draft-model and --adapter are for generators, and {listing.model} is not one.")
+        model = LoadedEncoder(listing.model, task, length, settings.precision, settings.threads, self._shared_stepper)
+        model.complete(
+            model.prepare_texts(["a"], None, None, True) if task == "embed" else model.prepare_pairs("a", ["a"], True)
+        )
+        return model
+
+    def _open_generator(self, length: int | None) -> LoadedModel:
+        listing, settings = self.listing, self._settings
         model = LoadedModel(
             listing.model,
             settings.engine,
@@ -147,19 +185,20 @@ class ServedModel:
         )
         if self._store and not model.loop.engines[0].contents:
             notice(f"--cache-disk keeps nothing of {listing.model}, which is not a fused model")
-        if listing.identity and listing.identity != model.identity():
-            raise StillshapeError(f"{listing.model} has changed since this server started. Start the server again.")
-        model.tokenizer.most_uncut_bytes = limits.UNCUT_TEXT_BYTES
         trial = model.prepare([[0]], {"max_new_tokens": 1, "reuse_prefix": False, "deterministic": True})
         with Job(model.loop, trial) as job:  # shows a model that cannot run, before any client depends on it
             job.wait()
-        self.names = self.names or [model.manifest.source]
-        self.loaded, self._opening = model, self._opening or Future()
         return model
 
     def describe(self) -> str:
         assert self.loaded
         model, capacity = self.loaded, self.loaded.capacity
+        if isinstance(model, LoadedEncoder):
+            return (
+                f"{self.names[0]} ({model.manifest.precision}, {model.settings.threads} threads), "
+                f"{_ROUTES[model.manifest.task]}, "
+                f"{capacity.sequence_length} tokens a text, {format_bytes(model.weights_bytes)} of model"
+            )
         cache = sum(engine.capacity.cache_bytes for engine in model.loop.engines)
         draft = f"drafts from {model.draft_folder.manifest.source}, " if model.draft_folder else ""
         return (
@@ -169,7 +208,7 @@ class ServedModel:
             f"({format_bytes(model.weights_bytes)} of model and {format_bytes(cache)} of cache)"
         )
 
-    def _open_into(self, opening: Future[LoadedModel]) -> None:
+    def _open_into(self, opening: Future[Loaded]) -> None:
         try:
             model = self.open_now()
             log.info("opened %s", self.describe())

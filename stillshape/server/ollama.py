@@ -22,7 +22,7 @@ from stillshape.server import limits
 from stillshape.server.bodies import TEXT_ONLY, Call, GeneratingBody, JsonObject, Question, StopStrings, function_call
 from stillshape.server.errors import ApiError
 from stillshape.server.logprobs import ScoredTokens, chat_logprobs
-from stillshape.server.models import ServedModel
+from stillshape.server.models import Loaded, ServedModel
 from stillshape.server.replies import Arrivals, Json, Reply, json_pieces
 
 # Clients compare this with the release of Ollama that they need, so it is that of the API that we follow.
@@ -245,11 +245,17 @@ class _GenerateReply(_OllamaReply):
 
 
 class ShowBody(Question):
+    task = None
     inert = ("verbose",)
 
     model: str | None = Field(None, validation_alias=AliasChoices("model", "name"))
 
-    def answer(self, model: LoadedModel) -> Json:
+    def answer(self, model: Loaded) -> Json:
+        about = {"general.architecture": _FAMILY, f"{_FAMILY}.context_length": model.capacity.sequence_length}
+        shown = {"template": "", "details": _details(model), "model_info": about}
+        if not isinstance(model, LoadedModel):
+            about[f"{_FAMILY}.embedding_length"] = model.pooling.dimensions or model.pooling.width
+            return shown | {"capabilities": ["embedding"] * (model.manifest.task == "embed")}
         tokenizer = model.tokenizer
         capabilities = ["completion", *["insert"] * model.can_infill]
         try:
@@ -257,8 +263,7 @@ class ShowBody(Question):
             capabilities += ["tools"] * bool(formats.tools.calls) + ["thinking"] * bool(formats.reasoning)
         except StillshapeError:  # it takes plain prompts only
             template = ""
-        about = {"general.architecture": _FAMILY, f"{_FAMILY}.context_length": model.capacity.sequence_length}
-        return {"template": template, "details": _details(model), "model_info": about, "capabilities": capabilities}
+        return shown | {"template": template, "capabilities": capabilities}
 
 
 def list_models(models: Iterable[ServedModel], started: float) -> Json:
@@ -274,7 +279,7 @@ def _entry(served: ServedModel, name: str, started: float) -> Json:
     return entry | {"size": model.weights_bytes, "size_vram": 0, "context_length": model.capacity.sequence_length}
 
 
-def _details(model: LoadedModel | None) -> Json:
+def _details(model: Loaded | None) -> Json:
     named = {"format": _FAMILY, "family": _FAMILY, "families": [_FAMILY]}
     return named | {"parameter_size": "", "quantization_level": model.manifest.precision if model else ""}
 

@@ -22,8 +22,9 @@ from stillshape.cache import cache_root
 from stillshape.console import notice
 from stillshape.errors import StillshapeError
 from stillshape.identity import folder_identity
+from stillshape.pipelines.engines import DEFAULT_ENGINE
 from stillshape.pipelines.opening.draft import find_draft
-from stillshape.pipelines.opening.loading import check_requests, choose_settings, find_folder
+from stillshape.pipelines.opening.loading import check_requests, choose_settings, find_folder, find_task
 from stillshape.resources import usable_cores
 from stillshape.server.app import build_app
 from stillshape.server.bodies import without_billing_line
@@ -178,7 +179,10 @@ def _converted(listing: Listing, settings: ServiceSettings) -> Listing:
     """Once, for all replicas. One of several that fails is left for each of them to refuse."""
     try:
         draft = None if listing.draft_model is None else find_draft(listing.draft_model)
-        folder = find_folder(listing.model, settings.engine, settings.precision, adapter=listing.adapter)
+        engine = (
+            settings.engine if (task := find_task(listing.model, listing.adapter)) == "generate" else DEFAULT_ENGINE
+        )
+        folder = find_folder(listing.model, engine, settings.precision, adapter=listing.adapter, task=task)
     except StillshapeError as error:
         if len(settings.listings) == 1:
             raise

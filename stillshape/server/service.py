@@ -7,16 +7,20 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from starlette.types import Receive, Scope, Send
 
 from stillshape.errors import StillshapeError
+from stillshape.pipelines.encoding.loaded_encoder import LoadedEncoder
+from stillshape.pipelines.encoding.loop import EncodingRequest
 from stillshape.pipelines.opening.loaded_model import Client, LoadedModel
 from stillshape.pipelines.scheduling.loop import Job
 from stillshape.pipelines.scheduling.requests import GenerationRequest, Request
 from stillshape.server import limits
 from stillshape.server.bodies import Body, GeneratingBody, Question
+from stillshape.server.embeddings import Answer, EncodingBody
 from stillshape.server.errors import ApiError, ClientGone, as_api_error, log, queue_full, refusal
 from stillshape.server.keys import Key, Shares
 from stillshape.server.metrics import Metrics, Progress
@@ -78,13 +82,15 @@ class Service:
         self, api: type[GeneratingBody], data: bytes, scope: Scope, receive: Receive, send: Send
     ) -> None:
         """Sends the reply itself, so that one block spans the request's whole time in the queue."""
-        status, arrived, reply, key, name = _CLIENT_LEFT, time.perf_counter(), Reply(), Key.of(scope), ""
+        reply, key = Reply(), Key.of(scope)
         progress: dict[Request, Progress] = {}
-        try:
-            with _holding(self.requests, key, 1, self._places):
+        with self._visit(scope) as visit:
+            try:
                 served, requests, reply, streams = await self._read(api, data, key, functools.partial(_prepare, key))
-                name, loop = served.names[0], (await served.open()).loop
-                progress = {each: Progress(self.metrics, name, key.name, each, arrived) for each in requests}
+                visit.model, loop = served.names[0], (await served.open()).loop
+                progress = {
+                    each: Progress(self.metrics, visit.model, key.name, each, visit.arrived) for each in requests
+                }
                 job = Job(loop, requests, streams=streams, on_progress=lambda each: progress[each].record())
                 # A request that finds any room enters whole, so that large ones are not starved.
                 with _holding(served.sequences, key, len(requests), served.places), self._running(job):
@@ -93,22 +99,52 @@ class Service:
                     else:
                         await job.wait_async()
                         await send_json(reply.whole(), send, self._aside)
+            finally:
+                for each in progress.values():
+                    each.record()
+                visit.events_sent = reply.events_sent
+                visit.prompt_tokens = sum(each.prompt_tokens for each in progress.values())
+                visit.new_tokens = sum(each.new_tokens for each in progress.values())
+
+    async def encode(self, api: type[EncodingBody], data: bytes, scope: Scope, receive: Receive, send: Send) -> None:
+        """For an embedder or a reranker. Its texts share steps with other requests'."""
+        key = Key.of(scope)
+
+        def prepare(
+            body: EncodingBody, served: ServedModel, model: LoadedEncoder
+        ) -> tuple[ServedModel, str, EncodingRequest, Answer]:
+            return served, served.listed_name(body.model), *body.prepare(model, key.digest)
+
+        with self._visit(scope) as visit:
+            served, name, request, answer = await self._read(api, data, key, prepare)
+            visit.model, job = served.names[0], Job((await served.open()).loop, [request] if request.texts else [])
+            try:
+                with _holding(served.sequences, key, 1, served.places), self._running(job):
+                    await job.wait_async()
+                    await send_json(answer(name), send, self._aside)
+            finally:
+                visit.prompt_tokens = request.tokens_read
+                self.metrics.prompt_tokens.labels(visit.model, key.name).inc(visit.prompt_tokens)
+
+    @contextlib.contextmanager
+    def _visit(self, scope: Scope) -> Iterator["_Visit"]:
+        """Holds a place for a request that runs a model. However it ends, it is counted and logged."""
+        status, key, visit = _CLIENT_LEFT, Key.of(scope), _Visit(time.perf_counter())
+        try:
+            with _holding(self.requests, key, 1, self._places):
+                yield visit
             status = 200
         except ClientGone:
             raise
         except Exception as error:
             failure = as_api_error(error)
-            status, failure.events_before = failure.status, reply.events_sent
+            status, failure.events_before = failure.status, visit.events_sent
             raise failure from None
         finally:
-            self.metrics.requests.labels(scope["path"], status, name, key.name).inc()
-            for each in progress.values():
-                each.record()
-            read = sum(each.prompt_tokens for each in progress.values())
-            written = sum(each.new_tokens for each in progress.values())
-            who = "".join(f", {role} {value}" for role, value in (("model", name), ("key", key.name)) if value)
-            seconds = time.perf_counter() - arrived
-            log.info("%s %d, %d tokens in %.2f s, %d of prompt%s", scope["path"], status, written, seconds, read, who)
+            self.metrics.requests.labels(scope["path"], status, visit.model, key.name).inc()
+            who = "".join(f", {role} {value}" for role, value in (("model", visit.model), ("key", key.name)) if value)
+            counts = visit.new_tokens, time.perf_counter() - visit.arrived, visit.prompt_tokens
+            log.info("%s %d, %d tokens in %.2f s, %d of prompt%s", scope["path"], status, *counts, who)
 
     async def answer(self, api: type[Question], data: bytes, scope: Scope, receive: Receive, send: Send) -> None:
         """For a route that runs no step."""
@@ -151,7 +187,7 @@ class Service:
         await send({"type": "http.response.body", "body": reply.last_bytes})
 
     async def _read(
-        self, api: type[AnyBody], data: bytes, key: Key, work: Callable[[AnyBody, ServedModel, LoadedModel], Result]
+        self, api: type[AnyBody], data: bytes, key: Key, work: Callable[[AnyBody, ServedModel, Any], Result]
     ) -> Result:
         """Parsing, tokenizing and compiling are too slow for the event loop.
 
@@ -160,6 +196,7 @@ class Service:
 
         def attempt(may_be_slow: bool) -> tuple[ServedModel, list[Result]]:
             served = self.models.find((body := api.parse(data)).model)
+            served.require_task(api.task)
             try:
                 is_ready = may_be_slow or not body.has_schemas
                 return served, [work(body, served, served.loaded)] if served.loaded and is_ready else []
@@ -180,6 +217,15 @@ class Service:
 
     async def _aside(self, work: Callable[[], Result]) -> Result:
         return await asyncio.get_running_loop().run_in_executor(self._helpers, work)
+
+
+@dataclass
+class _Visit:
+    arrived: float
+    model: str = ""
+    prompt_tokens: int = 0
+    new_tokens: int = 0
+    events_sent: int = 0
 
 
 class _Lane:

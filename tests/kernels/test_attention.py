@@ -42,7 +42,7 @@ class Layer:
         attributes = self.attributes | (changed_attributes or {})
         return self.run("Attention", inputs | changed, attributes, threads=threads, in_place=in_place)
 
-    def expected(self):
+    def expected(self, both_ways=False, biases=None):
         heads, kv_heads, size, pairs, window, norm = self.shape
         q, k, v = np.split(self.qkv.reshape(len(self.qkv), -1, size).astype(np.float64), [heads, heads + kv_heads], 1)
 
@@ -56,6 +56,8 @@ class Layer:
         k, v = (x.repeat(heads // kv_heads, 1) for x in (position(k, "k"), v))
         scores = np.einsum("qhd,khd->hqk", position(q, "q"), k) * 0.4
         distance = np.subtract.outer(*[np.arange(len(q))] * 2)
+        scores += 0 if biases is None else biases[:, biases.shape[1] // 2 - distance]
+        distance = np.abs(distance) if both_ways else distance
         weights = np.exp(scores) * ((distance >= 0) & (distance < (window or np.inf)))
         return np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), v).reshape(len(q), -1)
 
@@ -175,3 +177,25 @@ def test_rows_that_are_not_live_are_neither_checked_nor_cached(run):
 def test_bad_operands_are_errors(run, changes, message):
     with pytest.raises(Exception, match=message):
         Layer(run, SHAPES[1], "float32", length=4).step(**{"positions": [0], **changes})
+
+
+@pytest.mark.parametrize("precision", CACHE_PRECISIONS)
+@pytest.mark.parametrize("shape", SHAPES[1:])
+def test_whole_texts_see_both_ways_with_a_bias_for_each_distance(run, shape, precision):
+    for length in 3, 129, 300:
+        layer, attributes = Layer(run, shape, precision, length), {"whole_text": 1, "reach": 300}
+        biases = np.random.default_rng(2).standard_normal((shape[0], 599), np.float32)
+        given = {"changed_attributes": attributes, "distance_biases": biases}
+        alone = layer.step(range(length), **given)
+        np.testing.assert_allclose(
+            alone, layer.expected(True, biases), atol={"float32": 3e-5, "int16": 2e-3, "int8": 0.25}[precision]
+        )
+        beside = layer.step([0, 1, *range(length)], [0, 0] + [1] * length, threads=3, **given)
+        assert np.array_equal(beside[2:], alone)
+
+
+@pytest.mark.parametrize(("positions", "message"), [([1, 2], "starts at position 0"), (range(5), "no distance biases")])
+def test_a_whole_text_must_be_whole_and_within_reach(run, positions, message):
+    given = {"changed_attributes": {"whole_text": 1, "reach": 4}, "distance_biases": np.zeros(7, np.float32)}
+    with pytest.raises(Exception, match=message):
+        Layer(run, SHAPES[0], "float32").step(positions, **given)

@@ -1,4 +1,4 @@
-"""Three models, three keys and every generating route at once, with clients that leave."""
+"""Three generators, an embedder, a reranker, three keys and every route at once, with clients that leave."""
 
 import random
 import time
@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from tests.server.harness import CHAT, COMPLETIONS, MESSAGES, RESPONSES, as_command, wait_until
+from tests.support.encoders import save_encoder
 from tests.support.tiny import random_ids
 
 MODELS, KEYS = ("llama", "gemma2", "lfm2"), ("sesame", "barley", "millet")
@@ -24,6 +25,8 @@ def other_request(chance):
             ("/api/chat", {"messages": messages, "options": {"num_predict": count}}),
             (CHAT, {"messages": messages, "max_tokens": count, "regex": f"a{{{count}}}"}),
             (CHAT, {"messages": []}),
+            (chance.choice(["/v1/embeddings", "/api/embed"]), {"model": "embed", "input": ["an old owl"] * count}),
+            ("/v1/rerank", {"model": "rank", "query": "an owl", "documents": ["an old owl"] * count}),
         ]
     )
 
@@ -34,7 +37,7 @@ def send(api, index):
     model, keys = chance.choice(MODELS), [{"x-api-key": key} for key in chance.sample(KEYS, 3)]
     if index % 8:
         path, body = other_request(chance)
-        body |= {"model": model, "stream": chance.random() < 0.5}
+        body = body if "model" in body else body | {"model": model, "stream": chance.random() < 0.5}
         if index % 8 == 1:
             connection = api.open(path, body, keys[0])
             time.sleep(chance.choice([0, 0.002, 0.02]))
@@ -57,7 +60,9 @@ def send(api, index):
 def test_no_failure_no_growth_and_no_prefix_across_keys(tiny, tmp_path, count):
     """16,000 turns make 20,000 requests."""
     flags = [word for key in KEYS for word in ("--api-key", key)] + ["--cache-memory", "3MB"]
-    with as_command(tmp_path / "log", *(f"{name}={tiny(name).folder}" for name in MODELS), *flags, key=KEYS[0]) as api:
+    models = [f"{name}={tiny(name).folder}" for name in MODELS]
+    models += [f"{name}={save_encoder(tmp_path / name, reranks=name == 'rank')}" for name in ("embed", "rank")]
+    with as_command(tmp_path / "log", *models, *flags, key=KEYS[0]) as api:
         process, sizes, sent = psutil.Process(api.process.pid), [], 0
         with ThreadPoolExecutor(CLIENTS) as pool:
             for start in range(0, count, count // 4):

@@ -1,0 +1,1 @@
+"""Embedding and reranking: whole texts in, and a vector or a score out."""
