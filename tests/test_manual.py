@@ -38,6 +38,7 @@ def test_the_readme(tmp_path):
 @pytest.mark.slow
 def test_the_other_examples(tmp_path):
     assert "Paris" in output_of(run_python("-c", *blocks("docs/api.md", "python")))
+    assert "hollow trees" in output_of(run_python("-c", *blocks("docs/embeddings.md", "python")))
     assert "fixed" in output_of(run_python("-c", *blocks("docs/rewrite.md", "python"), cwd=KEPT / "legacy-gpt2"))
     assert re.search(r"\(0 prompt.*\([1-9]\d+ prompt", output_of(run_python(CHECKOUT / "examples" / "chat.py")), re.S)
     with as_command(tmp_path / "log", MODEL, "--sequence-length", "128") as api:

@@ -11,7 +11,8 @@ from stillshape.graph_tools.compression.forward import Forward
 from stillshape.graph_tools.pooling import Pooling, to_unit
 from stillshape.parallel import working_threads
 from stillshape.pipelines.engines.whole_texts import WholeText, WholeTextEngine
-from stillshape.pipelines.opening.loading import choose_settings
+from stillshape.pipelines.engines.protocol import EngineSettings
+from stillshape.resources import usable_cores
 
 _TEXT_TOKENS = 32
 _MOST_TEXTS = 16
@@ -43,7 +44,7 @@ def _cosines(folder: ModelFolder, checkpoint: Checkpoint, texts: Array) -> list[
         for index in range(len(checkpoint.architecture.layers)):
             x = reference.layer(index, x)
         expected = [to_unit(pooling.apply(rows)) for rows in reference.head_input(x)]
-    engine = WholeTextEngine(folder, choose_settings(folder, texts.shape[1]))
+    engine = WholeTextEngine(folder, EngineSettings(texts.shape[1], usable_cores()))
     try:
         found = [to_unit(pooling.apply(engine.encode([WholeText(ids, (), range(len(ids)))]))) for ids in texts.tolist()]
     finally:

@@ -22,6 +22,7 @@ FAMILIES = {
     "modernbert": {"num_hidden_layers": 4, "local_attention": 22, "cls_token_id": 0, "sep_token_id": 2},
     "nomic_bert": {},
     "qwen3": _DECODER,
+    "mistral": _DECODER | {"sliding_window": 20},
     "gemma3_text": _DECODER
     | {
         "use_bidirectional_attention": True,
