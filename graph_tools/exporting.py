@@ -104,7 +104,7 @@ def _fetch_if_convertible(source: Source, form: str, sequence_length: int | None
                     "An adapter can be merged with PEFT first."
                 )
             architecture = patches.describe(read_json(folder / "config.json"), task).architecture
-            check_length(sequence_length or 1, architecture.max_positions)
+            check_length(sequence_length or 1, architecture.longest(form))
     elif isinstance(source, AdaptedSource):
         raise StillshapeError(f"{describe_unsupported(folder)} For others, merge the adapter with PEFT first.")
     elif kind == UNPATCHED and form == "portable":
@@ -161,7 +161,7 @@ def write_checkpoint(
     from stillshape.graph_tools.compression.options import CompressionOptions
 
     writer = find_writer(form)
-    check_length(sequence_length or 1, checkpoint.architecture.max_positions)
+    check_length(sequence_length or 1, checkpoint.architecture.longest(form))
     write_text_files(checkpoint, folder)
     keeper = CodeKeeper(checkpoint)
     if keeper.has_codes and form == "fused" and precision in (None, f"int{keeper.usual_bits}") and bits is None:

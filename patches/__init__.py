@@ -14,9 +14,16 @@ from stillshape.patches.wrappers import WRAPPERS, text_config
 _DENSE = (
     *("codegen", "gemma2", "gemma3_text", "gemma4_text", "gpt2", "gpt_neox", "gptj", "granite", "llama", "ministral3"),
     *("mistral", "olmo2", "olmo3", "opt", "phi", "phi3", "qwen2", "qwen3", "smollm3"),
+    *("gemma4_unified_text", "muse_glimmer_text", "qwen3_vl_text"),
 )
-_MIXTURES = ("gpt_oss", "granitemoe", "mixtral", "qwen2_moe", "qwen3_moe")
-_RECURRENT = ("granitemoehybrid", "lfm2", "lfm2_moe", "qwen3_5_moe_text", "qwen3_5_text")
+_MIXTURES = (
+    *("deepseek_v3", "glm4_moe", "glm4_moe_lite", "gpt_oss", "granitemoe", "mixtral"),
+    *("qwen2_moe", "qwen3_moe", "qwen3_vl_moe_text"),
+)
+_RECURRENT = (
+    *("granitemoehybrid", "lfm2", "lfm2_moe", "lfm3", "nemotron_h"),
+    *("qwen3_5_moe_text", "qwen3_5_text", "qwen3_next"),
+)
 MODEL_TYPES = tuple(sorted(_DENSE + _MIXTURES + _RECURRENT))
 ENCODER_TYPES = ("bert", "modernbert", "mpnet", "nomic_bert", "roberta", "xlm-roberta")
 _EMBEDDING_DECODERS = ("gemma3_text", "llama", "mistral", "qwen2", "qwen3")
@@ -43,7 +50,7 @@ def describe(values: Mapping[str, Any], task: Task = "generate") -> Description:
     config = text_config(values)
     for name in filter(config.get, LAYER_FIELDS):
         config.layers(name)
-    if config.get("per_layer_config") and config.get("model_type") != "gemma4_text":
+    if config.get("per_layer_config") and not config.get("model_type").startswith("gemma4"):
         config.refuse("per_layer_config", "all layers must be alike")
     if config.get("is_causal") is False:
         config.refuse("is_causal", "attention must be causal to generate text")

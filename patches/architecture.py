@@ -28,15 +28,23 @@ class Architecture:
     learned_positions: bool = False
     padding_id: int | None = None  # a token that positions pass over. Its own row is the last of their table
     token_types: int = 0  # rows of a table that tells the two texts of a pair apart
-    embedding_norm: bool = False  # it stands for the first layer's own first norm too
+    embedding_norm: bool = False  # in a sequential block it stands for the first layer's first norm too
     projected_embedding: int | None = None  # the embedding's width, where project_in and project_out exist
     embedding_scale: float = 1.0
+    output_norm_epsilon: float | None = None  # of the norms after a branch, where they have their own
+    # LongRoPE: a sequence longer than max_positions has these frequencies at every position, up to this limit.
+    long_frequencies: tuple[float, ...] = ()
+    long_positions: int = 0
     logit_cap: float = 0.0  # logits become logit_cap * tanh(logit / logit_cap)
 
     @property
     def intermediate(self) -> int:
         """The width of its widest MLP or expert."""
-        return max(layer.feed.width for layer in self.layers)
+        return max((layer.feed.width for layer in self.layers if layer.feed), default=0)
+
+    def longest(self, form: str) -> int:
+        """The most positions that may be asked for. Only the fused form chooses its frequencies at load."""
+        return max(self.max_positions, self.long_positions if form == "fused" else 0)
 
     def attention(self, index: int, **changes: Any) -> Attention:
         """That of a layer which has one."""

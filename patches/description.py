@@ -28,7 +28,7 @@ class Part:
     times: float = 1.0  # and then this multiplies it
     whole_shape: tuple[int, ...] | None = None  # set where only tensor[key] is meant, as of a stack of experts
     key: tuple[int | slice, ...] = ()
-    otherwise: "Part | None" = None  # where other versions of transformers keep it
+    otherwise: "Part | None" = None  # where other versions of transformers keep it, or in which other shape
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
@@ -122,6 +122,7 @@ class Description:
             return (sum(widths), hidden) if role == "qkv" else (hidden, widths[0])
         if role in ("gate", "up", "down"):
             feed = model.layers[int(module.split(".")[1])].feed
+            assert feed
             width = feed.width if isinstance(feed, Mlp) else feed.shared_width
             return (hidden, width) if role == "down" else (width, hidden)
         return {

@@ -19,6 +19,33 @@ def read_mixture(config: Config, experts: str, width: str, chosen: str = "num_ex
     return Mixture(experts=config.count(experts), chosen=config.count(chosen), width=config.count(width), **rest)
 
 
+def read_grouped_mixture(config: Config, shared_width: int) -> Mixture:
+    """As DeepSeek-V3 routes: by sigmoids and a bias, among the experts of the best few groups."""
+    for name, only in ("scoring_func", "sigmoid"), ("topk_method", "noaux_tc"):
+        if config.get(name, only) != only:
+            config.refuse(name, f"it must be {only}")
+    mixture = read_mixture(config, "n_routed_experts", "moe_intermediate_size", shared_width=shared_width)
+    groups, chosen_groups = config.count("n_group", 1), config.count("topk_group", 1)
+    if groups > 1 and (mixture.experts % groups or mixture.experts < 2 * groups):
+        config.refuse("n_group", f"it must divide the {mixture.experts} experts into groups of at least 2")
+    if chosen_groups > groups or mixture.chosen > mixture.experts // groups * chosen_groups:
+        config.refuse("topk_group", f"so many of the {groups} groups must hold at least {mixture.chosen} experts")
+    return dataclasses.replace(
+        mixture,
+        scoring="sigmoid",
+        renormalized=config.flag("norm_topk_prob", True),
+        scale=config.number("routed_scaling_factor", 1.0),
+        share_epsilon=1e-20,
+        groups=groups,
+        chosen_groups=chosen_groups,
+    )
+
+
+def name_grouped_router(model: Description, layer: str, source: str, mixture: Mixture) -> None:
+    name_router(model, layer, mixture, f"{source}.gate")
+    model.vector(f"{layer}.experts.choice_bias", f"{source}.gate.e_score_correction_bias", mixture.experts)
+
+
 def name_router(model: Description, layer: str, mixture: Mixture, *names: str) -> None:
     """It is stored under one of the names."""
     shape = mixture.experts, model.architecture.hidden

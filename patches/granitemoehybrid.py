@@ -1,10 +1,8 @@
 """Granite 4: each layer has attention or Mamba-2, and an MLP that experts may join."""
 
-import math
-
-from stillshape.patches import granite, granitemoe, llama
+from stillshape.patches import granite, granitemoe, llama, mamba2
 from stillshape.patches.config import Config
-from stillshape.patches.description import Description, Part
+from stillshape.patches.description import Description
 from stillshape.patches.layers import Layer, Mixture, Mlp, Recurrence
 from stillshape.patches.windows import FULL, read_layer_types
 
@@ -29,7 +27,8 @@ def describe(config: Config) -> Description:
     model, bias = llama.name_norms_and_head(architecture), config.flag("attention_bias", False)
     for index, (layer, source) in enumerate(llama.layer_names(model)):
         if isinstance(mixer := architecture.layers[index].mixer, Recurrence):
-            _name_mamba(config, model, layer, f"{source}.mamba", mixer)
+            biases = {"bias": config.flag("mamba_proj_bias", False), "conv_bias": config.flag("mamba_conv_bias", True)}
+            mamba2.name_weights(model, layer, f"{source}.mamba", mixer, **biases)
         else:
             llama.name_attention(model, layer, source, qkv_bias=bias, out_bias=bias)
         for role, rows in ("gate", range(width)), ("up", range(width, 2 * width)):
@@ -47,8 +46,7 @@ def _read_mamba(config: Config) -> Recurrence:
         config.refuse("mamba_n_heads", f"with mamba_d_head it must make up a width of {width}")
     if heads % groups:
         config.refuse("mamba_n_groups", f"it must divide the {heads} heads")
-    if config.get("time_step_limit") not in (None, [0, math.inf], (0, math.inf), [0, {"__float__": "Infinity"}]):
-        config.refuse("time_step_limit", "transformers applies it to a prompt, and not to new tokens")
+    mamba2.require_free_steps(config, "time_step_limit")
     return Recurrence(
         rule="mamba2",
         heads=heads,
@@ -60,25 +58,3 @@ def _read_mamba(config: Config) -> Recurrence:
         norm_width=width // groups,
         epsilon=config.number("rms_norm_eps", 1e-6),
     )
-
-
-def _name_mamba(config: Config, model: Description, layer: str, source: str, mixer: Recurrence) -> None:
-    """in_proj gives the gate, then x, B and C, which are our values, keys and queries, and then the rates."""
-    keys, _, values = mixer.widths
-    hidden, channels, bias = model.architecture.hidden, sum(mixer.widths), config.flag("mamba_proj_bias", False)
-    order = [*range(values + keys, channels), *range(values, values + keys), *range(values)]
-    total = values + channels + mixer.heads
-    parts = {
-        "qkv": [values + row for row in order],
-        "output_gate": range(values),
-        "rates": range(values + channels, total),
-    }
-    for role, rows in parts.items():
-        model.stack(f"{layer}.{role}", f"{source}.in_proj", (total, hidden), bias=bias, rows=rows)
-    model.convolution(f"{layer}.conv", f"{source}.conv1d", channels, mixer.taps, order)
-    if config.flag("mamba_conv_bias", True):
-        model.tensors[f"{layer}.conv.bias"] = [Part(f"{source}.conv1d.bias", (channels,), rows=order)]
-    for name, stored in ("step_bias", "dt_bias"), ("log_rate", "A_log"), ("skip", "D"):
-        model.vector(f"{layer}.scan.{name}", f"{source}.{stored}", mixer.heads)
-    model.vector(f"{layer}.scan.gains", f"{source}.norm.weight", values)
-    model.stack(f"{layer}.out", f"{source}.out_proj", (hidden, values), bias=bias)

@@ -1,4 +1,7 @@
-"""The parts of a layer: a mixer, which looks at earlier tokens, and a feed, which works on each token alone."""
+"""The parts of a layer: a mixer, which looks at earlier tokens, and a feed, which works on each token alone.
+
+A layer may have only one of the two.
+"""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -33,6 +36,7 @@ class Attention:
     growth_period: int = 1
     sinks: bool = False  # each head has one more score, whose value is zero
     gated: bool = False  # the result is multiplied by the sigmoid of a projection of the layer's input
+    head_gates: bool = False  # the same, with one number for each head
     keys_of: int | None = None  # the earlier layer whose keys and values it reads, if it has none of its own
 
     @property
@@ -40,6 +44,27 @@ class Attention:
         """Of its queries, and of its own keys and values."""
         queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
         return (queries, keys, keys) if self.keys_of is None else (queries,)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentAttention:
+    """Every head's keys and values are projections of one normed latent, and all keys share their rotated features.
+
+    Only those and the latent are cached. So a query is projected into the latent's space, and its result back out.
+    """
+
+    heads: int
+    latent: int
+    query_latent: int  # the width of a normed bottleneck before the queries, or 0
+    key_size: int  # without the rotated features
+    value_size: int
+    scale: float
+    rotary: Rotary
+    epsilon: float  # of the two latents' norms
+
+    @property
+    def turning(self) -> int:
+        return 2 * len(self.rotary.frequencies)
 
 
 @dataclass(frozen=True)
@@ -75,7 +100,7 @@ class Mlp:
 
 @dataclass(frozen=True, kw_only=True)
 class Mixture:
-    """Gated MLPs, of which a router chooses a few for each token."""
+    """MLPs, of which a router chooses a few for each token."""
 
     experts: int
     chosen: int
@@ -83,20 +108,24 @@ class Mixture:
     scoring: Literal["softmax", "sigmoid"] = "softmax"
     renormalized: bool = True  # the chosen experts' shares add up to 1
     scale: float = 1.0  # multiplies the shares
+    share_epsilon: float = 1e-6  # added to a sum of sigmoids before it divides them
+    groups: int = 1
+    chosen_groups: int = 1  # only the groups whose best two experts have the most merit are chosen from
+    latent: int = 0  # the width that the experts work in, if it is not the model's
     swiglu_limit: float | None = None  # set where the activation is "clamped_swiglu"
     shared_width: int = 0  # of an MLP that every token goes through as well
     # How that MLP joins the experts: as it is, times a gate of its own, or with a norm on each side of both.
     sharing: Literal["added", "gated", "normed"] = "added"
 
 
-Mixer = Attention | Convolution | Recurrence
+Mixer = Attention | LatentAttention | Convolution | Recurrence
 Feed = Mlp | Mixture
 
 
 @dataclass(frozen=True)
 class Layer:
-    mixer: Mixer
-    feed: Feed
+    mixer: Mixer | None
+    feed: Feed | None
     own_input: int = 0  # the width of an embedding for this layer alone, which a third branch takes in
     scaled: bool = False  # its result is multiplied by a learned number
 

@@ -11,7 +11,7 @@ _DEFAULTS = {
     **{"max_position_embeddings": 128000, "num_key_value_heads": 8, "rope_theta": 1e6, "tie_word_embeddings": True},
     **{"conv_L_cache": 3},
 }
-_NORMS = {"attention_norm": "operator_norm", "mlp_norm": "ffn_norm"}
+NORMS = {"attention_norm": "operator_norm", "mlp_norm": "ffn_norm"}
 MLP_NAMES = "w1", "w3", "w2"
 
 
@@ -48,18 +48,11 @@ def read_architecture(config: Config) -> Architecture:
 
 def name_mixers(config: Config, architecture: Architecture) -> Description:
     """And the norms and the head."""
-    model, hidden = llama.name_norms_and_head(architecture, _NORMS), architecture.hidden
+    model = llama.name_norms_and_head(architecture, NORMS)
     model.norm("final_norm", "model.embedding_norm")
-    bias = config.flag("conv_bias", False)
     for index, (layer, source) in enumerate(llama.layer_names(model)):
         if isinstance(mixer := architecture.layers[index].mixer, Convolution):
-            for third, role in enumerate(("conv_input.gate", "output_gate", "conv_input")):
-                rows = range(third * hidden, (third + 1) * hidden)
-                model.stack(f"{layer}.{role}", f"{source}.conv.in_proj", (3 * hidden, hidden), bias=bias, rows=rows)
-            model.convolution(f"{layer}.conv", f"{source}.conv.conv", hidden, mixer.taps)
-            if bias:
-                model.vector(f"{layer}.conv.bias", f"{source}.conv.conv.bias", hidden)
-            model.stack(f"{layer}.out", f"{source}.conv.out_proj", (hidden, hidden), bias=bias)
+            name_convolution(config, model, layer, source, mixer)
         else:
             model.separate_qkv(layer, f"{source}.self_attn", bias=False)
             model.linear(f"{layer}.out", f"{source}.self_attn.out_proj", bias=False)
@@ -67,3 +60,14 @@ def name_mixers(config: Config, architecture: Architecture) -> Description:
                 stored = f"{source}.self_attn.{letter}_layernorm"
                 model.norm(f"{layer}.{letter}_norm", stored, width=architecture.attention(index).head_size)
     return model
+
+
+def name_convolution(config: Config, model: Description, layer: str, source: str, mixer: Convolution) -> None:
+    hidden, bias = model.architecture.hidden, config.flag("conv_bias", False)
+    for third, role in enumerate(("conv_input.gate", "output_gate", "conv_input")):
+        rows = range(third * hidden, (third + 1) * hidden)
+        model.stack(f"{layer}.{role}", f"{source}.conv.in_proj", (3 * hidden, hidden), bias=bias, rows=rows)
+    model.convolution(f"{layer}.conv", f"{source}.conv.conv", hidden, mixer.taps)
+    if bias:
+        model.vector(f"{layer}.conv.bias", f"{source}.conv.conv.bias", hidden)
+    model.stack(f"{layer}.out", f"{source}.conv.out_proj", (hidden, hidden), bias=bias)

@@ -48,7 +48,7 @@ def read_mixture(config: Config, shared_width: int, *, renormalized: bool) -> Mi
 
 def name_feed(model: Description, index: int) -> None:
     layer, source, feed = f"layers.{index}", f"model.layers.{index}.mlp", model.architecture.layers[index].feed
-    if isinstance(feed, Mlp):
+    if not isinstance(feed, Mixture):
         return llama.name_mlp(model, layer, source)
     experts.name_router(model, layer, feed, f"{source}.gate")
     experts.name_experts(model, layer, feed, **experts.usual_names(f"{source}.experts", llama.MLP_NAMES))

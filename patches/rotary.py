@@ -42,6 +42,11 @@ def take_rope_fields(config: Config, *names: str) -> tuple[Config, Config]:
     return config.replace(**{field: {name: given[name] for name in given.keys() - names}}), Config(given)
 
 
+def replace_rope_fields(config: Config, **changes: Any) -> Config:
+    field, given = _given_parameters(config)
+    return config.replace(**{field: given | changes})
+
+
 def _given_parameters(config: Config) -> tuple[str, dict[str, Any]]:
     field = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
     given = config.get(field, {})
@@ -129,7 +134,7 @@ def _yarn(parameters: Config, frequencies: Array, limit: int) -> tuple[Array, fl
 
 
 def _longrope(parameters: Config, frequencies: Array, limit: int) -> tuple[Array, float, int]:
-    # Past the original length the model swaps to long_factor for every position, which no cache can follow.
+    # Past the original length the model swaps to long_factor for every position, so phi3.py leaves that to loading.
     original = parameters.count("original_max_position_embeddings", minimum=2)
     factors = parameters.get("short_factor")
     if not isinstance(factors, list) or [type(value) in (int, float) for value in factors] != [True] * len(frequencies):

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from stillshape.errors import StillshapeError
-from stillshape.patches.layers import Activation, Attention, Mixture, Recurrence
+from stillshape.patches.layers import Activation, Attention, LatentAttention, Mixture, Recurrence
 
 INPUT = "input"  # the result of the stage before
 EMBEDDED = "embedded"  # the result of the first stage
 EXPERT_ROLES = ("gate", "up", "down")
-_OPERANDS = ("x", "residual", "times", "scores", "gates", "rates")
+_OPERANDS = ("x", "residual", "times", "scores", "gates", "rates", "turning", "latents")
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,7 @@ class Norm:
     x: str
     residual: str | None = None
     scale: str | None = None  # a module whose weight is one number
+    epsilon: float | None = None  # None means the model's
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,8 @@ class Linear:
     times: str | None = None  # as wide as the result, or one wide
     limit: float = 0.0  # of the activations that have one: see kernels/kernels.h
     exact: bool = False  # small and sensitive, as a router is, so it stays float32
+    epsilon: float | None = None  # of its norm. None means the model's
+    heads: int = 1  # x is so many equal parts, and each goes through its own rows of the matrix
 
     @property
     def matrix(self) -> str:
@@ -74,6 +77,22 @@ class Attend:
     q_norm: str | None
     k_norm: str | None
     v_norm: str | None
+    gates: str | None = None  # a factor for each head's result
+
+
+@dataclass(frozen=True)
+class AttendLatent:
+    """softmax(scale * q k^T) v, where all heads have v = norm(latent), and k is the rotated features and then v.
+
+    x holds each query's latent features, and `turning` its rotated ones. `latents` has the key's, then the latent.
+    """
+
+    name: str
+    x: str
+    turning: str
+    latents: str
+    norm: str
+    attention: LatentAttention
 
 
 @dataclass(frozen=True)
@@ -87,10 +106,11 @@ class Experts:
     norm: str | None
     activation: Activation
     residual: str | None
+    gated: bool = True
 
     def expert(self, index: int) -> tuple[Linear, Linear]:
         at, limit = f"{self.name}.{index}", self.mixture.swiglu_limit or 0.0
-        up = Linear(f"{at}.up", self.x, self.norm, f"{at}.gate", self.activation, limit=limit)
+        up = Linear(f"{at}.up", self.x, self.norm, f"{at}.gate" if self.gated else None, self.activation, limit=limit)
         return up, Linear(f"{at}.down", up.name)
 
 
@@ -116,11 +136,11 @@ class Scan:
     recurrence: Recurrence
 
 
-Step = Lookup | Norm | Linear | Attend | Experts | ShortConv | Scan
+Step = Lookup | Norm | Linear | Attend | AttendLatent | Experts | ShortConv | Scan
 Stage = list[Step]  # it gives its last step's result
 
 _METHODS = {
-    **{Lookup: "lookup", Norm: "norm", Linear: "linear", Attend: "attend"},
+    **{Lookup: "lookup", Norm: "norm", Linear: "linear", Attend: "attend", AttendLatent: "attend_latent"},
     **{Experts: "experts", ShortConv: "short_conv", Scan: "scan"},
 }
 

@@ -5,8 +5,20 @@ from collections.abc import Iterator
 from typing import TypeVar
 
 from stillshape.patches.architecture import Architecture
-from stillshape.patches.layers import Attention, Convolution, Layer, Mixer, Mixture, Mlp, Recurrence
-from stillshape.patches.steps import EMBEDDED, INPUT, Attend, Experts, Linear, Lookup, Norm, Scan, ShortConv, Stage
+from stillshape.patches.layers import Attention, Convolution, LatentAttention, Layer, Mixer, Mixture, Recurrence
+from stillshape.patches.steps import (
+    EMBEDDED,
+    INPUT,
+    Attend,
+    AttendLatent,
+    Experts,
+    Linear,
+    Lookup,
+    Norm,
+    Scan,
+    ShortConv,
+    Stage,
+)
 
 Kind = TypeVar("Kind")
 
@@ -20,13 +32,14 @@ def steps_of(model: Architecture, kind: type[Kind]) -> Iterator[Kind]:
     return (step for stage in stages(model) for step in stage if isinstance(step, kind))
 
 
-def cached_steps(model: Architecture) -> list[Attend | ShortConv | Scan]:
+def cached_steps(model: Architecture) -> list[Attend | AttendLatent | ShortConv | Scan]:
     """Those with a place of their own in the cache, in the order of their places."""
     return [
         step
         for stage in stages(model)
         for step in stage
-        if isinstance(step, ShortConv | Scan) or (isinstance(step, Attend) and step.attention.keys_of is None)
+        if isinstance(step, AttendLatent | ShortConv | Scan)
+        or (isinstance(step, Attend) and step.attention.keys_of is None)
     ]
 
 
@@ -83,18 +96,21 @@ def _block(model: Architecture, layer: Layer, index: int) -> Stage:
     out, attention_norm, mlp_norm = f"{at}.out", f"{at}.attention_norm", f"{at}.mlp_norm"
 
     def mix(norm: str | None, residual: str | None) -> Stage:
+        assert layer.mixer
         mixing = _mixer(layer.mixer, index, norm, model.hidden)
         return [*mixing, Linear(out, mixing[-1].name, residual=residual)]
 
     def feed(x: str, norm: str | None, residual: str | None) -> Stage:
-        if isinstance(layer.feed, Mlp):
-            return _mlp(model, at, x, norm, residual)
-        return _mixture(model, layer.feed, at, x, norm, residual)
+        if isinstance(layer.feed, Mixture):
+            return _mixture(model, layer.feed, at, x, norm, residual)
+        return _mlp(model, at, x, norm, residual)
 
     def normed(branch: Stage, norm: str, residual: str | None = None) -> Stage:
-        return [*branch, Norm(norm, branch[-1].name, residual)]
+        return [*branch, Norm(norm, branch[-1].name, residual, epsilon=model.output_norm_epsilon)]
 
     match model.block:
+        case "sequential" if not (layer.mixer and layer.feed):
+            return mix(attention_norm, INPUT) if layer.mixer else feed(INPUT, mlp_norm, INPUT)
         case "sequential":
             return mix(None if model.embedding_norm and not index else attention_norm, INPUT) + feed(out, mlp_norm, out)
         case "parallel":
@@ -123,8 +139,13 @@ def _mixer(mixer: Mixer, index: int, norm: str | None, hidden: int) -> Stage:
             norms = {"q": mixer.qk_norm, "k": mixer.qk_norm and has_keys, "v": mixer.v_norm and has_keys}
             names = (f"{at}.{letter}_norm" if present else None for letter, present in norms.items())
             attend = Attend(f"{at}.attention", qkv, index if mixer.keys_of is None else mixer.keys_of, mixer, *names)
+            if mixer.head_gates:
+                gates = Linear(f"{at}.head_gates", INPUT, norm, activation="sigmoid", exact=True)
+                return [Linear(qkv, INPUT, norm), gates, dataclasses.replace(attend, gates=gates.name)]
             gating = [Linear(gate, INPUT, norm, activation="sigmoid", times=attend.name)] if mixer.gated else []
             return [Linear(qkv, INPUT, norm), attend, *gating]
+        case LatentAttention():
+            return _latent_attention(mixer, at, norm)
         case Convolution():
             return [
                 Linear(f"{at}.conv_input", INPUT, norm, gate=f"{at}.conv_input.gate"),
@@ -142,6 +163,19 @@ def _mixer(mixer: Mixer, index: int, norm: str | None, hidden: int) -> Stage:
     raise ValueError(f"there is no mixer {mixer!r}")
 
 
+def _latent_attention(mixer: LatentAttention, at: str, norm: str | None) -> Stage:
+    """A prompt takes this form too, and never expands the keys: its bits must be those of decoding."""
+    stage: Stage = [latents := Linear(f"{at}.latents", INPUT, norm)]
+    queries = Linear(f"{at}.queries", INPUT, norm)
+    if mixer.query_latent:
+        stage.append(Linear(f"{at}.query_latent", INPUT, norm))
+        queries = Linear(queries.name, stage[-1].name, f"{at}.query_latent_norm", epsilon=mixer.epsilon)
+    turning = dataclasses.replace(queries, name=f"{at}.turning")
+    absorb = Linear(f"{at}.absorb", queries.name, heads=mixer.heads)
+    attend = AttendLatent(f"{at}.attention", absorb.name, turning.name, latents.name, f"{at}.latent_norm", mixer)
+    return [*stage, queries, turning, absorb, attend, Linear(f"{at}.expand", attend.name, heads=mixer.heads)]
+
+
 def _mlp(
     model: Architecture, at: str, x: str, norm: str | None, residual: str | None, times: str | None = None
 ) -> Stage:
@@ -154,7 +188,12 @@ def _mixture(model: Architecture, mixture: Mixture, at: str, x: str, norm: str |
 
     def routed(router_norm: str | None, experts_norm: str | None, added_to: str | None) -> Stage:
         router = Linear(f"{at}.router", x, router_norm, exact=True)
-        return [router, Experts(f"{at}.experts", x, router.name, mixture, experts_norm, activation, added_to)]
+        experts = Experts(f"{at}.experts", x, router.name, mixture, experts_norm, activation, added_to, model.gated)
+        if not mixture.latent:
+            return [router, experts]
+        narrowed = Linear(f"{at}.to_latent", x, experts_norm)
+        experts = dataclasses.replace(experts, x=narrowed.name, norm=None, residual=None)
+        return [router, narrowed, experts, Linear(f"{at}.from_latent", experts.name, residual=added_to)]
 
     if not mixture.shared_width:
         return routed(norm, norm, residual)

@@ -10,11 +10,15 @@ from stillshape.patches.config import Config
 WRAPPERS = {
     "gemma3": ("gemma3_text",),
     "gemma4": ("gemma4_text",),
+    "gemma4_unified": ("gemma4_unified_text",),
     "mistral3": ("mistral", "ministral3"),
+    "muse_glimmer": ("muse_glimmer_text",),
     "qwen3_5": ("qwen3_5_text",),
     "qwen3_5_moe": ("qwen3_5_moe_text",),
+    "qwen3_vl": ("qwen3_vl_text",),
+    "qwen3_vl_moe": ("qwen3_vl_moe_text",),
 }
-_TIED_BY_DEFAULT = ("gemma3", "gemma4", "mistral3")
+_TIED_BY_DEFAULT = ("gemma3", "gemma4", "gemma4_unified", "mistral3")
 
 
 def text_config(values: Mapping[str, Any]) -> Config:
@@ -33,4 +37,4 @@ def text_name(stored: str) -> str:
     """A tensor's name as it is in a text model. Each version of transformers has put the wrapper's part elsewhere."""
     if stored.startswith("language_model.lm_head."):
         return stored.removeprefix("language_model.")
-    return re.sub(r"^(model\.)?(language_model\.)+(model\.)?", "model.", stored)
+    return re.sub(r"^(model\.)?(language_model\.)+(model\.)?|^backbone\.", "model.", stored)

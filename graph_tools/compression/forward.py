@@ -11,6 +11,7 @@ from stillshape.graph_tools.compression import mixers
 from stillshape.graph_tools.compression.activations import activate, activate_gated, sigmoid
 from stillshape.parallel import in_parallel, pieces
 from stillshape.patches import steps, wiring
+from stillshape.patches.layers import Attention
 
 Group = tuple[str, ...]  # modules that read the same input; their matrices are stacked
 Product = Callable[[Floats], Floats]  # [tokens, inputs] -> [tokens, outputs]
@@ -26,6 +27,7 @@ class Forward:
         self.checkpoint, self.model = checkpoint, checkpoint.architecture
         self._embedding, *self._layers, self._last = wiring.stages(self.model)
         self._shared_layers = {step.attention.keys_of for step in wiring.steps_of(self.model, steps.Attend)}
+        self._heads = {step.group: step.heads for step in wiring.steps_of(self.model, steps.Linear)}
         self.shared_keys: dict[int, tuple[Floats, Floats]] = {}  # and values, of the layers that later ones read
 
     def embed(self, windows: Array) -> Floats:
@@ -56,7 +58,7 @@ class Forward:
         return y if residual is None else residual + y
 
     def norm(self, step: steps.Norm, x: Floats, residual: Floats | None = None) -> Floats:
-        y = self._normed(step.name, x)
+        y = self._normed(step.name, x, step.epsilon)
         y = y if residual is None else residual + y
         return y * self.checkpoint.read(f"{step.scale}.weight") if step.scale else y
 
@@ -69,9 +71,13 @@ class Forward:
             gate, gated = np.split(y, 2, axis=-1)
             return activate_gated(step.activation, gate, gated, step.limit)
 
+        x = self._normed(step.norm, x, step.epsilon)
+        if step.heads > 1:  # each head of each token is a row of its own
+            rows = x.reshape(len(x), -1, x.shape[-1] // step.heads)
+            return self.project(step.group, rows, None, activated).reshape(*x.shape[:-1], -1)
         if times is None:
-            return self.project(step.group, self._normed(step.norm, x), residual, activated)
-        y = self.project(step.group, self._normed(step.norm, x), None, activated) * times
+            return self.project(step.group, x, residual, activated)
+        y = self.project(step.group, x, None, activated) * times
         return y if residual is None else residual + y
 
     def experts(self, step: steps.Experts, x: Floats, scores: Floats, residual: Floats | None = None) -> Floats:
@@ -87,7 +93,7 @@ class Forward:
         up, down = step.expert(index)
         return flat(self.linear(down, self.linear(up, flat(x)[None, rows])))
 
-    def attend(self, step: steps.Attend, x: Floats) -> Floats:
+    def attend(self, step: steps.Attend, x: Floats, gates: Floats | None = None) -> Floats:
         attention = step.attention
 
         def heads(part: Floats, norm: str | None) -> Floats:
@@ -102,7 +108,19 @@ class Forward:
             self.shared_keys[step.cache] = keys, values
         vectors = self._vectors(step.name, "sinks", "distance_biases")
         windows = zip(heads(queries, step.q_norm), keys, values, strict=True)
-        return np.stack(in_parallel(lambda window: mixers.attend(attention, *window, **vectors), windows))
+        y = np.stack(in_parallel(lambda window: mixers.attend(attention, *window, **vectors), windows))
+        return y if gates is None else y * gates.repeat(attention.head_size, -1)
+
+    def attend_latent(self, step: steps.AttendLatent, x: Floats, turning: Floats, latents: Floats) -> Floats:
+        own, by_head = step.attention, (*x.shape[:2], step.attention.heads, -1)
+        size = own.turning + own.latent
+        attention = Attention(heads=own.heads, kv_heads=1, head_size=size, scale=own.scale, rotary=own.rotary)
+        queries = np.concatenate([turning.reshape(by_head), x.reshape(by_head)], axis=-1)
+        values = self._normed(step.norm, latents[..., own.turning :], own.epsilon)
+        keys = np.concatenate([latents[..., : own.turning], values], axis=-1)[:, :, None]
+        windows = zip(queries, keys, keys, strict=True)
+        y = np.stack(in_parallel(lambda window: mixers.attend(attention, *window), windows))
+        return y.reshape(by_head)[..., own.turning :].reshape(x.shape)
 
     def short_conv(self, step: steps.ShortConv, x: Floats) -> Floats:
         weights, bias = self.checkpoint.read(f"{step.name}.weight").reshape(step.taps, -1), self.bias((step.name,))
@@ -116,7 +134,8 @@ class Forward:
     def project(self, group: Group, x: Floats, residual: Floats | None, then: Callable[[Floats], Floats]) -> Floats:
         """then(residual + the product + its bias), where `then` takes a few tokens at a time."""
         product, bias, rows = self.product(group, x, residual), self.bias(group), flat(x)
-        outputs = sum(self.checkpoint.shape(f"{module}.weight")[0] for module in group)
+        heads = self._heads.get(group, 1)
+        outputs = sum(self.checkpoint.shape(f"{module}.weight")[0] for module in group) // heads
         results = np.empty((len(rows), then(np.zeros((0, outputs), np.float32)).shape[1]), np.float32)
 
         def finish(tokens: slice, y: Floats, part: slice) -> None:
@@ -125,6 +144,8 @@ class Forward:
 
         for tokens in pieces(len(rows), _PRODUCT_TOKENS):
             y = product(rows[tokens])
+            if heads > 1:  # a row keeps its own head's outputs
+                y = y.reshape(len(y), heads, outputs)[np.arange(len(y)), np.arange(len(rows))[tokens] % heads]
             in_parallel(partial(finish, tokens, y), pieces(len(y), _TASK_TOKENS))
         return results.reshape(*x.shape[:-1], results.shape[1])
 
@@ -140,14 +161,15 @@ class Forward:
     def _float_product(self, group: Group, x: Floats) -> Floats:
         return np.concatenate(self.checkpoint.map_bands(lambda band: x @ band.T, group), axis=-1)
 
-    def _normed(self, module: str | None, x: Floats) -> Floats:
+    def _normed(self, module: str | None, x: Floats, own_epsilon: float | None = None) -> Floats:
         if module is None:
             return x
+        epsilon = self.model.norm_epsilon if own_epsilon is None else own_epsilon
         gains, bias, y = self.checkpoint.read(f"{module}.weight"), self.bias((module,)), np.empty(x.shape, np.float32)
 
         def normalize(index: int) -> None:
             rows = x[index] - x[index].mean(-1, keepdims=True) if self.model.norm == "layer" else x[index]
-            sizes = np.sqrt(np.einsum("...k,...k->...", rows, rows) / rows.shape[-1] + self.model.norm_epsilon)
+            sizes = np.sqrt(np.einsum("...k,...k->...", rows, rows) / rows.shape[-1] + epsilon)
             y[index] = rows / sizes[..., None] * gains + bias
 
         in_parallel(normalize, range(len(x)))
@@ -165,10 +187,15 @@ class Forward:
             shares /= shares.sum(-1, keepdims=True)
         else:
             merits = shares = sigmoid(scores)
-        chosen = np.argsort(-merits - vectors.get("choice_bias", 0), axis=-1, kind="stable")[:, : mixture.chosen]
+        merits = merits + vectors.get("choice_bias", 0)
+        if mixture.chosen_groups < mixture.groups:
+            grouped = merits.reshape(len(merits), mixture.groups, -1)
+            ranks = np.argsort(-np.sort(grouped)[..., -2:].sum(-1), kind="stable").argsort()
+            merits = np.where(ranks[..., None] < mixture.chosen_groups, grouped, -np.inf).reshape(merits.shape)
+        chosen = np.argsort(-merits, axis=-1, kind="stable")[:, : mixture.chosen]
         shares = np.take_along_axis(shares, chosen, axis=-1)
         if mixture.renormalized:
-            shares /= shares.sum(-1, keepdims=True) + (1e-6 if mixture.scoring == "sigmoid" else 0)
+            shares /= shares.sum(-1, keepdims=True) + (mixture.share_epsilon if mixture.scoring == "sigmoid" else 0)
         return chosen, shares * mixture.scale * (vectors["expert_scale"][chosen] if "expert_scale" in vectors else 1)
 
 

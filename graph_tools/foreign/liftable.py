@@ -46,4 +46,4 @@ def _is_plain(layer: Layer) -> bool:
     mixer = layer.mixer
     if not isinstance(mixer, Attention) or not isinstance(layer.feed, Mlp):
         return False
-    return not (layer.own_input or layer.scaled or mixer.gated or mixer.sinks or mixer.v_norm)
+    return not (layer.own_input or layer.scaled or mixer.gated or mixer.head_gates or mixer.sinks or mixer.v_norm)

@@ -9,12 +9,13 @@ from stillshape.graph_tools.fused.layout import OPERATOR_DOMAIN
 _CACHE_PORTS = "x positions slots cache places"
 INPUT_PORTS = {
     "Attention": f"{_CACHE_PORTS} page_table live rotation q_norm_weight q_norm_bias k_norm_weight "
-    "k_norm_bias v_norm_weight sinks distance_biases",
+    "k_norm_bias v_norm_weight sinks distance_biases gates turning latents",
     "Embedding": "ids weights live residual column_scale column_offset",
-    "Experts": "x scores gate up down live residual norm_weight norm_bias gate_bias up_bias down_bias "
+    "Experts": "x scores up down live gate residual norm_weight norm_bias gate_bias up_bias down_bias "
     "up_column_scale down_column_scale choice_bias expert_scale",
+    "Join": "x more live",
     "Linear": "x weights live bias residual norm_weight norm_bias column_scale column_offset gate gate_bias times "
-    "column_order",
+    "column_order panels live_panels",
     "Norm": "x weight bias live residual scale",
     "Pick": "x rows live",
     "Rotation": "positions frequencies live",

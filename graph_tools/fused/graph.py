@@ -70,11 +70,10 @@ class _FusedForm:
         cached = wiring.cached_steps(self.model)
         self.places = {step.name: index for index, step in enumerate(cached)}
         self.places_by_layer = {step.cache: self.places[step.name] for step in cached if isinstance(step, steps.Attend)}
-        if (
-            self.model.output == "hidden"
-        ):  # nothing is kept between steps, so each layer writes over the last one's keys
+        if self.model.output == "hidden":  # nothing is kept between steps, so each layer reuses one place
             self.places_by_layer = dict.fromkeys(self.places_by_layer, 0)
-        attentions = list(wiring.steps_of(self.model, steps.Attend))
+        attentions: list[steps.Attend | steps.AttendLatent] = [*wiring.steps_of(self.model, steps.Attend)]
+        attentions += wiring.steps_of(self.model, steps.AttendLatent)
         self.mixers_left = {step.name for step in [*cached, *attentions]}
         rotaries = dict.fromkeys(step.attention.rotary for step in attentions if step.attention.rotary)
         self.rotations = {rotary: self._rotation(f"rotary.{index}", rotary) for index, rotary in enumerate(rotaries)}
@@ -97,7 +96,7 @@ class _FusedForm:
     def norm(self, step: steps.Norm, **operands: _Rows) -> _Rows:
         inputs, live = self._wanted(operands)
         inputs |= self._pair(step.name) | {"scale": self._weights(step.scale, "weight")}
-        return self._add("Norm", step.name, inputs, live, inputs["x"].shape[1], self._norm_attributes())
+        return self._add("Norm", step.name, inputs, live, inputs["x"].shape[1], self._norm_attributes(step.epsilon))
 
     def linear(self, step: steps.Linear, **operands: _Rows) -> _Rows:
         (inputs, live), stored = self._wanted(operands), self.tensors[f"{step.matrix}.weight"]
@@ -112,7 +111,12 @@ class _FusedForm:
             "limit": float(step.limit),
             **self._parts(step),
         }
-        attributes |= {"activation": step.activation or "none", **(self._norm_attributes() if step.norm else {})}
+        attributes |= {
+            "activation": step.activation or "none",
+            **(self._norm_attributes(step.epsilon) if step.norm else {}),
+        }
+        if step.heads > 1:
+            attributes["heads"] = step.heads
         if step.gate:
             attributes["gate_encoding"] = self._encoding(step, self.tensors[f"{step.gate}.weight"].encoding)
         if step.times:
@@ -145,22 +149,25 @@ class _FusedForm:
             "scoring": mixture.scoring,
             "renormalized": int(mixture.renormalized),
             "scale": float(mixture.scale),
-            "inputs": self.model.hidden,
+            "share_epsilon": float(mixture.share_epsilon),
+            "groups": mixture.groups,
+            "chosen_groups": mixture.chosen_groups,
+            "inputs": (width := inputs["x"].shape[1]),
             "width": mixture.width,
             "activation": step.activation,
             "limit": float(mixture.swiglu_limit or 0),
             **(self._norm_attributes() if step.norm else {}),
         }
-        for role in steps.EXPERT_ROLES:
+        for role in steps.EXPERT_ROLES if step.gated else ("up", "down"):
             stack = f"{step.name}.{role}"
             attributes[f"{role}_encoding"] = self.tensors[f"{stack}.weight"].encoding
             inputs[role] = self._weights(stack, "weight")
             inputs |= {f"{role}_{part}": self._weights(stack, part) for part in ("bias", "column_scale")}
         inputs |= {part: self._weights(step.name, part) for part in ("choice_bias", "expert_scale")}
         inputs |= self._pair(step.norm, "norm_")
-        return self._add("Experts", step.name, inputs, live, self.model.hidden, attributes)
+        return self._add("Experts", step.name, inputs, live, width, attributes)
 
-    def attend(self, step: steps.Attend, x: _Rows) -> _Rows:
+    def attend(self, step: steps.Attend, x: _Rows, gates: _Rows | None = None) -> _Rows:
         attention = step.attention
         attributes = {
             "place": self.places_by_layer[step.cache],
@@ -181,9 +188,25 @@ class _FusedForm:
         inputs = self._pair(step.q_norm, "q_norm_") | self._pair(step.k_norm, "k_norm_")
         inputs |= {"v_norm_weight": self._weights(step.v_norm, "weight"), "sinks": self._weights(step.name, "sinks")}
         inputs["distance_biases"] = self._weights(step.name, "distance_biases")
-        inputs["page_table"] = self.inputs["page_table"]
+        inputs |= {"page_table": self.inputs["page_table"], "gates": gates and gates.values}
         inputs["rotation"] = attention.rotary and self.rotations[attention.rotary]
         return self._mix("Attention", step.name, x, inputs, attention.widths[0], attributes)
+
+    def attend_latent(self, step: steps.AttendLatent, x: _Rows, turning: _Rows, latents: _Rows) -> _Rows:
+        attention = step.attention
+        attributes = {
+            "place": self.places[step.name],
+            "heads": attention.heads,
+            "kv_heads": 1,
+            "head_size": attention.turning + attention.latent,
+            "latent": attention.latent,
+            "scale": float(attention.scale),
+            "rotary_pairs": len(attention.rotary.frequencies),
+            **self._norm_attributes(attention.epsilon),
+        }
+        inputs = self._pair(step.norm, "k_norm_") | {"turning": turning.values, "latents": latents.values}
+        inputs |= {"page_table": self.inputs["page_table"], "rotation": self.rotations[attention.rotary]}
+        return self._mix("Attention", step.name, x, inputs, attention.heads * attention.latent, attributes)
 
     def short_conv(self, step: steps.ShortConv, x: _Rows) -> _Rows:
         attributes = {"place": self.places[step.name], "taps": step.taps, "activation": step.activation or "none"}
@@ -221,7 +244,8 @@ class _FusedForm:
         return self.picked[name]
 
     def _rotation(self, name: str, rotary: Rotary) -> gs.Variable:
-        frequencies = gs.Constant(f"{name}.frequencies", np.array(rotary.frequencies, np.float32))
+        own = gs.Constant(f"{name}.frequencies", np.array(rotary.frequencies, np.float32))
+        frequencies = self.inputs.get("frequencies", own)  # LongRoPE's are chosen at load
         inputs, width = {"positions": self.positions, "frequencies": frequencies}, 2 * len(rotary.frequencies)
         return self._add("Rotation", name, inputs, self.live, width, {"scale": float(rotary.scale)}).values
 
@@ -233,8 +257,8 @@ class _FusedForm:
         self.members.append(Member(operator, name, attributes, given, output))
         return _Rows(output, live)
 
-    def _norm_attributes(self) -> dict[str, Any]:
-        return {"norm": self.model.norm, "epsilon": float(self.model.norm_epsilon)}
+    def _norm_attributes(self, epsilon: float | None = None) -> dict[str, Any]:
+        return {"norm": self.model.norm, "epsilon": float(self.model.norm_epsilon if epsilon is None else epsilon)}
 
     def _pair(self, module: str | None, prefix: str = "") -> _Inputs:
         return {prefix + part: self._weights(module, part) for part in ("weight", "bias")}

@@ -13,11 +13,11 @@ from stillshape.patches import record, steps, wiring
 from stillshape.patches.architecture import Architecture
 
 OPERATOR_DOMAIN = "ai.stillshape.v1"  # portable folders use its Linear too, so that operator must stay as it is
-GRAPH_VERSION = f"{OPERATOR_DOMAIN}/5"  # raise it whenever another operator or the graph's inputs change
+GRAPH_VERSION = f"{OPERATOR_DOMAIN}/7"  # raise it whenever another operator or the graph's inputs change
 GRAPH_FILE = FUSED_GRAPH_FILE
 WEIGHTS_FILE = "weights.bin"
 CACHE_BLOCK_BYTES = 4096
-_MIXER_SIZES = ("heads", "kv_heads", "head_size", "key_heads", "key_size", "value_size", "taps")
+_MIXER_SIZES = ("heads", "kv_heads", "head_size", "key_heads", "key_size", "value_size", "taps", "latent")
 
 
 @dataclass(frozen=True)
@@ -75,6 +75,9 @@ class FusedLayout:
             "cache": Port("uint8", ("blocks", CACHE_BLOCK_BYTES)),
             "places": Port("int32", ("places", 4)),  # each one's first block, positions, bytes of one, and slots
             "page_table": Port("int32", ("slots", "pages")),  # where in the pools each 16 positions lie
+            **(
+                {"frequencies": Port("float32", (pairs,))} if (pairs := len(self.architecture.long_frequencies)) else {}
+            ),
             "committed": Port("int32", ("slots", 2)),  # positions that scans have summed up, before the step and after
         }
 

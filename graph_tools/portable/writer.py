@@ -103,13 +103,13 @@ class _PortableForm:
         return self.added(residual, y if step.scale == 1 else op("Mul", y, step.scale))
 
     def norm(self, step: steps.Norm, x: gs.Variable, residual: gs.Variable | None = None) -> gs.Variable:
-        y = self.added(residual, self.normed(step.name, x))
+        y = self.added(residual, self.normed(step.name, x, step.epsilon))
         return self.op("Mul", y, self.vector(f"{step.scale}.weight")) if step.scale else y
 
     def linear(
         self, step: steps.Linear, x: gs.Variable, residual: gs.Variable | None = None, times: gs.Variable | None = None
     ) -> gs.Variable:
-        x = self.normed(step.norm, x)
+        x = self.normed(step.norm, x, step.epsilon)
         y = self.product(step.name, x, step.matrix)
         if step.gate:
             y = self.op("Mul", self.activate(step.activation, self.product(step.gate, x, step.gate)), y)
@@ -117,7 +117,7 @@ class _PortableForm:
             y = self.activate(step.activation, y, step.limit)
         return self.added(residual, y if times is None else self.op("Mul", y, times))
 
-    def attend(self, step: steps.Attend, x: gs.Variable) -> gs.Variable:
+    def attend(self, step: steps.Attend, x: gs.Variable, gates: gs.Variable | None = None) -> gs.Variable:
         attention, op, edges = step.attention, self.op, np.cumsum([0, *step.attention.widths]).tolist()
 
         def heads(part: int, norm: str | None, rotary: Rotary | None) -> gs.Variable:
@@ -143,6 +143,8 @@ class _PortableForm:
         scores = op("Add", regroup(scores, attention.heads), self.attention_bias(attention.window))
         mixed = op("MatMul", regroup(op("Softmax", scores, axis=-1), attention.kv_heads), values)
         mixed = op("Transpose", regroup(mixed, attention.heads), perm=[0, 2, 1, 3])
+        if gates is not None:
+            mixed = op("Mul", mixed, self.by_token(gates, attention.heads, 1))
         return op("Reshape", mixed, [-1, attention.widths[0]])
 
     def score_scale(self, attention: Attention) -> gs.Variable | float:
@@ -228,10 +230,11 @@ class _PortableForm:
                 curve = op("Tanh", op("Mul", cubic, math.sqrt(2 / math.pi)))
         return op("Mul", op("Mul", x, 0.5), op("Add", curve, 1.0))
 
-    def normed(self, name: str | None, x: gs.Variable) -> gs.Variable:
+    def normed(self, name: str | None, x: gs.Variable, epsilon: float | None = None) -> gs.Variable:
         if name is None or name in self.norms:
             return self.norms[name] if name else x
-        op, gain, epsilon = self.op, self.vector(f"{name}.weight"), float(self.model.norm_epsilon)
+        op, gain = self.op, self.vector(f"{name}.weight")
+        epsilon = float(self.model.norm_epsilon if epsilon is None else epsilon)
         if self.model.norm == "layer":
             self.norms[name] = op("LayerNormalization", x, gain, *self.bias(name), axis=-1, epsilon=epsilon)
         else:

@@ -2,7 +2,7 @@
  * Spans lie at fixed positions, so the bits are the same whether one thread takes them all or each has its own. */
 #pragma once
 
-#include "generic/span.h"
+#include "generic/latent.h"
 
 enum { MOST_PARTIAL_FLOATS = PARTIAL_SUMS + MAX_HEAD };
 
@@ -26,7 +26,7 @@ INLINE float scale_at(const Attention *job, size_t position) {
 }
 
 INLINE float *result_of(const Attention *job, size_t query, size_t kv_head) {
-  return job->y + (query / group_size(job) * job->heads + head_of(job, query, kv_head)) * job->head_size;
+  return job->y + (query / group_size(job) * job->heads + head_of(job, query, kv_head)) * value_size(job);
 }
 
 /* A slot's first tile waits for memory. Its later tiles find the head in the processor's cache. */
@@ -93,18 +93,49 @@ INLINE void merge(float *merged, const float *partial, size_t padded, Sight sigh
 }
 
 INLINE void save_result(const Attention *job, float *merged, size_t query, size_t kv_head) {
-  const size_t size = job->head_size;
+  const size_t size = value_size(job);
   const float sink = job->sinks ? expf(job->sinks[head_of(job, query, kv_head)] - merged[PARTIAL_TOP]) : 0;
   float inverse = 1 / (merged[PARTIAL_TOTAL] + sink);
   if (job->cache_type == INT8_CACHE) {
     mix_features(merged + PARTIAL_SUMS, padded_head(size));
     inverse /= (float)mixed_run(padded_head(size));
   }
+  if (job->latent && job->cache_type == INT16_CACHE) interleave_features(merged + PARTIAL_SUMS, size);
+  if (job->gates) inverse *= job->gates[query / group_size(job) * job->heads + head_of(job, query, kv_head)];
   float *y = result_of(job, query, kv_head);
   for (size_t i = 0; i < size; i += LANES) save_some(y + i, load(merged + PARTIAL_SUMS + i) * inverse, size - i);
 }
 
-static void attend(const Attention *job, QueryTile tile) {
+/* Spare queries fill the last group. They are zeros, and see what the last one sees. */
+static void read_latent_queries(const Attention *job, QueryTile tile, size_t span, Queries *queries) {
+  read_queries(job, tile, span, queries);
+  for (size_t q = tile.count; q % LATENT_QUERIES; q++) {
+    queries->sights[q] = queries->sights[q - 1];
+    memset(queries->features + q * FEATURE_STRIDE, 0, FEATURE_STRIDE * sizeof(float));
+  }
+}
+
+static __attribute__((noinline)) void attend_latent(const Attention *job, QueryTile tile) {
+  Queries queries;
+  _Alignas(64) float merged[TILE_QUERIES * MOST_PARTIAL_FLOATS], partials[TILE_QUERIES * MOST_PARTIAL_FLOATS];
+  const size_t spans = spans_of(job, tile).count, stride = partial_floats(job->head_size);
+  read_latent_queries(job, tile, 0, &queries);
+  for (size_t span = 0; span < spans; span++) {
+    attend_to_latents(job, queries.head, span, queries.sights, queries.features, tile.count, true, partials);
+    for (size_t q = 0; q < tile.count; q++) merge(merged + q * stride, partials + q * stride, job->latent, queries.sights[q], span);
+  }
+  for (size_t q = 0; q < tile.count; q++) save_result(job, merged + q * stride, tile.first + q, tile.kv_head);
+}
+
+static __attribute__((noinline)) void attend_latent_span(const Attention *job, QueryTile tile, size_t span, float *partials) {
+  Queries queries;
+  _Alignas(64) float own[TILE_QUERIES * MOST_PARTIAL_FLOATS];
+  read_latent_queries(job, tile, span, &queries);
+  attend_to_latents(job, queries.head, span, queries.sights, queries.features, tile.count, true, own);
+  memcpy(partials, own, tile.count * partial_floats(job->head_size) * sizeof(float));
+}
+
+static __attribute__((noinline)) void attend_plain(const Attention *job, QueryTile tile) {
   Queries queries;
   _Alignas(64) float merged[TILE_QUERIES * MOST_PARTIAL_FLOATS], partials[MOST_QUERIES * MOST_PARTIAL_FLOATS];
   const Spans spans = spans_of(job, tile);
@@ -126,7 +157,7 @@ static void attend(const Attention *job, QueryTile tile) {
   for (size_t q = 0; q < tile.count; q++) save_result(job, merged + q * stride, tile.first + q, tile.kv_head);
 }
 
-static void attend_span(const Attention *job, QueryTile tile, size_t span, float *partials) {
+static __attribute__((noinline)) void attend_plain_span(const Attention *job, QueryTile tile, size_t span, float *partials) {
   Queries queries;
   read_queries(job, tile, span, &queries);
   for (size_t first = 0; first < tile.count; first += MOST_QUERIES)
@@ -134,13 +165,20 @@ static void attend_span(const Attention *job, QueryTile tile, size_t span, float
                    smaller(MOST_QUERIES, tile.count - first), !first, partials + first * partial_floats(job->head_size));
 }
 
+/* The four above are kept apart, or their stack frames would add up. */
+static void attend(const Attention *job, QueryTile tile) { (job->latent ? attend_latent : attend_plain)(job, tile); }
+
+static void attend_span(const Attention *job, QueryTile tile, size_t span, float *partials) {
+  (job->latent ? attend_latent_span : attend_plain_span)(job, tile, span, partials);
+}
+
 static void merge_spans(const Attention *job, QueryTile tile, size_t q, const float *partials) {
   _Alignas(64) float merged[MOST_PARTIAL_FLOATS];
-  const size_t padded = padded_head(job->head_size);
+  const size_t padded = padded_head(value_size(job));
   const Spans spans = spans_of(job, tile);
   const Sight sight = sight_of(job, tile.first + q);
   for (size_t i = 0; i < spans.count; i++)
-    merge(merged, partials + (i * tile.count + q) * partial_floats(padded), padded, sight, spans.first + i);
+    merge(merged, partials + (i * tile.count + q) * partial_floats(job->head_size), padded, sight, spans.first + i);
   save_result(job, merged, tile.first + q, tile.kv_head);
 }
 

@@ -3,14 +3,16 @@
 #include "operators/cache.h"
 
 enum { PAGE_TABLE = OWN_PORTS, LIVE, ROTATION, Q_NORM_WEIGHT, Q_NORM_BIAS, K_NORM_WEIGHT, K_NORM_BIAS, V_NORM_WEIGHT, SINKS,
-       DISTANCE_BIASES };
+       DISTANCE_BIASES, GATES, TURNING, LATENTS };
 static const Port inputs[] = {
     CACHE_PORTS,                     {"page_table", INT32_TENSOR},
     {"live", INT32_TENSOR},          {"rotation", FLOAT_TENSOR},    {"q_norm_weight", FLOAT_TENSOR}, {"q_norm_bias", FLOAT_TENSOR},
     {"k_norm_weight", FLOAT_TENSOR}, {"k_norm_bias", FLOAT_TENSOR}, {"v_norm_weight", FLOAT_TENSOR}, {"sinks", FLOAT_TENSOR},
-    {"distance_biases", FLOAT_TENSOR},
+    {"distance_biases", FLOAT_TENSOR}, {"gates", FLOAT_TENSOR}, {"turning", FLOAT_TENSOR},     {"latents", FLOAT_TENSOR},
 };
 static const Port outputs[] = {{"y", FLOAT_TENSOR}, {"cache", UINT8_TENSOR}};
+
+enum { LATENT_MULTIPLE = 64, FEW_ROWS = 8 };
 
 /* The same queries under every cached head. */
 typedef struct {
@@ -49,6 +51,12 @@ static void configure(Call *call, void *memory) {
   require(call, settings->heads % settings->kv_heads == 0, "kv_heads must divide heads");
   require(call, settings->head_size <= MAX_HEAD, "head_size is past the limit of %d", MAX_HEAD);
   require(call, 2 * settings->pairs <= settings->head_size, "rotary_pairs is more than half of head_size");
+  if ((settings->latent = size_attribute(call, "latent", 0, 0))) {
+    require(call, settings->latent % LATENT_MULTIPLE == 0 && settings->latent + 2 * settings->pairs == settings->head_size,
+            "latent must be a multiple of %d, and make up head_size with the rotated features", LATENT_MULTIPLE);
+    require(call, settings->kv_heads == 1 && !(settings->window || settings->soft_cap || settings->reads_only || settings->norms_all_heads),
+            "latent attention has one cached head of its own, and no window or soft cap");
+  }
 }
 
 static void store_pages(const void *memory, size_t first, size_t end, Scratch scratch) {
@@ -169,8 +177,9 @@ static void add_stages(Call *call, const Job *job) {
   add_stage(call, (Stage){.tasks = stores, .job = job, .run = store_pages}, sizeof *job);
   const Tile *totals = job->tiles + job->tile_count;
   const size_t tiles = kv_heads * job->tile_count, spans = kv_heads * totals->spans_before;
-  /* With one tile for each slot, the partial results are small beside the cache. A long chunk has many tiles anyway. */
-  if (!job->independent || !stillshape_splits_context(tiles, spans, call->threads)) {
+  /* With one tile for each slot, or a few drafted rows, the partial results are small beside the cache. A long chunk has many tiles anyway. */
+  const bool is_narrow = job->independent || job->attention.rows <= FEW_ROWS;
+  if (!is_narrow || !stillshape_splits_context(tiles, spans, call->threads)) {
     add_stage(call, (Stage){.tasks = tiles, .job = job, .run = attend_tiles, .warm = warm_tile}, sizeof *job);
     return;
   }
@@ -198,9 +207,9 @@ static bool is_in_ring(const Attention *attention, Run run) {
 static void use_place(Call *call, Attention *attention, const Place *place, const Tensor *table) {
   const size_t kv_heads = attention->kv_heads, capacity = place->capacity;
   static const CacheType types[] = {FLOAT_CACHE, INT16_CACHE, INT8_CACHE};
-  for (size_t i = 0; i < COUNT(types); i++)
-    if (place->position_bytes == kv_heads * position_bytes(attention->head_size, types[i])) attention->cache_type = types[i];
-  require(call, capacity % PAGE == 0 && place->position_bytes == kv_heads * position_bytes(attention->head_size, attention->cache_type),
+  for (size_t i = 0; i < COUNT(types) - (attention->latent != 0); i++)
+    if (place->position_bytes == kv_heads * cached_bytes(attention, types[i])) attention->cache_type = types[i];
+  require(call, capacity % PAGE == 0 && place->position_bytes == kv_heads * cached_bytes(attention, attention->cache_type),
           "its place must have a multiple of %d positions, each with every head's key and value", PAGE);
   attention->cache = place->data;
   attention->slot_bytes = place->slot_bytes;
@@ -233,6 +242,11 @@ static void bind_norms(Call *call, Attention *attention) {
   const size_t size = attention->head_size;
   const Norm norm = attention->q_norm;
   const bool all = attention->norms_all_heads;
+  if (attention->latent) {
+    attention->q_norm = (Norm){0};
+    attention->k_norm = norm_inputs(call, norm, K_NORM_WEIGHT, attention->latent);
+    return;
+  }
   attention->q_norm = norm_inputs(call, norm, Q_NORM_WEIGHT, all ? attention->heads * size : size);
   if (attention->reads_only) return;
   attention->k_norm = norm_inputs(call, norm, K_NORM_WEIGHT, all ? attention->kv_heads * size : size);
@@ -243,15 +257,19 @@ static void plan(Call *call, const void *settings) {
   Job job = *(const Job *)settings;
   Attention *attention = &job.attention;
   const Tensor x = shaped_input(call, X);
-  const size_t width = projected_heads(attention) * attention->head_size;
+  const size_t width = attention->latent ? attention->heads * attention->latent : projected_heads(attention) * attention->head_size;
   require(call, x.width == width, "input x is %zu wide, not %zu", x.width, width);
   attention->rows = live_rows(call, LIVE, x.rows);
   attention->qkv = x.data;
   attention->rotation = sized_input(call, ROTATION, x.rows * 2 * attention->pairs);
   require(call, attention->rotation || !attention->pairs, "input rotation is missing");
   attention->sinks = sized_input(call, SINKS, attention->heads);
+  attention->gates = sized_input(call, GATES, x.rows * attention->heads);
+  attention->turning = sized_input(call, TURNING, x.rows * attention->heads * 2 * attention->pairs);
+  attention->latents = sized_input(call, LATENTS, x.rows * attention->head_size);
+  require(call, !attention->latent || (attention->turning && attention->latents), "input turning or latents is missing");
   bind_norms(call, attention);
-  attention->y = output_like(call, 0, &x, attention->heads * attention->head_size);
+  attention->y = output_like(call, 0, &x, attention->heads * value_size(attention));
   const Tensor table = shaped_input(call, PAGE_TABLE);
   const Place place = bind_place(call, job.place_index, 0, table.rows, &x, attention->rows);
   use_place(call, attention, &place, &table);

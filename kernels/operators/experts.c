@@ -1,4 +1,5 @@
 /* Experts: y = residual + the sum, over a row's chosen experts, of share * down(activation(gate(n)) * up(n)), n = norm(x).
+ * With no gate, an expert is down(activation(up(n))).
  *
  * A row with one of its experts is a pair. Pairs are grouped by expert, and each group is two Linear jobs. Which experts
  * are chosen is known only while the plan runs, so there are tasks for the most bands possible. Spare ones return at once. */
@@ -8,12 +9,12 @@
 #include "operators/routing.h"
 
 enum {
-  X, SCORES, GATE, UP, DOWN, LIVE, RESIDUAL, NORM_WEIGHT, NORM_BIAS,
+  X, SCORES, UP, DOWN, LIVE, GATE, RESIDUAL, NORM_WEIGHT, NORM_BIAS,
   GATE_BIAS, UP_BIAS, DOWN_BIAS, UP_COLUMN_SCALE, DOWN_COLUMN_SCALE, CHOICE_BIAS, EXPERT_SCALE
 };
 static const Port inputs[] = {
-    {"x", FLOAT_TENSOR},           {"scores", FLOAT_TENSOR},          {"gate", UINT8_TENSOR},
-    {"up", UINT8_TENSOR},          {"down", UINT8_TENSOR},            {"live", INT32_TENSOR},
+    {"x", FLOAT_TENSOR},           {"scores", FLOAT_TENSOR},          {"up", UINT8_TENSOR},
+    {"down", UINT8_TENSOR},        {"live", INT32_TENSOR},            {"gate", UINT8_TENSOR},
     {"residual", FLOAT_TENSOR},    {"norm_weight", FLOAT_TENSOR},     {"norm_bias", FLOAT_TENSOR},
     {"gate_bias", FLOAT_TENSOR},   {"up_bias", FLOAT_TENSOR},         {"down_bias", FLOAT_TENSOR},
     {"up_column_scale", FLOAT_TENSOR}, {"down_column_scale", FLOAT_TENSOR}, {"choice_bias", FLOAT_TENSOR},
@@ -67,6 +68,13 @@ static void configure(Call *call, void *memory) {
   router->scale = float_attribute(call, "scale", 1);
   require(call, router->chosen <= router->experts && router->experts <= MOST_EXPERTS,
           "there must be from `chosen` to %d experts", MOST_EXPERTS);
+  router->share_epsilon = float_attribute(call, "share_epsilon", 1e-6f);
+  router->groups = size_attribute(call, "groups", 1, 1);
+  router->chosen_groups = size_attribute(call, "chosen_groups", 1, 1);
+  const size_t members = router->experts / router->groups;
+  require(call, members * router->groups == router->experts && router->chosen_groups <= router->groups &&
+                    router->chosen <= router->chosen_groups * members && (members > 1 || router->groups == 1),
+          "the groups must be equal, have two experts each, and offer enough to choose from");
   up->inputs = down->outputs = down->stride = size_attribute(call, "inputs", 1, -1);
   up->outputs = up->stride = down->inputs = size_attribute(call, "width", 1, -1);
   up->matrix.encoding = encoding_attribute(call, "up_encoding", NULL);
@@ -91,6 +99,7 @@ static size_t dense_bytes(const Linear *product, const Encoding *encoding) {
 
 static void bind_stack(Call *call, const Linear *product, Matrix *stack, size_t experts, size_t port, size_t bias_port) {
   stack->data = bytes_input(call, port, &stack->bytes);
+  if (port == GATE && !stack->data) return;
   stack->bias = sized_input(call, bias_port, experts * product->outputs);
   const size_t table = experts * sizeof(uint64_t), dense = dense_bytes(product, stack->encoding);
   bool sound = !call->fault && stack->bytes > table;

@@ -8,9 +8,10 @@ typedef enum { SOFTMAX, SIGMOID_SCORES } Scoring;
 
 typedef struct {
   size_t experts, chosen;
+  size_t groups, chosen_groups; /* experts are chosen only from the groups whose best two have the most merit */
   Scoring scoring;
   bool renormalized; /* the chosen experts' shares add up to 1 */
-  float scale;
+  float scale, share_epsilon; /* the second is added to a sum of sigmoids before it divides them */
   const float *choice_bias;  /* [experts], or NULL: counts in the choice, and not in the shares */
   const float *expert_scale; /* [experts], or NULL */
 } Router;

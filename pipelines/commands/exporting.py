@@ -127,7 +127,7 @@ def _calibrate(
 ) -> tuple[Manifest, Array]:
     """Writes all but the manifest. Returns that, and the windows of text that were held out."""
     model, pruning = checkpoint.architecture, options.sparsity is not None
-    check_length(length or 1, model.max_positions)
+    check_length(length or 1, model.longest(form))
     Allocation(checkpoint, options)  # so that a refusal does not wait for the model to write its text
     if checkpoint.task != "generate" and options.corpus is None:
         raise StillshapeError(f"{checkpoint.name} cannot write text of its own. Give --calibration a text file.")

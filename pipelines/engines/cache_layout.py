@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from stillshape.graph_tools.fused.layout import CACHE_BLOCK_BYTES
 from stillshape.patches import wiring
 from stillshape.patches.architecture import Architecture
-from stillshape.patches.steps import Attend, ShortConv
+from stillshape.patches.steps import Attend, AttendLatent, ShortConv
 from stillshape.pipelines.engines.page_pool import PAGE, count_pages
 
 REWIND = 16  # the most tokens that a ring or a scan can take back
@@ -55,6 +55,8 @@ def plan_places(model: Architecture, length: int, rows: int, cache_precision: st
     for step in wiring.cached_steps(model):
         if isinstance(step, Attend):
             places.append(_attention_place(step, length, rows, cache_precision))
+        elif isinstance(step, AttendLatent):
+            places.append(_latent_place(step, length, cache_precision))
         elif isinstance(step, ShortConv):
             places.append(_single_page(step.taps - 1 + REWIND, step.width))
         else:
@@ -79,6 +81,14 @@ def _attention_place(step: Attend, length: int, rows: int, cache_precision: str)
     is_ring = window > 0 and ring + COPIES * _pages_in_copy(window) * PAGE < length
     pages = count_pages(ring if is_ring else length)
     return Place(pages * PAGE, attention.kv_heads * size, (attention.kv_heads, pages, PAGE * size), is_ring, window)
+
+
+def _latent_place(step: AttendLatent, length: int, cache_precision: str) -> Place:
+    """Keys alone. Every head reads them, as its values too, so they are never int8."""
+    feature_bytes, multiple, scale_bytes = CACHE_PRECISIONS["float32" if cache_precision == "float32" else "int16"]
+    features, pages = step.attention.turning + step.attention.latent, count_pages(length)
+    size = _divide_up(features, multiple) * multiple * feature_bytes + 2 * scale_bytes
+    return Place(pages * PAGE, size, (1, pages, PAGE * size), per_slot=False)
 
 
 def _single_page(positions: int, floats_each: int, state_floats: int = 0) -> Place:

@@ -64,11 +64,17 @@ class FusedEngine(Engine):
         self._weights = np.frombuffer(map_weights(folder, sizes.layout), np.uint8)  # must outlive the session
         self._session = self._open_session(folder, sizes, settings)
         self._counting = np.arange(max(capacity.sequence_length, capacity.rows), dtype=np.int32)
-        arithmetic = f"{native.kernel_name()} {sizes.cache_precision}"
+        model = sizes.layout.architecture
+        is_long = capacity.sequence_length > model.max_positions
+        arithmetic = f"{native.kernel_name()} {sizes.cache_precision}{' long' * is_long}"
         self._cache = self.contents = cache = FusedCache(sizes.cache, arithmetic)
         self.pool = cache.pool
         self._buffers = {"cache": cache.memory, "updated_cache": cache.memory}
         self._buffers |= {"places": cache.places, "committed": cache.committed, "page_table": cache.page_table}
+        if model.long_frequencies and (short := model.attention(0).rotary):
+            self._buffers["frequencies"] = np.array(
+                model.long_frequencies if is_long else short.frequencies, np.float32
+            )
         for name, port in {**sizes.inputs, **sizes.outputs}.items():
             if name not in self._buffers:
                 self._buffers[name] = np.zeros(port.shape, port.dtype)

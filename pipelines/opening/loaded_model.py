@@ -24,7 +24,7 @@ from stillshape.pipelines.engines.protocol import Capacity, Engine, EngineSettin
 from stillshape.pipelines.first_use import on_first_use
 from stillshape.pipelines.opening.draft import MAIN_SPIN_MICROSECONDS, check_draft, find_draft, open_drafter
 from stillshape.pipelines.opening.held_folder import HeldFolder
-from stillshape.pipelines.opening.loading import check_requests, choose_settings, find_folder
+from stillshape.pipelines.opening.loading import check_requests, choose_settings, find_folder, longest_allowed
 from stillshape.pipelines.options import CHAT_KEYWORDS, GenerationOptions, combine_options, read_options
 from stillshape.pipelines.sampling.sampler import Constraint, TokenRules
 from stillshape.pipelines.scheduling.disk_tier import DiskTier
@@ -124,13 +124,14 @@ class LoadedModel:
         disk = DiskTier(prompt_store, f"{self.identity()} {_release()}") if prompt_store else None
         self.loop = GenerationLoop(engine, drafter, check_weights=unchanged, stepper=shared_stepper, disk=disk)
         self.capacity = self.loop.capacity
-        self.prompts = PromptReader(self.tokenizer, self.manifest, self.capacity.sequence_length)
+        at_most = dataclasses.replace(self.manifest, max_positions=longest_allowed(self.folder))
+        self.prompts = PromptReader(self.tokenizer, at_most, self.capacity.sequence_length)
 
     def identity(self) -> str:
         """Ask soon after loading: it is read from the folder, which must still be the one in use."""
         identity = folder_identity(self.folder)
         self.held[0].require_in_place()
-        return identity
+        return identity + "-long" * (self.settings.sequence_length > self.manifest.max_positions)  # LongRoPE's factors
 
     def close(self) -> None:
         self.loop.close()

@@ -144,11 +144,17 @@ def choose_settings(
     manifest = folder.manifest
     asked = sequence_length or manifest.sequence_length
     usual = manifest.max_positions if manifest.form == "fused" else min(manifest.max_positions, DEFAULT_SEQUENCE_LENGTH)
-    check_length(length := int(asked or usual), manifest.max_positions)
+    check_length(length := int(asked or usual), longest_allowed(folder) if asked else manifest.max_positions)
     settings = EngineSettings(
         length, int(threads or usable_cores()), int(slots) if slots else None, dict(options or {})
     )
     return settings if asked else within_memory(folder, settings)
+
+
+def longest_allowed(folder: ModelFolder) -> int:
+    """A LongRoPE model goes past its usual limit if it is asked to."""
+    long = FusedLayout.of(folder).architecture.long_positions if folder.manifest.form == "fused" else 0
+    return max(folder.manifest.max_positions, long)
 
 
 def within_memory(folder: ModelFolder, settings: EngineSettings) -> EngineSettings:

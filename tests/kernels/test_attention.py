@@ -100,6 +100,39 @@ def test_a_ring_gives_the_bits_of_a_whole_cache(run, shape, ring, rows, precisio
         layer.step(range(400, 401 + rows))
 
 
+@pytest.mark.parametrize("precision", ["float32", "int16"])
+@pytest.mark.parametrize(("heads", "pairs", "latent"), [(5, 32, 512), (27, 3, 64)])
+def test_latent_attention_matches_numpy_and_is_bit_identical_however_it_is_cut(run, heads, pairs, latent, precision):
+    random, size, length = np.random.default_rng(0), 2 * pairs + latent, 140
+    queries, cached = (random.standard_normal((length, *each, size), np.float32) for each in ((heads,), ()))
+    angles, gains = np.arange(length)[:, None] * random.random(pairs), random.standard_normal(latent, np.float32)
+    rows = {"x": queries[..., 2 * pairs :], "turning": queries[..., : 2 * pairs], "latents": cached}
+    rows["rotation"] = np.concatenate([np.cos(angles), np.sin(angles)], -1).astype(np.float32)
+    keys_alone = -(-size // 16) * 16 * (4 if precision == "float32" else 2) + 8 * (precision == "int16")
+    fixed = one_place(144, keys_alone, pooled=True) | {"page_table": random.permutation(18).reshape(2, -1).astype("i4")}
+    attributes = {"heads": heads, "kv_heads": 1, "head_size": size, "latent": latent, "rotary_pairs": pairs}
+    attributes |= {"place": 1, "scale": size**-0.5, "norm": "rms", "epsilon": 0.01}
+
+    def step(start, end, slot, threads):
+        inputs = {name: each[start:end].reshape(end - start, -1) for name, each in rows.items()} | fixed
+        inputs |= {"positions": ints(*range(start, end)), "slots": ints(*[slot] * (end - start))}
+        settings = attributes | {"expected_threads": threads}
+        return run("Attention", inputs | {"k_norm_weight": gains}, settings, threads=threads)
+
+    def turned(x):
+        return np.moveaxis(x[..., :pairs] + 1j * x[..., pairs : 2 * pairs], 0, -2) * np.exp(1j * angles)
+
+    values = normalize(cached[:, 2 * pairs :], "rms", gains, None, 0.01)
+    scores = rows["x"].swapaxes(0, 1) @ values.T + (turned(queries) @ turned(cached).conj().T).real
+    weights = np.tril(np.exp(scores * size**-0.5))
+    expected = (weights / weights.sum(-1, keepdims=True) @ values).swapaxes(0, 1).reshape(length, -1)
+    whole = step(0, length, 0, 2)
+    np.testing.assert_allclose(whole, expected, atol=3e-5 if precision == "float32" else 3e-3)
+    edges = itertools.pairwise([0, 1, 2, 17, 126, 130, 131, 139, 140])
+    pieces = [step(start, end, 1, threads) for (start, end), threads in zip(edges, [1, 8] * 4, strict=True)]
+    assert np.array_equal(np.concatenate(pieces), whole)
+
+
 @pytest.mark.parametrize("size", [16, 80, 128, 512])
 def test_int8_loses_little_even_to_an_outlying_feature(run, size):
     """Rounded as they are, the other features of such keys and values would have steps 14 times as large."""

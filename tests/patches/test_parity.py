@@ -42,6 +42,19 @@ def test_logits_and_greedy_tokens_match(tiny, name):
         assert len(written) == 12 and written == logits.argmax(-1).tolist()
 
 
+def test_a_longer_sequence_takes_the_long_factors_at_every_position(tiny):
+    (folder, model), ids = tiny("phi3-longrope"), random_ids(MAX_POSITIONS + 30)
+    usual = TextGenerationPipeline(folder, precision="float32")
+    long = TextGenerationPipeline(folder, precision="float32", sequence_length=len(ids) + 1)
+    assert_logits_close(long.logits(ids), reference_logits(model, ids), tolerance=1e-4)
+    assert np.array_equal(long.logits(ids[:40]), long.logits(ids)[:40])
+    assert not np.allclose(long.logits(ids[:40]), usual.logits(ids[:40]), atol=0.01)
+    assert long._model.identity() != usual._model.identity()
+    assert len(long(ids, max_new_tokens=1).generations[0].token_ids) == 1
+    with pytest.raises(StillshapeError, match=f"limit of {4 * MAX_POSITIONS} positions"):
+        TextGenerationPipeline(folder, precision="float32", sequence_length=4 * MAX_POSITIONS + 1)
+
+
 def test_gemma_3_as_transformers_4_wrote_its_config(tiny, tmp_path):
     folder = shutil.copytree(tiny("gemma3-scaled").folder, tmp_path / "model")
     old = {"rope_theta": 900.0, "rope_local_base_freq": 40.0, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
@@ -54,6 +67,21 @@ def test_gemma_3_as_transformers_4_wrote_its_config(tiny, tmp_path):
 @pytest.mark.parametrize(
     ("name", "field", "value"),
     [
+        ("deepseek_v3", "kv_lora_rank", 72),
+        ("deepseek_v3", "moe_layer_freq", 2),
+        ("deepseek_v3", "num_key_value_heads", 2),
+        ("deepseek_v3", "scoring_func", "softmax"),
+        ("deepseek_v3", "topk_method", "greedy"),
+        ("deepseek_v3", "v_head_dim", 20),
+        ("gemma4_unified_text", "enable_moe_block", True),
+        ("glm4_moe", "n_group", 3),
+        ("glm4_moe", "topk_group", 1),
+        ("glm4_moe_lite", "mlp_layer_types", ["dense"]),
+        ("muse_glimmer_text", "layer_rope_theta", [7.0, 0]),
+        ("nemotron_h", "layers_block_type", ["moe", "mlp"]),
+        ("nemotron_h", "sliding_window", 8),
+        ("nemotron_h", "time_step_limit", [0.1, 5.0]),
+        ("qwen3_vl_moe_text", "moe_intermediate_size", 36),
         ("gemma3_text", "attn_logit_softcapping", True),
         ("gemma3_text", "final_logit_softcapping", True),
         ("gemma3_text", "use_bidirectional_attention", True),
@@ -73,4 +101,4 @@ def test_gemma_3_as_transformers_4_wrote_its_config(tiny, tmp_path):
 )
 def test_what_cannot_be_honoured_is_refused_by_name(tiny, name, field, value):
     with pytest.raises(StillshapeError, match=f"config.json has {field} = "):
-        patches.describe(tiny(name).model.config.to_dict() | {field: value})
+        patches.describe(tiny(name).model.config.get_text_config().to_dict() | {field: value})

@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from stillshape import StillshapeError, TextGenerationPipeline
 from tests.support.tiny import (
     END_TOKEN_ID,
+    QWEN_VISION,
     assert_logits_close,
     random_ids,
     randomize,
@@ -17,14 +18,14 @@ from tests.support.tiny import (
 )
 
 _VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-_QWEN_VISION = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 72}
 WRAPPERS = [
     ("gemma3", "gemma3_text", _VISION | {"image_size": 32, "patch_size": 2}),
     ("gemma4", "gemma4_text", _VISION | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 8}),
+    ("gemma4_unified", "gemma4_unified_text", None),
     ("mistral3", "ministral3", _VISION | {"model_type": "pixtral", "head_dim": 8, "image_size": 28}),
     ("mistral3", "mistral", _VISION | {"model_type": "pixtral", "head_dim": 8, "image_size": 28}),
-    ("qwen3_5", "qwen3_5_text", _QWEN_VISION),
-    ("qwen3_5_moe", "qwen3_5_moe_text", _QWEN_VISION),
+    ("qwen3_5", "qwen3_5_text", QWEN_VISION),
+    ("qwen3_5_moe", "qwen3_5_moe_text", QWEN_VISION),
 ]
 
 
@@ -49,12 +50,34 @@ def test_the_text_model_of_a_wrapper_runs_and_images_are_refused(tiny, tmp_path,
             pipe.chat([{"role": "user", "content": [{"type": "text", "text": "Who?"}, {"type": "image"}]}])
 
 
-@pytest.mark.parametrize("name", ["granitemoe", "granitemoehybrid", "lfm2_moe", "mixtral", "qwen2_moe", "qwen3_moe"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "granitemoe",
+        "granitemoehybrid",
+        "lfm2_moe",
+        "mixtral",
+        "qwen2_moe",
+        "qwen3_moe",
+        "glm4_moe",
+        "nemotron_h",
+        "lfm3",
+    ],
+)
 def test_experts_are_read_as_each_version_of_transformers_saves_them(tiny, tmp_path, name):
     folder, model = tiny(name)
     other = save_checkpoint(model, tmp_path, save_original_format=False)
     assert load_file(other / "model.safetensors").keys() != load_file(folder / "model.safetensors").keys()
     assert np.array_equal(logits_of(other, random_ids(20)), logits_of(folder, random_ids(20)))
+
+
+def test_qwen3_vl_experts_are_read_either_way_round(tiny, tmp_path):
+    folder, model = tiny("qwen3_vl_moe_text")
+    file = save_checkpoint(model, tmp_path) / "model.safetensors"
+    save_file(
+        {key: each.mT.contiguous() if ".experts." in key else each for key, each in load_file(file).items()}, file
+    )
+    assert np.array_equal(logits_of(tmp_path, random_ids(20)), logits_of(folder, random_ids(20)))
 
 
 def test_a_stack_in_a_torch_file_may_have_any_strides(tiny, tmp_path):

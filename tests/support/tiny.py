@@ -32,10 +32,35 @@ _QWEN3_5 = {**_GROUPED, "head_dim": 24, "num_hidden_layers": 3, "linear_num_key_
 _QWEN3_5 |= {"linear_key_head_dim": 10, "linear_value_head_dim": 36}
 _QWEN3_5 |= {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
 _MAMBA = {"mamba_n_heads": 4, "mamba_d_state": 10, "mamba_chunk_size": 32, "shared_intermediate_size": 52}
+_ROUTED = {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 44, "n_group": 4, "topk_group": 2}
+_LATENT = {**_MLP, "num_key_value_heads": 6, "q_lora_rank": 28, "kv_lora_rank": 64, "qk_rope_head_dim": 12}
+_LATENT |= {"qk_nope_head_dim": 20, "v_head_dim": 16}
+_NEMOTRON = {**_GROUPED, **_ROUTED, "head_dim": 20, "mamba_num_heads": 6, "mamba_head_dim": 14, "n_groups": 3}
+_NEMOTRON |= {"ssm_state_size": 10, "chunk_size": 32, "moe_shared_expert_intermediate_size": 52, "num_hidden_layers": 4}
+_THREE_AXES = {"head_dim": 20, "rope_parameters": {"rope_type": "default", "mrope_section": [4, 3, 3]}}
+_VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+QWEN_VISION = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 72}
+# transformers gives these a head only inside their wrapper.
+_WRAPPED = {
+    "muse_glimmer_text": (
+        "muse_glimmer",
+        {"vision_config": _VISION, "out_hidden_size": 64, "projector_hidden_size": 8},
+    ),
+    "qwen3_vl_moe_text": ("qwen3_vl_moe", {"vision_config": QWEN_VISION | {"deepstack_visual_indexes": []}}),
+    "qwen3_vl_text": ("qwen3_vl", {"vision_config": QWEN_VISION | {"deepstack_visual_indexes": []}}),
+}
 
 # name -> (model type, config). The plain name of each architecture is its usual published shape.
 ARCHITECTURES = {
     "codegen": ("codegen", {**_GPT, "rotary_dim": 8}),
+    "deepseek_v3": (
+        "deepseek_v3",
+        {**_LATENT, **_ROUTED, "first_k_dense_replace": 1}
+        | {
+            "rope_parameters": {"rope_type": "yarn", "factor": 5.0, "original_max_position_embeddings": 64}
+            | {"rope_theta": 500.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+        },
+    ),
     "gemma2": (
         "gemma2",
         {**_WINDOWED, "head_dim": 20, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 4.0}
@@ -51,6 +76,12 @@ ARCHITECTURES = {
         | {"head_dim": 8, "global_head_dim": 24, "use_double_wide_mlp": True, "final_logit_softcapping": 4.0}
         | {"hidden_size_per_layer_input": 12, "vocab_size_per_layer_input": VOCABULARY},
     ),
+    "gemma4_unified_text": (
+        "gemma4_unified_text",
+        {**_WINDOWED, "head_dim": 8, "global_head_dim": 24, "attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    ),
+    "glm4_moe": ("glm4_moe", {**_GROUPED, **_ROUTED, "head_dim": 20, "attention_bias": True, "use_qk_norm": True}),
+    "glm4_moe_lite": ("glm4_moe_lite", {**_LATENT, **_ROUTED, "n_group": 1, "topk_group": 1}),
     "gpt2": ("gpt2", _GPT),
     "gpt_neox": ("gpt_neox", {**_MLP, "rotary_pct": 0.5}),
     "gpt_oss": (
@@ -67,6 +98,10 @@ ARCHITECTURES = {
     ),
     "lfm2": ("lfm2", {**_LFM2, "block_multiple_of": 12}),
     "lfm2_moe": ("lfm2_moe", {**_LFM2, **_QWEN_EXPERTS, "num_dense_layers": 1, "routed_scaling_factor": 1.5}),
+    "lfm3": (
+        "lfm3",
+        {**_WINDOWED, "head_dim": 20, "num_hidden_layers": 3, "layer_types": ["conv", *_WINDOWED["layer_types"]]},
+    ),
     "llama": ("llama", _GROUPED),
     "ministral3": (
         "ministral3",
@@ -78,6 +113,11 @@ ARCHITECTURES = {
     ),
     "mistral": ("mistral", {**_GROUPED, "sliding_window": 21}),
     "mixtral": ("mixtral", _GROUPED | _EXPERTS),
+    "muse_glimmer_text": (
+        "muse_glimmer_text",
+        {**_WINDOWED, "head_dim": 20, "qk_scale_factor": 1.7, "final_logit_softcapping": 2.0},
+    ),
+    "nemotron_h": ("nemotron_h", {**_NEMOTRON, "hybrid_override_pattern": "ME*E", "routed_scaling_factor": 2.5}),
     "olmo2": ("olmo2", _GROUPED),
     "olmo3": ("olmo3", _WINDOWED),
     "opt": ("opt", {**_SIZES, "ffn_dim": 100}),
@@ -89,6 +129,9 @@ ARCHITECTURES = {
     "qwen3_5_moe_text": ("qwen3_5_moe_text", {**_QWEN3_5, **_QWEN_EXPERTS, "shared_expert_intermediate_size": 52}),
     "qwen3_5_text": ("qwen3_5_text", _QWEN3_5),
     "qwen3_moe": ("qwen3_moe", {**_GROUPED, **_QWEN_EXPERTS, "norm_topk_prob": True, "mlp_only_layers": [0]}),
+    "qwen3_next": ("qwen3_next", {**_QWEN3_5, **_QWEN_EXPERTS, "shared_expert_intermediate_size": 52}),
+    "qwen3_vl_moe_text": ("qwen3_vl_moe_text", {**_GROUPED, **_QWEN_EXPERTS, **_THREE_AXES}),
+    "qwen3_vl_text": ("qwen3_vl_text", _GROUPED | _THREE_AXES),
     "smollm3": ("smollm3", {**_GROUPED, "no_rope_layer_interval": 2}),
 }
 
@@ -103,6 +146,19 @@ def _rope(kind, **parameters):
 
 _SHORT = {"original_max_position_embeddings": 64}
 VARIANTS = {
+    "deepseek-plain": _variant(
+        "deepseek_v3",
+        **{"q_lora_rank": None, "rope_interleave": False, "attention_bias": True, "rms_norm_eps": 0.1},
+        **{"norm_topk_prob": False, "n_shared_experts": 2, "first_k_dense_replace": 0, "kv_lora_rank": 128},
+        **_rope("yarn", factor=5.0, mscale=0.7, mscale_all_dim=1.4, **_SHORT),
+    ),
+    "lfm3-attention": _variant("lfm3", **_WINDOWED, use_sandwich_norm=False, attention_bias=True),
+    "muse-rotated": _variant(
+        "muse_glimmer_text", post_norm_eps=0.5, layer_rope_theta=[0, 500.0], attention_bias=True, **_rope("default")
+    ),
+    "nemotron-latent": _variant(
+        "nemotron_h", hybrid_override_pattern="-ME*", moe_latent_size=40, mlp_bias=True, use_bias=True, conv_kernel=3
+    ),
     "gemma3-scaled": _variant(
         "gemma3_text",
         attention_bias=True,
@@ -152,6 +208,8 @@ MODELS = ARCHITECTURES | VARIANTS
 FUSED_ONLY = [
     *("gemma4-experts", "gpt_oss", "granite4-mamba", "granitemoe", "granitemoehybrid", "lfm2", "lfm2-biased"),
     *("lfm2_moe", "mixtral", "qwen2_moe", "qwen3_5_moe_text", "qwen3_5_text", "qwen3_moe"),
+    *("deepseek-plain", "deepseek_v3", "glm4_moe", "glm4_moe_lite", "lfm3", "nemotron-latent", "nemotron_h"),
+    *("qwen3_next", "qwen3_vl_moe_text"),
 ]
 
 
@@ -164,6 +222,10 @@ def build_model(name, **changes):
         "pad_token_id": None,
     }
     config = transformers.AutoConfig.for_model(model_type, **{**tokens, **fields, **changes})
+    if model_type in _WRAPPED:
+        wrapper, others = _WRAPPED[model_type]
+        config = transformers.AutoConfig.for_model(wrapper, text_config=config.to_dict(), **others)
+        return randomize(transformers.AutoModelForImageTextToText.from_config(config, attn_implementation="eager"))
     return randomize(transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager"))
 
 
@@ -178,7 +240,7 @@ def randomize(model):
 
 
 def _stored_numbers(model):
-    buffers = [(key, each) for key, each in model.named_buffers() if key.endswith(("layer_scalar", "expert_bias"))]
+    buffers = [(key, each) for key, each in model.named_buffers() if key.endswith(("layer_scalar", "_bias"))]
     return [*model.named_parameters(), *buffers]
 
 

@@ -10,6 +10,8 @@ from stillshape.patches.windows import FULL, SLIDING
 Fields = dict[str, Any]
 _GEMMA_27B_LAYERS = {"gemma2": 46, "gemma3": 62}  # only those models scale attention by hidden / heads
 _SOFTMAX, _SIGMOID = 1, 2
+_OF_IMAGES = "rope.dimension_sections", "n_deepstack_layers"  # the axes of a position are all the same for text
+_GLM_FLASH_VOCABULARY = 154880  # its first files do not say how it routes
 
 
 def read_config(file: Metadata) -> Fields:
@@ -245,7 +247,7 @@ def _qwen_experts(file: Metadata) -> Fields:
 
 
 def _qwen3_5(file: Metadata, config: Fields) -> Fields:
-    file.ignore("rope.dimension_sections")  # the axes of an image's positions, which are all the same for text
+    file.ignore(*_OF_IMAGES)
     period, heads = file.get("full_attention_interval", 4), file.get("ssm.time_step_rank")
     recurrent = file.by_layer("attention.recurrent_layers", [(layer + 1) % period for layer in range(file.layers)])
     return _rotary("qwen3_5_text")(file, config) | {
@@ -259,6 +261,107 @@ def _qwen3_5(file: Metadata, config: Fields) -> Fields:
     }
 
 
+def _qwen3_moe(file: Metadata, config: Fields) -> Fields:
+    return _rotary("qwen3_moe")(file, config) | _qwen_experts(file) | {"norm_topk_prob": True}
+
+
+def _qwen3_vl(file: Metadata, config: Fields) -> Fields:
+    file.ignore(*_OF_IMAGES)
+    return _qwen3_moe(file, config) if file.has("ffn_gate_inp.weight") else _rotary("qwen3")(file, config)
+
+
+def _lfm3(file: Metadata, config: Fields) -> Fields:
+    windows, local = _windows(file, 4), {"rope_theta": file.get("rope.freq_base_swa")}
+    kinds = zip(windows["layer_types"], file.by_layer("attention.head_count_kv"), strict=True)
+    config = _lfm2(file, config) | windows
+    return config | {
+        "model_type": "lfm3",
+        "layer_types": [kind if heads else "conv" for kind, heads in kinds],
+        "rope_parameters": {FULL: config["rope_parameters"], SLIDING: local},
+        "use_attention_gate": file.has("attn_gate.weight"),
+        "use_sandwich_norm": file.has("post_ffw_norm.weight"),
+    }
+
+
+def _muse_glimmer(file: Metadata, config: Fields) -> Fields:
+    """The converter makes up weights for the norms of queries and keys, which have none."""
+    config = _rotary("muse_glimmer_text")(file, config) | _windows(file, 4)
+    file.require("rope.freq_base_swa", theta := config["rope_parameters"]["rope_theta"])
+    query_gains, key_gains = (
+        {gain for layer in range(file.layers) for gain in file.vector(f"blk.{layer}.attn_{letter}_norm.weight") or ()}
+        for letter in "qk"
+    )
+    if len(query_gains) != 1 or key_gains != {1}:
+        raise StillshapeError(f"{file.path} has learned weights in attn_q_norm or attn_k_norm, which is not supported.")
+    return config | {
+        "qk_scale_factor": query_gains.pop(),
+        "output_multiplier": file.get("logit_scale"),
+        "final_logit_softcapping": file.get("final_logit_softcapping"),
+        "layer_rope_theta": [theta if kind == SLIDING else 0 for kind in config["layer_types"]],
+    }
+
+
+def _grouped_experts(file: Metadata) -> Fields:
+    file.require("expert_gating_func", _SIGMOID)
+    return {
+        **file.fields(n_routed_experts="expert_count", num_experts_per_tok="expert_used_count"),
+        **file.fields(moe_intermediate_size="expert_feed_forward_length", n_shared_experts="expert_shared_count"),
+        "first_k_dense_replace": file.get("leading_dense_block_count", 0),
+        "n_group": file.get("expert_group_count", 0) or 1,
+        "topk_group": file.get("expert_group_used_count", 0) or file.get("expert_group_count", 0) or 1,
+        "norm_topk_prob": file.get("expert_weights_norm", False),
+        "routed_scaling_factor": file.get("expert_weights_scale", 0) or 1.0,
+    }
+
+
+def _glm4_moe(file: Metadata, config: Fields) -> Fields:
+    config = _rotary("glm4_moe")(file, config) | _grouped_experts(file) | {"partial_rotary_factor": 1.0}
+    return config | {"attention_bias": file.has("attn_q.bias"), "use_qk_norm": file.has("attn_q_norm.weight")}
+
+
+def _deepseek2(file: Metadata, config: Fields) -> Fields:
+    """Files from before April 2025 give the sizes of whole heads, and later ones those of the cache."""
+    if config["vocab_size"] != _GLM_FLASH_VOCABULARY and file.get("expert_gating_func", None) is None:
+        file.refuse("expert_gating_func")  # DeepSeek-V2
+    turning, gain = file.get("rope.dimension_count"), 10 * file.get("rope.scaling.yarn_log_multiplier", 0)
+    return (config | _grouped_experts(file)) | {
+        "model_type": "deepseek_v3",
+        "num_key_value_heads": config["num_attention_heads"],
+        "rope_parameters": _rope(file, config | {"head_dim": turning}) | {"mscale": gain, "mscale_all_dim": gain},
+        "q_lora_rank": file.get("attention.q_lora_rank", 0),
+        "kv_lora_rank": file.get("attention.kv_lora_rank"),
+        "qk_rope_head_dim": turning,
+        "qk_nope_head_dim": file.get("attention.key_length_mla", config["head_dim"]) - turning,
+        "v_head_dim": file.get("attention.value_length_mla", 0) or file.get("attention.value_length"),
+    }
+
+
+def _nemotron_h(file: Metadata, config: Fields) -> Fields:
+    file.ignore("rope.dimension_count", "rope.freq_base")  # nothing is rotated
+    marks, heads = (
+        {"ssm_in": "M", "attn_output": "*", "ffn_up": "-", "ffn_gate_inp": "E"},
+        file.get("ssm.time_step_rank"),
+    )
+    pattern = [
+        next((letter for name, letter in marks.items() if f"blk.{layer}.{name}.weight" in file.entries), "?")
+        for layer in range(file.layers)
+    ]
+    config |= _grouped_experts(file) | file.fields(moe_latent_size="moe_latent_size")
+    config |= file.fields(moe_shared_expert_intermediate_size="expert_shared_feed_forward_length")
+    config |= file.fields(conv_kernel="ssm.conv_kernel", ssm_state_size="ssm.state_size", n_groups="ssm.group_count")
+    return config | {
+        "model_type": "nemotron_h",
+        "hybrid_override_pattern": "".join(pattern),
+        "intermediate_size": max(file.by_layer("feed_forward_length", 0)) or 1,
+        "layer_norm_epsilon": config.get("rms_norm_eps", config.get("layer_norm_eps")),
+        "mamba_num_heads": heads,
+        "mamba_head_dim": file.get("ssm.inner_size") // heads,
+        "use_conv_bias": file.has("ssm_conv1d.bias"),
+        "use_bias": file.has("ssm_in.bias"),
+        "mlp_bias": file.has("ffn_up.bias") or file.has("ffn_up_shexp.bias"),
+    }
+
+
 _ARCHITECTURES: dict[str, Callable[[Metadata, Fields], Fields]] = {
     **{"gemma2": _gemma2, "gemma3": _gemma3, "gemma4": _gemma4, "gpt-oss": _gpt_oss, "gpt2": _gpt2},
     **{"gptneox": _gpt_neox, "lfm2": _lfm2, "lfm2moe": _lfm2_moe, "llama": _llama, "mistral3": _mistral3},
@@ -266,8 +369,9 @@ _ARCHITECTURES: dict[str, Callable[[Metadata, Fields], Fields]] = {
     **dict.fromkeys(("granite", "granitehybrid", "granitemoe"), _granite),
     **{name: _rotary(name) for name in ("qwen2", "qwen3")},
     "qwen2moe": lambda file, config: _rotary("qwen2_moe")(file, config) | _qwen_experts(file),
-    "qwen3moe": lambda file, config: (
-        _rotary("qwen3_moe")(file, config) | _qwen_experts(file) | {"norm_topk_prob": True}
-    ),
+    **{"deepseek2": _deepseek2, "glm4moe": _glm4_moe, "lfm3": _lfm3, "muse-glimmer": _muse_glimmer},
+    **dict.fromkeys(("nemotron_h", "nemotron_h_moe"), _nemotron_h),
+    **{"qwen3moe": _qwen3_moe, "qwen3vl": _qwen3_vl, "qwen3vlmoe": _qwen3_vl},
+    "qwen3next": lambda file, config: _qwen3_5(file, config) | _qwen_experts(file) | {"model_type": "qwen3_next"},
     "qwen35moe": lambda file, config: _qwen3_5(file, config) | _qwen_experts(file) | {"model_type": "qwen3_5_moe_text"},
 }

@@ -32,7 +32,11 @@ _OWN_NAMES = {
     r"router\.per_expert_scale": "ffn_down_exps.scale",
     r"self_attn\.sinks": "attn_sinks.weight",
     r"layer_scalar": "layer_output_scale.weight",
-    r"expert_bias": "exp_probs_b.bias",
+    r"mixer\.experts\.up_proj": "ffn_up_exps.weight",
+    r"(expert_bias|e_score_correction_bias)": "exp_probs_b.bias",
+    r"self_attn\.(g|gate)_proj\.weight": "attn_gate.weight",
+    r"post_operator_norm\.weight": "post_attention_norm.weight",
+    r"post_ffn_norm\.weight": "post_ffw_norm.weight",
     r"dt_bias": "ssm_dt.bias",
 }
 # Matrices that may be stored as one: its name, and how many of their own lengths before its end they start, or 0.
@@ -41,7 +45,8 @@ _JOINED = {
     **{"attn_qkv": ("attn_qkv_gate", 0), "attn_gate": ("attn_qkv_gate", 1)},
     **{"ssm_beta": ("ssm_beta_alpha", 0), "ssm_alpha": ("ssm_beta_alpha", 1)},
 }
-_ROTATE_NEIGHBOURS = ("granite", "granitehybrid", "granitemoe", "llama", "mistral3", "smollm3")
+_ROTATE_NEIGHBOURS = ("granite", "granitehybrid", "granitemoe", "llama", "mistral3", "muse-glimmer", "smollm3")
+_NAMED_AS = {"lfm3": "lfm2", "muse-glimmer": "gemma3"}  # those that are newer than the gguf package
 _LAYER = re.compile(r"\.(?:layers|h)\.(\d+)\.")
 
 
@@ -49,7 +54,8 @@ class TensorFinder:
     def __init__(self, file: Metadata, config: dict[str, Any]) -> None:
         self._file, self._config = file, config
         self._description = patches.describe(config)
-        (architecture,) = (key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == file.architecture)
+        known = _NAMED_AS.get(file.architecture, file.architecture)
+        (architecture,) = (key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == known)
         self._names = gguf.get_tensor_name_map(architecture, file.layers)
 
     def find_all(self) -> dict[str, Tensor]:
@@ -58,10 +64,18 @@ class TensorFinder:
         for name, parts in self._description.tensors.items():
             if name == "head.weight" and self._description.architecture.tied_head:
                 continue
-            found |= {part.name: self._find(part) for part in parts if part.fill is None and part.name not in found}
+            for part in (self._as_stored(part) for part in parts if part.fill is None and part.name not in found):
+                found[part.name] = found.get(part.name) or self._find(part)
         if unused := [name for name in self._file.entries if not self._is_accounted_for(name)]:
             raise StillshapeError(f"{self._file.path} has the tensor {unused[0]}, which is not supported.")
         return found
+
+    def _as_stored(self, part: Part) -> Part:
+        """The first of its layouts that the file has under a name of its own, or else the very first."""
+        other: Part | None = part
+        while other and self._stored_name(other.name) not in self._file.entries:
+            other = other.otherwise
+        return other or part
 
     def _is_accounted_for(self, name: str) -> bool:
         layer = re.match(r"blk\.(\d+)\.", name)
@@ -87,6 +101,10 @@ class TensorFinder:
                 return (
                     f"blk.{layer[1]}.{stored.format(shared='_shexp' if self._config.get('num_local_experts') else '')}"
                 )
+        if self._file.architecture.startswith("nemotron_h"):
+            name = re.sub(r"^model\.", "backbone.", name)
+        if self._file.architecture == "lfm3":
+            name = name.replace("model.embedding_norm.", "output_norm.")
         return self._names.get_name(name, try_suffixes=(".weight", ".bias")) or name
 
     def _open(self, name: str, count: int, width: int) -> CodedTensor:
@@ -141,7 +159,11 @@ class TensorFinder:
             rows = take_rows(
                 rows, np.arange(count).reshape(3, self._config["num_attention_heads"], -1).swapaxes(0, 1).ravel()
             )
-        if ".linear_attn." in name and not name.endswith(".norm.weight"):
+        if (
+            self._file.architecture.startswith("qwen35")
+            and ".linear_attn." in name
+            and not name.endswith(".norm.weight")
+        ):
             rows = self._regroup_value_heads(name, rows)
         if name.endswith(".A_log"):
             rows = change_rows(rows, lambda rates: np.log(np.maximum(-as_floats(rates), np.finfo(np.float32).tiny)))

@@ -13,6 +13,7 @@ from stillshape.graph_tools.checkpoint.tokenizer_files import use_sentencepiece_
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_SIGNS = r"\p{P}\p{S}"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 
 
@@ -33,6 +34,7 @@ class _Splitting(NamedTuple):
     composes: bool = False  # NFC
     whole_words_first: bool = False  # a word in the vocabulary is one token, whatever the merges say
     adds_start: bool = False  # unless the file says
+    cut_first: tuple[str, ...] = ()  # patterns that are split off before the rest
 
 
 _SPLITTINGS = {
@@ -42,13 +44,19 @@ _SPLITTINGS = {
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _Splitting(_words(""), composes=True)),
     "qwen35": _Splitting(_words("", r"\p{L}\p{M}"), composes=True),
     "dbrx": _Splitting(_words("{1,3}")),
-    "smaug-bpe": _Splitting(_words("{1,3}"), whole_words_first=True),
+    **dict.fromkeys(("smaug-bpe", "glm4", "glm5"), _Splitting(_words("{1,3}"), whole_words_first=True)),
+    "deepseek-v3": _Splitting(
+        rf"[!-/:-@\[-`{{-~][A-Za-z]+|[^\r\n\p{{L}}{_SIGNS}]?[\p{{L}}\p{{M}}]+| ?[{_SIGNS}]+[\r\n]*|{_SPACES}",
+        cut_first=(r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u30ff]+"),
+    ),
     **dict.fromkeys(
         ("llama-bpe", "llama3", "llama-v3", "lfm2", "falcon3"),
         _Splitting(_words("{1,3}"), whole_words_first=True, adds_start=True),
     ),
     **dict.fromkeys(("tekken", "pixtral"), _Splitting(_cased_words(""), whole_words_first=True, adds_start=True)),
-    "gpt-4o": _Splitting(_cased_words("{1,3}", f"{_CONTRACTION}?"), whole_words_first=True),
+    **dict.fromkeys(
+        ("gpt-4o", "llama4"), _Splitting(_cased_words("{1,3}", f"{_CONTRACTION}?"), whole_words_first=True)
+    ),
 }
 _LONGEST_PIECE = 512  # SentencePiece's own limit
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
@@ -64,7 +72,7 @@ _END_TOKENS = (
         "<|return|>",
         "<|call|>",
     ),
-    *("<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>"),
+    *("<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>", "<|eot|>"),
 )
 _GEMMAS_OWN = ("<start_of_turn>", "<end_of_turn>", "<start_of_image>", "<end_of_image>")  # some files call them text
 _SPECIAL, _ADDED = (
@@ -171,8 +179,8 @@ class GgufTokenizer:
         if self._get("normalizer.nfc", splitting.composes):
             tokenizer.normalizer = normalizers.NFC()
         steps: list[Any] = [pre_tokenizers.Digits(individual_digits=True)] if splitting.single_digits else []
-        if splitting.pattern:
-            steps.append(pre_tokenizers.Split(Regex(splitting.pattern), "isolated"))
+        patterns = filter(None, (*splitting.cut_first, splitting.pattern))
+        steps += [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
         adds_space = bool(self._get("add_space_prefix"))
         steps.append(pre_tokenizers.ByteLevel(add_prefix_space=adds_space, use_regex=splitting.pattern is None))
         tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence(steps), decoders.ByteLevel()

@@ -57,7 +57,8 @@ def test_every_architecture_gives_the_logits_of_its_checkpoint(name, tmp_path):
 
 def test_the_samples_cover_every_architecture_that_the_converter_writes():
     found = {open_reader(HERE / f"{name}.gguf").config()["model_type"] for name in CHANGES}
-    assert set(patches.MODEL_TYPES) - found == {"codegen", "gptj", "opt", "mistral"}  # it writes Mistral as Llama
+    as_another = {"mistral", "gemma4_unified_text", "glm4_moe_lite", "qwen3_vl_text", "qwen3_vl_moe_text"}
+    assert set(patches.MODEL_TYPES) - found == {"codegen", "gptj", "opt"} | as_another
 
 
 EXACT, CLOSE = 1e-7, 1e-3  # the second has only its zero points rounded to float16

@@ -22,8 +22,11 @@ REFUSED = {
     **dict.fromkeys(("gemma2", "gemma3_text", "gemma3-scaled", "gemma4_text"), "scaled Lookup, which embedding needs"),
     **dict.fromkeys(("granite", "granite4-dense"), "scaled Lookup, which embedding needs"),
     **dict.fromkeys(("olmo2", "olmo3"), "Attend with its own qk_norm"),
+    "gemma4_unified_text": "scaled Lookup, which embedding needs",
+    **dict.fromkeys(("muse_glimmer_text", "muse-rotated"), "Attend with its own gated"),
+    "lfm3-attention": "Attend with its own head_gates",
     "ministral3": "Attend with its own growth",
-    **dict.fromkeys(FUSED_ONLY, "(Experts|ShortConv) step"),
+    **dict.fromkeys(FUSED_ONLY, "(AttendLatent|Experts|ShortConv) step"),
 }
 
 

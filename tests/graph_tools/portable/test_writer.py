@@ -44,7 +44,9 @@ def test_every_architecture_matches_transformers(tiny, engine, name, tmp_path):
 
 @pytest.mark.parametrize("name", FUSED_ONLY)
 def test_experts_and_recurrent_layers_are_refused_by_name(tiny, tmp_path, name):
-    with pytest.raises(StillshapeError, match=r"portable form has no (Experts|ShortConv) step, which layers\.\d"):
+    with pytest.raises(
+        StillshapeError, match=r"portable form has no (AttendLatent|Experts|ShortConv) step, which layers\.\d"
+    ):
         stillshape.export(tiny(name).folder, tmp_path / "out", form="portable")
     assert not list(tmp_path.iterdir())
 

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from tests.support import tiny
 from tests.support.tokenizers import sentencepiece_style
@@ -26,7 +27,22 @@ _EXPERTS = {"moe_intermediate_size": 32, "num_experts": 3}
 _MIXED = {"intermediate_size": 32, "num_local_experts": 3}
 _DELTA = {"head_dim": 16, "linear_key_head_dim": 8, "linear_value_head_dim": 32}
 _MAMBA = {"shared_intermediate_size": 64, "mamba_d_head": 16, "mamba_n_groups": 2}
+_ROUTED = {"moe_intermediate_size": 32, "n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 2, "topk_group": 1}
+_LATENT = {"num_key_value_heads": 4, "q_lora_rank": 32, "qk_nope_head_dim": 32, "qk_rope_head_dim": 8}
+_THREE_AXES = {"head_dim": 16, "rope_parameters": {"rope_type": "default", "mrope_section": [4, 2, 2]}}
 CHANGES = {
+    "deepseek_v3": _ROUTED | _LATENT,
+    "gemma4_unified_text": {"global_head_dim": 16},
+    "glm4_moe": _ROUTED | {"head_dim": 16},
+    "glm4_moe_lite": _ROUTED | _LATENT | {"n_group": 1},
+    "lfm3": {"head_dim": 16},
+    "muse_glimmer_text": {"head_dim": 16},
+    "nemotron_h": _ROUTED
+    | {"head_dim": 16, "mamba_num_heads": 4, "mamba_head_dim": 16, "n_groups": 2}
+    | {"moe_shared_expert_intermediate_size": 64},
+    "qwen3_next": _EXPERTS | _DELTA | {"shared_expert_intermediate_size": 32},
+    "qwen3_vl_moe_text": _EXPERTS | _THREE_AXES | {"moe_intermediate_size": 64},
+    "qwen3_vl_text": _THREE_AXES,
     "gemma2": {"head_dim": 16, "query_pre_attn_scalar": 16},
     "gemma3_text": {"head_dim": 16, "query_pre_attn_scalar": 16, "num_hidden_layers": 6, "sliding_window_pattern": 6}
     | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "intermediate_size": 32},
@@ -95,6 +111,18 @@ def as_published(folder):
         config |= {"rotary_pct": config["rope_parameters"]["partial_rotary_factor"], "model_type": "as_it_is"}
     if config["model_type"] == "granitemoehybrid":
         config["layer_types"] = ["attention" if kind == "full_attention" else "mamba" for kind in config["layer_types"]]
+    if config["model_type"] in ("deepseek_v3", "glm4_moe_lite"):
+        config |= {"scoring_func": "sigmoid", "first_k_dense_replace": 1}
+    if config["model_type"] == "gemma4_unified_text":
+        config["architectures"] = ["Gemma4UnifiedForConditionalGeneration"]
+    if config["model_type"] == "nemotron_h":
+        config["layers_block_type"] = [
+            kind.replace("linear_attention", "mamba") for kind in config["layers_block_type"]
+        ]
+    if config["model_type"] == "qwen3_vl_moe":
+        tensors = load_file(folder / "model.safetensors")
+        stacks = {name: each.mT.contiguous() for name, each in tensors.items() if ".experts." in name}
+        save_file(tensors | stacks, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(config))
 
 
@@ -117,7 +145,10 @@ def convert(tree, folder, target, *flags, sentencepiece=False):
 def write_architecture(tree, name, folder):
     sizes = {} if name == "gpt2" else SIZES
     model = exact_in_q8_0(tiny.build_model(name, **sizes | CHANGES[name]))
-    flags = [*filter(None, [JOINED.get(name)]), *(["--no-mtp"] if name.startswith("qwen3_5") else [])]
+    flags = [
+        *filter(None, [JOINED.get(name)]),
+        *(["--no-mtp"] if name.startswith(("qwen3_5", "qwen3_next", "glm")) else []),
+    ]
     convert(tree, tiny.save_checkpoint(model, folder), HERE / f"{name}.gguf", "--outtype", "q8_0", *flags)
     np.save(HERE / f"{name}.npy", tiny.reference_logits(model, TOKEN_IDS)[SCORED])
 
