@@ -68,7 +68,7 @@ class Recipe:
         if step.norm:
             return np.abs(self._checkpoint.read(f"{step.norm}.weight"))
         match maker := self._makers.get(step.x):
-            case steps.Linear(times=None, residual=None):
+            case steps.Linear(times=None, residual=None) if step.heads == 1:
                 return self._sizes(maker)[1]
             case steps.Attend(attention=attention, v_norm=None) if attention.keys_of is None:
                 values = self._sizes(self._products[maker.x])[1][-attention.widths[-1] :]

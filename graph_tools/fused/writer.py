@@ -103,6 +103,7 @@ class _WeightsWriter:
         self._weights, self._checkpoint, self._recipe, self._compressor = weights, checkpoint, recipe, compressor
         self._keeper = keeper
         self._tables = {step.name for step in wiring.steps_of(checkpoint.architecture, steps.Lookup)}
+        self._by_head = {step.name for step in wiring.steps_of(checkpoint.architecture, steps.Linear) if step.heads > 1}
         self._zeros: dict[str, int] = {}
 
     @property
@@ -191,8 +192,8 @@ class _WeightsWriter:
         return self._join(module, packed)
 
     def _join(self, module: str, parts: Sequence[Sequence[PackedBand]]) -> list[PackedPart]:
-        """With a bitmask, a table could not give one row at a time, and a part would have no known size."""
-        sparse = False if module in self._tables or len(parts) > 1 else None
+        """With a bitmask, a table could not give one row at a time, and a part or a head would have no known size."""
+        sparse = False if module in self._tables | self._by_head or len(parts) > 1 else None
         return [join_bands(bands, sparse=sparse) for bands in parts]
 
     def _floats(self, module: str, encoding: Encoding) -> Iterator[Array]:
