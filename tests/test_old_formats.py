@@ -11,8 +11,10 @@ import stillshape
 from stillshape import StillshapeError, TextGenerationPipeline
 from stillshape.folder import FORMAT_VERSION, open_folder
 from stillshape.graph_tools.fused.layout import FusedLayout
+from stillshape.graph_tools.weights.encodings import ENCODINGS
+from tests.support.stored_encodings import TOKEN_IDS, projection
 from tests.support.tiny import assert_logits_close
-from tests.support.weights import manifest_of
+from tests.support.weights import manifest_of, relative_error, stored_matrix
 
 KEPT = Path(__file__).parent / "data" / "fused-format-1"
 FOLDERS = sorted(path.parent.name for path in KEPT.glob("*/stillshape.json"))
@@ -43,8 +45,9 @@ def test_it_opens_as_it_is_and_with_its_graph_derived_again(name, tmp_path):
 
 
 def test_every_encoding_is_kept():
-    encodings = {encoding for name in FOLDERS for encoding in stillshape.inspect(KEPT / name)["matrices"]}
-    assert encodings == {"float32", "float16", "int8", "int6", "int5", "int4", "sparse_int8", "sparse_int4"}
+    folders = [path.parent for path in KEPT.parent.glob("fused-format*/*/stillshape.json")]
+    encodings = {encoding for folder in folders for encoding in stillshape.inspect(folder)["matrices"]}
+    assert encodings == {*ENCODINGS, "sparse_int8", "sparse_int4"}
 
 
 @pytest.mark.parametrize("version", [2, 3, 4])
@@ -65,6 +68,15 @@ def test_version_5(name):
     assert report["damaged_files"] == [] and report["quality"]["loss"] == "heavy"
     logits = TextGenerationPipeline(home / name).logits("the old sea🦉 and the sand")
     assert_logits_close(logits, np.load(home / "released.npz")[name], 0.02)  # an input may round the other way
+
+
+def test_version_6():
+    home = KEPT.with_name("fused-format-6")
+    expected = dict(np.load(home / "expected.npz"))
+    assert stillshape.inspect(home / "model")["damaged_files"] == []
+    assert_logits_close(TextGenerationPipeline(home / "model").logits(TOKEN_IDS), expected.pop("logits"), 0.02)
+    for module, rows in expected.items():
+        assert relative_error(projection(stored_matrix(home / "model", module)[1]), rows) < 1e-5, module
 
 
 @pytest.mark.parametrize(("name", "released"), [("gemma3_text", "format-2"), ("lfm2", "format-3")])
