@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from stillshape.errors import StillshapeError
+from stillshape.identity import first_release_identity
 from stillshape.pipelines.commands.batch_lines import BatchSettings, Line, read_fields, read_prompt
 from stillshape.pipelines.commands.batch_results import OWN_FIELDS, Fingerprints, Record
 from stillshape.pipelines.opening.loaded_model import LoadedModel
@@ -46,7 +47,8 @@ class Fingerprinter(LineDigests):
         usual = dataclasses.asdict(GenerationOptions())
         changed = {name: given[name] for name, value in usual.items() if given.get(name) not in (None, value)}
         length = model.chosen_length or min(model.manifest.max_positions, _FIRST_DEFAULT_LENGTH)
-        self._first_settings = json.dumps([identity, settings.as_chat, length, changed])
+        first_identity = first_release_identity(model.folder) or identity
+        self._first_settings = json.dumps([first_identity, settings.as_chat, length, changed])
         if reads_data or settings.template:
             self._first_settings = self._settings
 

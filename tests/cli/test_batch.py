@@ -1,6 +1,7 @@
 """`stillshape generate --input --output`."""
 
 import codecs
+import hashlib
 import json
 import random
 import shutil
@@ -12,6 +13,7 @@ import pytest
 
 from stillshape import StillshapeError, TextGenerationPipeline
 from stillshape.cli.generate import generate
+from stillshape.graph_tools.source import find_source
 from stillshape.pipelines.commands.batch_results import open_results
 from tests.support.exports import CHECKOUT
 
@@ -255,6 +257,27 @@ def test_an_output_of_the_last_release_resumes(batch, name, flags):
         batch((RELEASED / "in.jsonl").read_bytes(), **flags)
     shortened = (RELEASED / "in.jsonl").read_text().replace("500", "6")
     *kept, last = batch(shortened, **flags | {"sequence_length": 30})
+    assert [record["generation"] for record in kept] == stored and len(last["generation"]["token_ids"]) == 6
+
+
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+def test_an_output_of_the_last_release_resumes_though_its_source_now_converts_otherwise(
+    batch, tiny, tmp_path, monkeypatch, precision
+):
+    """The stored folder stands for that release's conversion, under the name that it had in the cache."""
+    monkeypatch.setenv("STILLSHAPE_CACHE", str(tmp_path / "cache"))
+    source = find_source(tiny("llama").folder)
+    digest = hashlib.sha256(json.dumps([5, 4, [source.identity(), "fused", precision]]).encode()).hexdigest()[:20]
+    shutil.copy(RELEASED / "default.jsonl", batch.target)
+    *stored, _ = (record["generation"] for record in batch.records())
+    lines, flags = (RELEASED / "in.jsonl").read_text().replace("500", "6"), {"max_new_tokens": 4}
+    with pytest.raises(StillshapeError, match="another prompt, model"):
+        batch(lines, precision=precision, **flags)
+    entry = tmp_path / "cache" / "models" / f"{source.name}-{precision}-{digest}"
+    shutil.copytree(RELEASED.parent / "fused-format-5" / "plain", entry)
+    with pytest.raises(StillshapeError, match="another prompt, model"):
+        batch(precision="float16", **flags)
+    *kept, last = batch(precision=precision, **flags)
     assert [record["generation"] for record in kept] == stored and len(last["generation"]["token_ids"]) == 6
 
 
