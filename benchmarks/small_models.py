@@ -44,15 +44,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("formats", nargs="*", default=["IQ4_KS", "IQ3_K", "Q2_K"])
     add_peer_arguments(parser)
+    parser.add_argument("--windows", type=int, default=quality.WINDOWS, help="the most of each kind of text")
     arguments = parser.parse_args()
     if not arguments.fork:
         parser.error("give a build of ik_llama.cpp with --fork")
     source, threads, fork = checkpoint(arguments.model), usable_cores(), arguments.fork[0]
-    kinds = (
-        {}
-        if arguments.no_kl
-        else {kind: (texts.text_of(kind, arguments.text), count) for kind, count in texts.WINDOWS.items()}
-    )
+    counts = {} if arguments.no_kl else texts.WINDOWS
+    kinds = {kind: (texts.text_of(kind, arguments.text), min(most, arguments.windows)) for kind, most in counts.items()}
     header = ["", "MB a token", *(f"KL, {kind}" for kind in kinds), *(["Decode"] if arguments.rounds else [])]
     print(f"{arguments.model}, with {threads} threads on {machine.cpu()}.\n\n{report.table(header, [])}")
     for kind in arguments.formats:

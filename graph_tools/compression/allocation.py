@@ -72,9 +72,16 @@ class Allocation:
         return budget
 
     def _spend(self, harm: Harm) -> dict[Unit, Encoding]:
-        """Every unit starts with the fewest bits. The step up that saves most harm for its bytes is taken first."""
+        """The step up that saves most harm for its bytes is taken first.
+
+        Every unit starts one step below what all could have, since a short text may not show what a unit is for.
+        """
         rungs, errors = list(_LADDER), list(_LADDER.values())
-        reached = [0] * len(self._free)
+        totals = [sum(unit.bytes_in(rung) for unit in self._free) for rung in rungs]
+        if totals[-1] <= self._budget:
+            return dict.fromkeys(self._free, rungs[-1])
+        lowest = max(sum(total <= self._budget for total in totals) - 2, 0)
+        reached, spare = [lowest] * len(self._free), self._budget - totals[lowest]
 
         def offer(index: int) -> tuple[float, int, int]:
             unit, now = self._free[index], reached[index]
@@ -82,7 +89,6 @@ class Allocation:
             return -harm[unit] * (errors[now] - errors[now + 1]) / price, price, index
 
         offers = sorted(map(offer, range(len(reached))))
-        spare = self._budget - sum(unit.bytes_in(rungs[0]) for unit in self._free)
         while offers:
             _, price, index = heapq.heappop(offers)
             if price <= spare:

@@ -96,7 +96,7 @@ def test_an_interrupted_build_is_done_again_and_a_finished_one_is_not(tmp_path):
         ["headlines"],
         ["--peers", "llama"],
         ["--rounds", "0"],
-        ["--precision", "int3"],
+        ["--precision", "int7"],
         ["--llama-cpp", "absent"],
         ["--baseline", "absent"],
     ],
@@ -129,7 +129,8 @@ def test_another_build_of_llama_cpp_is_raced_with_its_flags(tmp_path, monkeypatc
     program.parent.mkdir(parents=True)
     program.write_text(BATCHED_BENCH)
     program.chmod(0o755)
-    monkeypatch.setattr(llama_cpp, "gguf", lambda source, precision: program)
+    (model := tmp_path / "Q4_0.gguf").touch()
+    monkeypatch.setattr(llama_cpp, "gguf", lambda source, precision: model)
     monkeypatch.chdir(tmp_path)
     arguments = compare.parse(["--llama-cpp", f"'{tmp_path / 'a fork' / given}' -rtr"])
 

@@ -16,10 +16,13 @@ def answers(pipe, prompts, **options):
     return [(each.token_ids, each.logprobs) for each in pipe(prompts, **EVERY_LOGIT | options).generations]
 
 
-QUICK = [(name, each) for name in ("mistral", "opt-350m") for each in PRECISIONS]
+QUICK = [(name, each) for name in ("mistral", "opt-350m") for each in ("int8", "int4", "float16", "float32")]
+QUICK += [("mixtral", "int2")]
 QUICK += [("gemma4_text", "int8"), ("gpt_oss", "int4"), ("granitemoehybrid", "float16"), ("lfm2_moe", "int8")]
 QUICK += [("qwen3_5_moe_text", "float32")]
-CASES = [(name, each) for name in [*ARCHITECTURES, "opt-350m", "gemma4-experts"] for each in PRECISIONS]
+QUICK += [("gemma3_text", "int3, int8 cache")]
+SETTINGS = [*PRECISIONS, "int3, int8 cache"]
+CASES = [(name, each) for name in [*ARCHITECTURES, "opt-350m", "gemma4-experts"] for each in SETTINGS]
 
 
 @pytest.fixture(
@@ -28,10 +31,13 @@ CASES = [(name, each) for name in [*ARCHITECTURES, "opt-350m", "gemma4-experts"]
     ids=str,
 )
 def load(request, tiny, tmp_path_factory):
-    name, precision = request.param
+    name, setting = request.param
+    precision, cache = setting.split(",")[0], {"cache_precision": "int8"} if "cache" in setting else {}
     # Unmeasured, since int4 ruins some of these random models, and their bits must agree all the same.
     folder = stillshape.export(tiny(name).folder, tmp_path_factory.mktemp(name), precision=precision, measure=False)
-    return lambda **options: TextGenerationPipeline(folder, **ALONE | options)
+    return lambda engine_options={}, **options: TextGenerationPipeline(
+        folder, engine_options=cache | engine_options, **ALONE | options
+    )
 
 
 def test_chunks_threads_and_lengths(load):

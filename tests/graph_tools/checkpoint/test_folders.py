@@ -161,12 +161,12 @@ def with_layers_rounded(name, levels):
 
 
 @pytest.mark.parametrize("name", ["gpt2", "phi", "qwen3", "opt-350m", "gemma3_text"])
-def test_int4_loses_what_four_bits_lose_in_transformers(tiny, name):
+def test_int4_loses_less_than_four_plain_bits_lose_in_transformers(tiny, name):
     (folder, model), ids = tiny(name), random_ids(300)
     expected = reference_logits(model, ids)
     ours = TextGenerationPipeline(folder, precision="int4").logits(ids) - expected
     plain = reference_logits(with_layers_rounded(name, 7), ids) - expected
-    assert 0.6 < ours.std() / plain.std() < 1  # five bits would give 0.5
+    assert 0.3 < ours.std() / plain.std() < 0.75  # plain rounding to five bits would give 0.5, and to six 0.25
 
 
 @pytest.mark.parametrize("precision", ["float16", "int8"])

@@ -116,8 +116,9 @@ def test_a_ruinous_export_replaces_nothing_unless_it_is_allowed(tiny, tmp_path, 
     assert stillshape.inspect(stillshape.export(source, out, max_kl=0.71, **options))["quality"]["loss"] == "ruinous"
 
 
-def test_a_ruinous_conversion_is_neither_run_nor_cached(tiny, tmp_path, monkeypatch):
+@pytest.mark.parametrize("precision", ["int3", "int2"])
+def test_a_ruinous_conversion_is_neither_run_nor_cached(tiny, tmp_path, monkeypatch, precision):
     monkeypatch.setenv("STILLSHAPE_CACHE", str(tmp_path))
     with pytest.raises(StillshapeError, match=r"past the limit of 0.7.*use int8.*stillshape export"):
-        TextGenerationPipeline(tiny("qwen3_5_text").folder, precision="int4")  # its random scans amplify any error
+        TextGenerationPipeline(tiny("qwen3_5_text").folder, precision=precision)  # its random scans amplify any error
     assert not cache.entries()

@@ -120,11 +120,11 @@ def test_bits_is_a_size_limit_that_buys_quality(tmp_path, corpus, unseen):
     for bits in 6.0, None, 7.5:
         out = stillshape.export(folder, tmp_path / "out", calibration=corpus, bits=bits)
         limit = bits or plain["bits_per_weight"] + 2 * 2048 * 96 / plain["parameters"]  # as with an 8-bit head
-        assert limit - 0.3 < stillshape.inspect(out)["bits_per_weight"] <= limit
+        assert limit - 0.3 < stillshape.inspect(out)["bits_per_weight"] <= limit + 0.01  # which is rounded
         losses.append(divergence(out, model, unseen))
     assert losses == sorted(losses, reverse=True)
-    with pytest.raises(StillshapeError, match=r"at least 5\.\d+ bits a weight"):
-        stillshape.export(folder, tmp_path / "out", calibration=corpus, bits=4)
+    with pytest.raises(StillshapeError, match=r"at least 2\.\d+ bits a weight"):
+        stillshape.export(folder, tmp_path / "out", calibration=corpus, bits=2)
 
 
 @pytest.mark.parametrize("precision", ["int8", "int4"])
@@ -186,10 +186,12 @@ def test_verify_gives_transformers_perplexity(tiny, corpus):
     ("options", "message"),
     [
         ({"sparsity": 0.5, "calibration": None}, "needs calibration text"),
-        ({"bits": 6, "calibration": None}, "needs calibration text"),
+        ({"bits": 3.4, "precision": "int4"}, "size of an int3 model"),
+        ({"bits": 6, "form": "portable", "calibration": None}, "for the fused form"),
+        ({"sparsity": "2:4", "precision": "int3"}, "int4 or int8, not int3"),
         ({"calibration": "absent.txt"}, "Cannot read"),
         ({"calibration": ["some text"]}, "must name a text file"),
-        ({"precision": "float16"}, "int4 or int8, not float16"),
+        ({"precision": "float16"}, "int2 or int8, not float16"),
         ({"form": "portable", "precision": "int4"}, "int8, not int4"),
         ({"bits": 6, "sparsity": 0.5}, "no sparsity"),
         ({"bits": math.nan}, "must be a number"),

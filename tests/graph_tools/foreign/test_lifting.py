@@ -60,7 +60,7 @@ def test_zeros_stay_zeros_and_codes_stay_codes(tmp_path):
     stored = {each.name: onnx.numpy_helper.to_array(each) for each in model.graph.initializer}
     (codes,) = (values for name, values in stored.items() if "layers.1/mlp/up_proj" in name and values.ndim == 2)
     checkpoint = Checkpoint(FOREIGN[PRUNED], PRUNED, OnnxReader(open_export(FOREIGN[PRUNED])))
-    ((lifted,),) = checkpoint.coded_bands("layers.1.up.weight")
+    (lifted,) = checkpoint.read_codes("layers.1.up.weight", 0, codes.shape[1])
     np.testing.assert_array_equal(lifted.codes - lifted.zeros, codes.T.astype(int) - 128)
 
     report = stillshape.inspect(lift(FOREIGN[PRUNED], tmp_path / "out"))
