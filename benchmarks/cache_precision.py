@@ -1,6 +1,6 @@
 """The int8 cache against the int16 one: python -m benchmarks.cache_precision [MODEL ...]
 
-With no model, its speed at a long context, in a few layers of Qwen3-4B's size. With models, what it adds to their int4's KL.
+With no model, its speed in a few layers of Qwen3-4B's size. With models, what it adds to their int4's KL.
 """
 
 import argparse

@@ -32,7 +32,7 @@ def peer_quality(contender: Contender, source: Checkpoint, text: Path, threads: 
 
 
 def fork_kl(fork: Build, file: Path, source: Checkpoint, text: Path, count: int) -> float:
-    """By a build's own llama-perplexity, since forks differ in their C API. It is given our windows and our reference."""
+    """By a build's own llama-perplexity, since forks differ in their C API. It gets our windows and reference."""
     windows = quality.token_windows(source, text, count)
 
     def measure(target: Path) -> None:

@@ -25,7 +25,7 @@ def folder_identity(folder: ModelFolder) -> str:
 
 
 def first_release_identity(folder: ModelFolder) -> str | None:
-    """For a conversion in the cache: the identity of the one that release 0.1 made of its source, whose bytes may differ."""
+    """For a conversion in the cache: that of the one which release 0.1 made of its source, whose bytes may differ."""
     with contextlib.suppress(StillshapeError):  # a damaged one is as good as none
         if entry := cache.first_release_entry(folder.path):
             return folder_identity(open_folder(entry))

@@ -34,7 +34,7 @@ def export(model: str, out: str, precision: str, started: float) -> dict[str, fl
 
 
 def first_open(model: str, started: float) -> dict[str, float]:
-    """Until the first token, with an empty cache. The kernel keeps no peak of private memory, so a thread watches it."""
+    """Until the first token, with an empty cache. Linux keeps no peak of private memory, so a thread watches it."""
     peak, done = 0, threading.Event()
 
     def watch() -> None:

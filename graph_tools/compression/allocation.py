@@ -53,7 +53,7 @@ class Allocation:
         return plan_of(chosen | self._fixed)
 
     def _choose_budget(self) -> int:
-        """For the free units. By default, a precision of b bits has b + 1/2 for the layers, and 2 more for the vocabulary."""
+        """For the free units. By default b bits means b + 1/2 for the layers, and 2 more for the vocabulary."""
         options, least = self._options, sum(unit.bytes_in(TABLES[2]) for unit in self._free)
         if options.bits_per_weight is None:
             bits = int(options.precision.removeprefix("int")) + 0.5
@@ -65,8 +65,9 @@ class Allocation:
             )
         parameters = sum(math.prod(self._checkpoint.shape(name)) for name in self._checkpoint.names)
         if (budget := int(options.bits_per_weight * parameters / 8) - self._beside) < least:
+            needed = math.ceil(800 * (least + self._beside) / parameters) / 100
             raise StillshapeError(
-                f"This model needs at least {math.ceil(800 * (least + self._beside) / parameters) / 100} bits a weight, "
+                f"This model needs at least {needed} bits a weight, "
                 f"scales and embedding included, so bits cannot be {options.bits_per_weight:g}."
             )
         return budget

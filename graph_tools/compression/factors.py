@@ -49,7 +49,7 @@ class FullFactor:
 
 
 class LowRankFactor:
-    """For H = D + U U^T, where D is diagonal. Outside its diagonal spans, R is then U V^T, so the work is linear in H's size."""
+    """For H = D + U U^T, with D diagonal. Outside its diagonal spans R is then U V^T, so the work is linear."""
 
     def __init__(self, x: Floats, order: Array) -> None:
         """x is [tokens, inputs]."""

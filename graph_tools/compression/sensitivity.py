@@ -1,8 +1,8 @@
 """Measuring what it costs a model to round each of its units, on a few hundred tokens.
 
-Each unit in turn is rounded coarsely, and its layer is run. That gives the change that it makes to the residual stream. The
-changes from a stretch of layers are carried to the logits together, and share the KL that they cause by their sizes. So the
-whole measurement takes about as long as running those tokens seven times, however many layers there are.
+Each unit in turn is rounded coarsely, and its layer is run. That gives the change that it makes to the residual stream.
+The changes from a stretch of layers are carried to the logits together, and share the KL that they cause by their
+sizes. So the measurement costs one rounding of the model and about seven runs, however many layers there are.
 """
 
 import copy
@@ -26,7 +26,7 @@ from stillshape.patches import steps, wiring
 
 _PROBE = TABLES[3]
 _WINDOWS, _WINDOW_TOKENS = 2, 128
-# In real models a change of a given size does about the same harm from any layer but the last, so few stretches will do.
+# In real models a change of a given size does about the same harm from any layer but the last, so few stretches do.
 _STRETCHES = 2  # and the last layer, which costs nothing to carry, is one more
 _CONTEXT_SHARE = 16  # of a window, which is only read: its first tokens are unlike all others
 _HEAD_ROWS = 2048  # only those of the likeliest tokens sway the KL
@@ -45,7 +45,7 @@ class _Matrices:
         self._coarse.clear()
 
     def fine(self, group: Group, x: Floats) -> Floats:
-        """In int8, which is quicker than floats. Before the unit that is probed, the results are those of the first run."""
+        """In int8, which is quicker than floats. Before the probed unit, the results are those of the first run."""
         if group not in self._fine:
             scale = self.recipe.columns(group[-1], 8).scale
             parts = (

@@ -12,7 +12,7 @@ BLOCK = 32  # inputs
 SUPERBLOCK = 8  # blocks
 LINE = 64  # bytes
 
-# Each line of a block has fields, from its lowest bit on: a group of 4 inputs, the first of its codes' bits, and how many.
+# Each line of a block has fields, from its lowest bit on: a group of 4 inputs, its codes' first bit, and how many.
 Lines = tuple[tuple[tuple[int, int, int], ...], ...]
 
 

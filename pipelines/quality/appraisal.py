@@ -74,8 +74,9 @@ def _report_unmeasured(cause: str, max_kl: float | None) -> None:
 
 def _remedy(folder: ModelFolder) -> str:
     if (calibration := folder.manifest.details.get("calibration")) is None:
-        is_narrow = folder.manifest.precision in NARROW_PRECISIONS
-        return f"To lose less, export with {'--calibration self, or more bits' if is_narrow else 'a float precision'}."
+        if folder.manifest.precision in NARROW_PRECISIONS:
+            return "To lose less, export with --calibration self or more --bits, or use int8."
+        return "To lose less, export with a float precision."
     return (
         f"To lose less, use {'less sparsity, or int4 with none' if calibration['pruning'] else 'more bits, or int8'}."
     )

@@ -1,7 +1,7 @@
 """llama.cpp's types of quantized blocks, each as one of our encodings.
 
-Each function takes uint8 [blocks, bytes], and gives a row for each block. The common types are unpacked here, since a first
-open waits for them. The gguf package unpacks those whose codes index a grid.
+Each function takes uint8 [blocks, bytes], and gives a row for each block. The common types are unpacked here, since a
+first open waits for them. The gguf package unpacks those whose codes index a grid.
 """
 
 from collections.abc import Callable
