@@ -172,6 +172,8 @@ def write_checkpoint(
     precision = precision or writer.DEFAULT_PRECISION
     if keeper.has_codes and precision.startswith("int"):
         notice(f"{checkpoint.name} is quantized, and {precision} rounds it again. {_TO_KEEP_CODES}")
+    if checkpoint.architecture.assists and precision in NARROW_PRECISIONS:
+        raise StillshapeError(f"An assistant cannot run alone, so it cannot be fitted to {precision}. Use int8.")
     if form != "fused":
         details = writer.write(checkpoint, folder, precision, sequence_length)
         return _manifest(checkpoint, form, precision, sequence_length, details)
@@ -199,7 +201,10 @@ def open_to_calibrate(source: Source, form: str, sequence_length: int | None) ->
     if (kind := classify(outline := source.outline())) != CHECKPOINT:
         cause = describe_unsupported(outline.folder) if kind == UNPATCHED else f"{outline.folder} holds an ONNX export."
         raise StillshapeError(f"Calibration needs a checkpoint of a supported architecture. {cause}")
-    return _open(source, _fetch_if_convertible(source, form, sequence_length)[0])
+    checkpoint = _open(source, _fetch_if_convertible(source, form, sequence_length)[0])
+    if checkpoint.architecture.assists:
+        raise StillshapeError("An assistant cannot run alone, so it cannot be calibrated.")
+    return checkpoint
 
 
 def write_calibrated(

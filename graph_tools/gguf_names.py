@@ -58,6 +58,23 @@ def choose_model(files: Collection[str], tag: str | None, place: str, separator:
     )
 
 
+def head_name(model: str, files: Iterable[str]) -> str | None:
+    """The `mtp-` file in a model's folder that has its name. One of the same type comes first."""
+
+    def untagged(name: str) -> str:
+        return _TAG.sub("", stem(name)).lower().removesuffix("-ud")
+
+    folder, slash, own = model.rpartition("/")
+    wanted = f"{folder}{slash}mtp-{own}"
+    found = [name for name in files if name.lower().endswith(".gguf") and untagged(name) == untagged(wanted)]
+    return max(found, key=lambda name: (stem(name) == stem(wanted), name), default=None)
+
+
+def head_file(model: Path) -> Path | None:
+    name = head_name(model.name, (path.name for path in model.parent.glob("mtp-*") if path.is_file()))
+    return model.with_name(name) if name else None
+
+
 def stem(name: str) -> str:
     """Without the suffix and the part's number."""
     return re.sub(r"\.gguf$", "", _PART.sub("", name), flags=re.IGNORECASE)

@@ -159,7 +159,7 @@ class HubSource:
 
     def _weight_files(self, snapshot: Path, files: list[str], onnx: bool) -> list[str]:
         if gguf := self._choose_gguf(files):
-            return gguf_names.part_names(gguf)
+            return [*gguf_names.part_names(gguf), *filter(None, [gguf_names.head_name(gguf, files)])]
         adapter = [name for name in ADAPTER_FILES if name in files and ADAPTER_CONFIG in files]
         return _model_files(snapshot, files, onnx) + adapter[:1]
 

@@ -109,10 +109,11 @@ class GgufSource:
         return gguf_names.stem(self.file.name)
 
     def identity(self) -> str:
-        return "-".join(file_digest(self.file.with_name(name)) for name in gguf_names.part_names(self.file.name))
+        return "-".join(file_digest(self.file.with_name(name)) for name in self.file_names())
 
     def file_names(self) -> list[str]:
-        return gguf_names.part_names(self.file.name)
+        head = gguf_names.head_file(self.file)
+        return gguf_names.part_names(self.file.name) + ([head.name] if head else [])
 
     def local_paths(self) -> list[Path]:
         return [self.file.parent, *map(self.file.with_name, self.file_names())]

@@ -27,6 +27,16 @@ def source_task(source: Source) -> Task:
     return cast(Task, _remembered("task", source, lambda outline: read_task(outline.folder)))
 
 
+def is_assistant(source: Source) -> bool:
+    """Of a checkpoint."""
+
+    def tell(outline: Outline) -> str:
+        config = {} if is_gguf(outline.folder) else read_json(outline.folder / "config.json", optional=True)
+        return str(config.get("model_type") in patches.ASSISTANT_TYPES)
+
+    return _remembered("assistant", source, tell) == str(True)
+
+
 def may_have_codes(source: Source) -> bool:
     """Of a checkpoint. A GGUF file counts, since its types are known only once it is here."""
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from stillshape.errors import StillshapeError
+from stillshape.patches import gemma4_assistant, predictors
 from stillshape.patches.config import LAYER_FIELDS, Config
 from stillshape.patches.description import Description
 from stillshape.patches.pooled import Task
@@ -25,13 +26,14 @@ _RECURRENT = (
     *("qwen3_5_moe_text", "qwen3_5_text", "qwen3_next"),
 )
 MODEL_TYPES = tuple(sorted(_DENSE + _MIXTURES + _RECURRENT))
+ASSISTANT_TYPES = ("gemma4_assistant", "gemma4_unified_assistant")
 ENCODER_TYPES = ("bert", "modernbert", "mpnet", "nomic_bert", "roberta", "xlm-roberta")
 _EMBEDDING_DECODERS = ("gemma3_text", "llama", "mistral", "qwen2", "qwen3")
 _OTHER_HEADS = ("ForTokenClassification", "ForQuestionAnswering", "ForMultipleChoice", "ForCausalLM", "LMHeadModel")
 
 
 def has_patch(values: Mapping[str, Any]) -> bool:
-    return values.get("model_type") in (*MODEL_TYPES, *WRAPPERS)
+    return values.get("model_type") in (*MODEL_TYPES, *WRAPPERS, *ASSISTANT_TYPES)
 
 
 def describe(values: Mapping[str, Any], task: Task = "generate") -> Description:
@@ -44,6 +46,8 @@ def describe(values: Mapping[str, Any], task: Task = "generate") -> Description:
             f"The architecture {config.get('model_type')!r} is not supported{_kind_of_model(config)}. "
             f"Supported: {', '.join(MODEL_TYPES)}."
         )
+    if config.get("model_type") in ASSISTANT_TYPES:
+        return gemma4_assistant.describe(config)
     generators = ("ForCausalLM", *(["ForConditionalGeneration"] if config.get("model_type") in WRAPPERS else []))
     if any("For" in name and not name.endswith(generators) for name in _class_names(config)):
         config.refuse("architectures", "this checkpoint was not trained to generate text")
@@ -55,6 +59,11 @@ def describe(values: Mapping[str, Any], task: Task = "generate") -> Description:
     if config.get("is_causal") is False:
         config.refuse("is_causal", "attention must be causal to generate text")
     return _run_patch(config)
+
+
+def describe_predictor(values: Mapping[str, Any]) -> predictors.Predictor | None:
+    """The prediction head that such a model may have."""
+    return predictors.describe(text_config(values), _run_patch)
 
 
 def _describe_headless(config: Config, task: Task) -> Description:

@@ -35,6 +35,8 @@ class Architecture:
     # LongRoPE: a sequence longer than max_positions has these frequencies at every position, up to this limit.
     long_frequencies: tuple[float, ...] = ()
     long_positions: int = 0
+    predictor: Layer | None = None  # that of its prediction head
+    assists: int = 0  # of an assistant, which cannot run alone: the width of the model that it drafts for
     logit_cap: float = 0.0  # logits become logit_cap * tanh(logit / logit_cap)
 
     @property

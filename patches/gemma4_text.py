@@ -31,6 +31,10 @@ _MIXTURE_NORMS = {
 
 
 def describe(config: Config) -> Description:
+    return name_weights(config, read_architecture(config))
+
+
+def read_architecture(config: Config) -> Architecture:
     config = config.with_defaults(**_DEFAULTS)
     if config.get("use_bidirectional_attention") == "vision":  # among the tokens of an image
         config = config.replace(use_bidirectional_attention=False)
@@ -41,8 +45,11 @@ def describe(config: Config) -> Description:
     plain = dataclasses.replace(
         plain.with_attention(qk_norm="each_head"), logit_cap=config.soft_cap("final_logit_softcapping")
     )
-    architecture = plain.with_layers(lambda index: _read_layer(config, plain, index))
-    model = llama.name_norms_and_head(architecture, gemma2.NORMS)
+    return plain.with_layers(lambda index: _read_layer(config, plain, index))
+
+
+def name_weights(config: Config, architecture: Architecture) -> Description:
+    config, model = config.with_defaults(**_DEFAULTS), llama.name_norms_and_head(architecture, gemma2.NORMS)
     for index, (layer, source) in enumerate(llama.layer_names(model)):
         _name_attention(config, model, layer, source)
         llama.name_mlp(model, layer, f"{source}.mlp")

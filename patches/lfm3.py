@@ -7,7 +7,7 @@ from stillshape.patches.architecture import Architecture
 from stillshape.patches.config import Config
 from stillshape.patches.description import Description, Part
 from stillshape.patches.layers import Convolution, Mixer
-from stillshape.patches.rotary import read_rotary, rope_of_kind
+from stillshape.patches.rotary import read_rotary, replace_rope_fields, rope_of_kind, take_rope_fields
 from stillshape.patches.windows import FULL, SLIDING, read_layer_types
 
 _DEFAULTS = {
@@ -44,10 +44,10 @@ def describe(config: Config) -> Description:
 def _read_architecture(config: Config) -> Architecture:
     ropes = config.get("rope_parameters", _ROPES)
     config = config.replace(rope_parameters=ropes, rms_norm_eps=config.number("norm_eps"), hidden_act="silu")
-    plain = llama.read_architecture(rope_of_kind(config, FULL, 1e6))
+    plain = llama.read_architecture(_rope_of(config, FULL))
     plain = plain.with_attention(qk_norm="each_head", head_gates=config.flag("use_attention_gate", True))
     usual = [{0: SLIDING, 2: FULL}.get(index % 4, "conv") if index else "conv" for index in range(len(plain.layers))]
-    kinds, sliding = read_layer_types(config, (FULL, SLIDING, "conv"), usual), rope_of_kind(config, SLIDING, 1e6)
+    kinds, sliding = read_layer_types(config, (FULL, SLIDING, "conv"), usual), _rope_of(config, SLIDING)
     local, limit = read_rotary(sliding, plain.attention(0).head_size, plain.max_positions, partial=False)
 
     def mixer_at(index: int) -> Mixer:
@@ -59,3 +59,10 @@ def _read_architecture(config: Config) -> Architecture:
     return (
         dataclasses.replace(architecture, block="sandwich") if config.flag("use_sandwich_norm", True) else architecture
     )
+
+
+def _rope_of(config: Config, kind: str) -> Config:
+    """The released configs call their partial rotation "default". Their own code and llama.cpp make it proportional."""
+    own = rope_of_kind(config, kind, 1e6)
+    is_default = take_rope_fields(own)[1].get("rope_type", "default") == "default"
+    return replace_rope_fields(own, rope_type="proportional", factor=1.0) if is_default else own

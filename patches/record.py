@@ -8,7 +8,7 @@ from stillshape.patches.architecture import Architecture
 from stillshape.patches.config import MOST_LAYERS
 
 _KINDS: dict[str, Any] = {name: kind for name, kind in vars(layers).items() if dataclasses.is_dataclass(kind)}
-_IMPLIED_KINDS: dict[str, Any] = {"layers": "Layer", "rotary": "Rotary"}  # by field
+_IMPLIED_KINDS: dict[str, Any] = {"layers": "Layer", "predictor": "Layer", "rotary": "Rotary"}  # by field
 _PLAIN_FIELDS = (
     *("intermediate", "heads", "kv_heads", "head_size", "qk_norm", "rotary"),
     *("attention_scales", "windows", "window_rotary", "own_layers"),

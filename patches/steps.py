@@ -14,8 +14,9 @@ from stillshape.patches.layers import Activation, Attention, LatentAttention, Mi
 
 INPUT = "input"  # the result of the stage before
 EMBEDDED = "embedded"  # the result of the first stage
+PREDICTOR = "predictor"  # begins the names of a prediction head's steps
 EXPERT_ROLES = ("gate", "up", "down")
-_OPERANDS = ("x", "residual", "times", "scores", "gates", "rates", "turning", "latents")
+_OPERANDS = ("x", "residual", "times", "scores", "gates", "rates", "turning", "latents", "more")
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,15 @@ class Norm:
     residual: str | None = None
     scale: str | None = None  # a module whose weight is one number
     epsilon: float | None = None  # None means the model's
+
+
+@dataclass(frozen=True)
+class Join:
+    """Each row of x, followed by that of `more`."""
+
+    name: str
+    x: str
+    more: str
 
 
 @dataclass(frozen=True)
@@ -136,12 +146,12 @@ class Scan:
     recurrence: Recurrence
 
 
-Step = Lookup | Norm | Linear | Attend | AttendLatent | Experts | ShortConv | Scan
+Step = Lookup | Norm | Join | Linear | Attend | AttendLatent | Experts | ShortConv | Scan
 Stage = list[Step]  # it gives its last step's result
 
 _METHODS = {
     **{Lookup: "lookup", Norm: "norm", Linear: "linear", Attend: "attend", AttendLatent: "attend_latent"},
-    **{Experts: "experts", ShortConv: "short_conv", Scan: "scan"},
+    **{Join: "join", Experts: "experts", ShortConv: "short_conv", Scan: "scan"},
 }
 
 

@@ -9,9 +9,11 @@ from stillshape.patches.layers import Attention, Convolution, LatentAttention, L
 from stillshape.patches.steps import (
     EMBEDDED,
     INPUT,
+    PREDICTOR,
     Attend,
     AttendLatent,
     Experts,
+    Join,
     Linear,
     Lookup,
     Norm,
@@ -25,7 +27,29 @@ Kind = TypeVar("Kind")
 
 def stages(model: Architecture) -> list[Stage]:
     """The embedding, each layer, and the head, which may be empty."""
-    return [_embedding(model), *(_layer(model, index) for index in range(len(model.layers))), _head(model)]
+    layers = (_layer(model, layer, f"layers.{index}", index) for index, layer in enumerate(model.layers))
+    return [_embedding(model), *layers, _head(model)]
+
+
+def predictor_stages(model: Architecture) -> list[Stage]:
+    """The same for any prediction head. INPUT is at first a hidden state, and EMBEDDED the next token."""
+    if not model.predictor:
+        return []
+    halves = Norm(f"{PREDICTOR}.embedding_norm", EMBEDDED), Norm(f"{PREDICTOR}.hidden_norm", INPUT)
+    joined = Join(f"{PREDICTOR}.joined", halves[0].name, halves[1].name)
+    return [
+        [*halves, joined, Linear(f"{PREDICTOR}.project", joined.name)],
+        _layer(model, model.predictor, PREDICTOR, len(model.layers)),
+        [dataclasses.replace(head_of(model), norm=f"{PREDICTOR}.final_norm")],
+    ]
+
+
+def hidden_stage(model: Architecture, head: Stage) -> Stage:
+    """It gives hidden states where this last stage gives logits. Empty if no norm comes before those."""
+    first = head[0]
+    if model.output != "logits" or not isinstance(first, Linear) or not first.norm:
+        return []
+    return [Linear("project_out", INPUT, first.norm) if model.assists else Norm(first.norm, INPUT)]
 
 
 def steps_of(model: Architecture, kind: type[Kind]) -> Iterator[Kind]:
@@ -36,11 +60,16 @@ def cached_steps(model: Architecture) -> list[Attend | AttendLatent | ShortConv 
     """Those with a place of their own in the cache, in the order of their places."""
     return [
         step
-        for stage in stages(model)
+        for stage in stages(model) + predictor_stages(model)
         for step in stage
         if isinstance(step, AttendLatent | ShortConv | Scan)
         or (isinstance(step, Attend) and step.attention.keys_of is None)
     ]
+
+
+def matrices_by_head(model: Architecture) -> set[str]:
+    listed = (step for stage in stages(model) + predictor_stages(model) for step in stage)
+    return {step.name for step in listed if isinstance(step, Linear) and step.heads > 1}
 
 
 def head_of(model: Architecture) -> Linear:
@@ -55,6 +84,8 @@ def head_matrix(model: Architecture) -> str | None:
 
 
 def _embedding(model: Architecture) -> Stage:
+    if model.assists:  # as a prediction head begins
+        return [Join("joined", EMBEDDED, INPUT), Linear("project_in", "joined")]
     stage: Stage = [Lookup("embedding", "token", scale=model.embedding_scale)]
     if model.projected_embedding:
         stage.append(Linear("project_in", "embedding"))
@@ -79,9 +110,8 @@ def _head(model: Architecture) -> Stage:
     return [head]
 
 
-def _layer(model: Architecture, index: int) -> Stage:
-    layer, at = model.layers[index], f"layers.{index}"
-    stage = _block(model, layer, index)
+def _layer(model: Architecture, layer: Layer, at: str, index: int) -> Stage:
+    stage = _block(model, layer, at, index)
     if layer.own_input:
         stage += _own_input(model, layer.own_input, at, stage[-1].name)
     if layer.scaled:
@@ -91,13 +121,12 @@ def _layer(model: Architecture, index: int) -> Stage:
     return stage
 
 
-def _block(model: Architecture, layer: Layer, index: int) -> Stage:
-    at = f"layers.{index}"
+def _block(model: Architecture, layer: Layer, at: str, index: int) -> Stage:
     out, attention_norm, mlp_norm = f"{at}.out", f"{at}.attention_norm", f"{at}.mlp_norm"
 
     def mix(norm: str | None, residual: str | None) -> Stage:
         assert layer.mixer
-        mixing = _mixer(layer.mixer, index, norm, model.hidden)
+        mixing = _mixer(layer.mixer, at, index, norm, model.hidden)
         return [*mixing, Linear(out, mixing[-1].name, residual=residual)]
 
     def feed(x: str, norm: str | None, residual: str | None) -> Stage:
@@ -129,9 +158,8 @@ def _block(model: Architecture, layer: Layer, index: int) -> Stage:
     raise ValueError(f"there is no block {model.block!r}")
 
 
-def _mixer(mixer: Mixer, index: int, norm: str | None, hidden: int) -> Stage:
+def _mixer(mixer: Mixer, at: str, index: int, norm: str | None, hidden: int) -> Stage:
     """Up to the matrix that leads back to the residual stream."""
-    at = f"layers.{index}"
     qkv, conv, gate = f"{at}.qkv", f"{at}.conv", f"{at}.output_gate"
     match mixer:
         case Attention():

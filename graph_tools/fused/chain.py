@@ -33,7 +33,7 @@ class Member(NamedTuple):
 
 
 def chain(members: list[Member], updated_cache: gs.Variable) -> gs.Node:
-    """The last member's output keeps its name."""
+    """A result that no member reads keeps its name."""
     outputs, wires = _share_buffers(members, updated_cache)
     used = {tensor.name: tensor for member in members for tensor in member.inputs.values()}
     inputs = [tensor for name, tensor in used.items() if name not in wires]

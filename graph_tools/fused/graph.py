@@ -3,6 +3,7 @@
 Its named dimensions are fixed when a session is made.
 """
 
+import dataclasses
 import itertools
 from typing import Any, NamedTuple
 
@@ -12,10 +13,12 @@ import onnx_graphsurgeon as gs
 from onnx_graphsurgeon.ir.tensor import LazyValues
 
 from stillshape.graph_tools.fused.chain import INPUT_PORTS, Member, chain
-from stillshape.graph_tools.fused.layout import OPERATOR_DOMAIN, WEIGHTS_FILE, FusedLayout
+from stillshape.graph_tools.fused.layout import ASSISTANT_WEIGHTS, OPERATOR_DOMAIN, WEIGHTS_FILE, FusedLayout
 from stillshape.graph_tools.weights.encodings import EVEN, FINE_INT8
 from stillshape.graph_tools.weights.weights_file import VECTOR
 from stillshape.patches import steps, wiring
+from stillshape.patches.architecture import Architecture
+from stillshape.patches.gemma4_assistant import seat_assistant
 from stillshape.patches.layers import Rotary
 
 _LONGEST_WINDOW = 1 << 24  # the operator's limit, far beyond any cache
@@ -30,22 +33,24 @@ class _Rows(NamedTuple):
 
 
 def build_graph(layout: FusedLayout) -> bytes:
-    """For running: all the steps in one node."""
-    form = _FusedForm(layout)
-    outputs = [form.logits, form.updated_cache]
-    return _serialize(layout, [chain(form.members, form.updated_cache)], list(form.inputs.values()), outputs)
+    """For running: all the steps in one node. An assistant has none of its own: its steps join its model's."""
+    if layout.architecture.assists:
+        return b""
+    graph = _Graph(layout)
+    outputs = [*graph.results, graph.updated_cache]
+    return _serialize(layout, [chain(graph.members, graph.updated_cache)], list(graph.inputs.values()), outputs)
 
 
 def build_graph_of_steps(layout: FusedLayout) -> bytes:
     """For reading: a named node for each step. The weights are inputs, so that the file is small and opens anywhere."""
-    form = _FusedForm(layout)
-    weights = {name: gs.Variable(name, stored.dtype, stored.shape) for name, stored in form.constants.items()}
+    graph = _Graph(layout)
+    weights = {name: gs.Variable(name, stored.dtype, stored.shape) for name, stored in graph.constants.items()}
     nodes = []
-    for operator, name, attributes, inputs, output in form.members:
+    for operator, name, attributes, inputs, output in graph.members:
         given = [inputs.get(port) for port in INPUT_PORTS[operator].split()]
         operands = [gs.Variable.empty() if each is None else weights.get(each.name, each) for each in given]
         nodes.append(gs.Node(operator, name, attributes, operands, [output], domain=OPERATOR_DOMAIN))
-    return _serialize(layout, nodes, [*form.inputs.values(), *weights.values()], [form.logits])
+    return _serialize(layout, nodes, [*graph.inputs.values(), *weights.values()], graph.results)
 
 
 def _serialize(layout: FusedLayout, nodes: list[gs.Node], inputs: list[gs.Tensor], outputs: list[gs.Tensor]) -> bytes:
@@ -57,33 +62,82 @@ def _serialize(layout: FusedLayout, nodes: list[gs.Node], inputs: list[gs.Tensor
     return bytes(model.SerializeToString())
 
 
-class _FusedForm:
+class _Graph:
+    """The model's steps, and then any draft's. Each list has its own counts of live rows, so a run takes just one."""
+
     def __init__(self, layout: FusedLayout) -> None:
-        self.model, self.tensors, self.keeps_codes = layout.architecture, layout.tensors, layout.keeps_codes
         self.constants: dict[str, gs.Constant] = {}
         self.members: list[Member] = []
+        self.results: list[gs.Variable] = []
         self.inputs = {
             name: gs.Variable(name, np.dtype(dtype), shape) for name, (dtype, shape) in layout.inputs.items()
         }
         self.updated_cache = gs.Variable("updated_cache", np.uint8, layout.outputs["updated_cache"].shape)
-        self.live, self.positions = self.inputs["live_rows"], self.inputs["positions"]
-        cached = wiring.cached_steps(self.model)
+        cached = wiring.cached_steps(layout.architecture)
         self.places = {step.name: index for index, step in enumerate(cached)}
         self.places_by_layer = {step.cache: self.places[step.name] for step in cached if isinstance(step, steps.Attend)}
-        if self.model.output == "hidden":  # nothing is kept between steps, so each layer reuses one place
+        if layout.architecture.output == "hidden":  # nothing is kept between steps, so each layer reuses one place
             self.places_by_layer = dict.fromkeys(self.places_by_layer, 0)
-        attentions: list[steps.Attend | steps.AttendLatent] = [*wiring.steps_of(self.model, steps.Attend)]
-        attentions += wiring.steps_of(self.model, steps.AttendLatent)
-        self.mixers_left = {step.name for step in [*cached, *attentions]}
+        self._add_model(layout)
+        if layout.can_draft:
+            self._add_draft(layout)
+
+    def _add_model(self, layout: FusedLayout) -> None:
+        first, *layers, last = stages = wiring.stages(model := layout.architecture)
+        tail = ("output_indices", "live_output_rows") if layout.gives_hidden else ("logit_indices", "live_logit_rows")
+        form = _FusedForm(self, layout, stages, "", "live_rows", tail)
+        x = embedded = steps.run(first, form, None)
+        for stage in layers:
+            x = steps.run(stage, form, x, embedded)
+        if layout.gives_hidden:
+            x = form.wanted_rows(x)
+            states = _Rows(x.values, self.inputs["live_hidden_rows"])
+            self._give("hidden", steps.run(wiring.hidden_stage(model, last), form, states))
+            x = form.pick(x, "logit_indices", "live_logit_rows")
+        self._give(model.output, steps.run(last, form, x))
+
+    def _add_draft(self, layout: FusedLayout) -> None:
+        counts, model = ("live_draft_rows", ("logit_indices", "live_draft_logit_rows")), layout.architecture
+        embedded = steps.run(wiring.stages(model)[0], _FusedForm(self, layout, [], "draft.", *counts), None)
+        own = _seated(layout.assistant, model) if layout.assistant else layout
+        *stages, last = wiring.stages(own.architecture) if layout.assistant else wiring.predictor_stages(model)
+        form, x = _FusedForm(self, own, stages, "draft.", *counts), _Rows(self.inputs["given_hidden"], embedded.live)
+        for stage in stages:
+            x = steps.run(stage, form, x, embedded)
+        self._give("draft_hidden", steps.run(wiring.hidden_stage(own.architecture, last), form, x))
+        self._give("draft_logits", steps.run(last, form, x))
+
+    def _give(self, name: str, rows: _Rows) -> None:
+        rows.values.name = name
+        self.results.append(rows.values)
+
+
+def _seated(assistant: FusedLayout, model: Architecture) -> FusedLayout:
+    return dataclasses.replace(assistant, architecture=seat_assistant(assistant.architecture, model))
+
+
+class _FusedForm:
+    """One list of steps. `scope` begins its results' names. `tail` names the rows that go past the last mixer."""
+
+    def __init__(
+        self,
+        graph: _Graph,
+        layout: FusedLayout,
+        stages: list[steps.Stage],
+        scope: str,
+        live: str,
+        tail: tuple[str, str],
+    ) -> None:
+        self.model, self.tensors, self.keeps_codes = layout.architecture, layout.tensors, layout.keeps_codes
+        self.constants, self.members, self.inputs = graph.constants, graph.members, graph.inputs
+        self.places, self.places_by_layer, self.scope, self.tail = graph.places, graph.places_by_layer, scope, tail
+        self.live, self.positions = self.inputs[live], self.inputs["positions"]
+        listed = list(itertools.chain(*stages))
+        attentions = [step for step in listed if isinstance(step, steps.Attend | steps.AttendLatent)]
+        self.mixers_left = {step.name for step in listed if step in attentions or step.name in self.places}
         rotaries = dict.fromkeys(step.attention.rotary for step in attentions if step.attention.rotary)
         self.rotations = {rotary: self._rotation(f"rotary.{index}", rotary) for index, rotary in enumerate(rotaries)}
         self.picked: dict[str, _Rows] = {}
-        first, *others = wiring.stages(self.model)
-        x = embedded = steps.run(first, self, None)
-        for stage in others:
-            x = steps.run(stage, self, x, embedded)
-        self.logits = x.values
-        self.logits.name = self.model.output
 
     def lookup(self, step: steps.Lookup, residual: _Rows | None = None) -> _Rows:
         stored = self.tensors[f"{step.name}.weight"]
@@ -97,6 +151,10 @@ class _FusedForm:
         inputs, live = self._wanted(operands)
         inputs |= self._pair(step.name) | {"scale": self._weights(step.scale, "weight")}
         return self._add("Norm", step.name, inputs, live, inputs["x"].shape[1], self._norm_attributes(step.epsilon))
+
+    def join(self, step: steps.Join, **operands: _Rows) -> _Rows:
+        inputs, live = self._wanted(operands)
+        return self._add("Join", step.name, inputs, live, sum(each.shape[1] for each in inputs.values()), {})
 
     def linear(self, step: steps.Linear, **operands: _Rows) -> _Rows:
         (inputs, live), stored = self._wanted(operands), self.tensors[f"{step.matrix}.weight"]
@@ -115,6 +173,8 @@ class _FusedForm:
             "activation": step.activation or "none",
             **(self._norm_attributes(step.epsilon) if step.norm else {}),
         }
+        if step.name == "head" and not stored.parts:
+            inputs |= {port: self.inputs[port] for port in ("panels", "live_panels")}
         if step.heads > 1:
             attributes["heads"] = step.heads
         if step.gate:
@@ -230,29 +290,33 @@ class _FusedForm:
         return self._add(operator, name, {"x": x.values, **shared, **inputs}, self.live, width, attributes)
 
     def _wanted(self, operands: dict[str, _Rows]) -> tuple[_Inputs, gs.Variable]:
-        """Once every cache is written, only the rows that need logits go further. Also returns their count."""
+        """Once every cache is written, only the rows that need an output go further. Also returns their count."""
         if not self.mixers_left:
-            operands = {role: self._pick(rows) for role, rows in operands.items()}
+            operands = {role: self.wanted_rows(rows) for role, rows in operands.items()}
         return {role: rows.values for role, rows in operands.items()}, operands["x"].live
 
-    def _pick(self, x: _Rows) -> _Rows:
-        if x.live is not self.live:
-            return x
-        if (name := x.values.name) not in self.picked:
-            inputs, live = {"x": x.values, "rows": self.inputs["logit_indices"]}, self.inputs["live_logit_rows"]
-            self.picked[name] = self._add("Pick", f"{name}.picked", inputs, live, x.values.shape[1], {})
+    def wanted_rows(self, x: _Rows) -> _Rows:
+        return self.pick(x, *self.tail) if x.live is self.live else x
+
+    def pick(self, x: _Rows, indices: str, count: str) -> _Rows:
+        if (name := x.values.name.removeprefix(self.scope)) not in self.picked:
+            inputs = {"x": x.values, "rows": self.inputs[indices]}
+            self.picked[name] = self._add("Pick", f"{name}.picked", inputs, self.inputs[count], x.values.shape[1], {})
         return self.picked[name]
 
     def _rotation(self, name: str, rotary: Rotary) -> gs.Variable:
-        own = gs.Constant(f"{name}.frequencies", np.array(rotary.frequencies, np.float32))
+        own = gs.Constant(f"{self.scope}{name}.frequencies", np.array(rotary.frequencies, np.float32))
         frequencies = self.inputs.get("frequencies", own)  # LongRoPE's are chosen at load
         inputs, width = {"positions": self.positions, "frequencies": frequencies}, 2 * len(rotary.frequencies)
-        return self._add("Rotation", name, inputs, self.live, width, {"scale": float(rotary.scale)}).values
+        # An assistant's row lies at the model's last key, and turns as the token after it.
+        attributes = {"scale": float(rotary.scale), "offset": int(bool(self.model.assists))}
+        return self._add("Rotation", name, inputs, self.live, width, attributes).values
 
     def _add(
         self, operator: str, name: str, inputs: _Inputs, live: gs.Variable, width: int, attributes: dict[str, Any]
     ) -> _Rows:
-        output = gs.Variable(f"{name}.output", np.float32, ("rows" if live is self.live else "logit_rows", width))
+        name, rows = self.scope + name, "logit_rows" if live.name.endswith("logit_rows") else "rows"
+        output = gs.Variable(f"{name}.output", np.float32, (rows, width))
         given = {port: tensor for port, tensor in inputs.items() if tensor is not None} | {"live": live}
         self.members.append(Member(operator, name, attributes, given, output))
         return _Rows(output, live)
@@ -268,9 +332,9 @@ class _FusedForm:
 
     def _weights(self, module: str | None, part: str) -> gs.Constant | None:
         """A reference into the weights file, or None where the model has no such tensor."""
-        name = f"{module}.{part}"
-        if name in self.tensors and name not in self.constants:
-            stored = self.tensors[name]
+        stored = self.tensors.get(name := f"{module}.{part}")
+        name, file = (f"assistant.{name}", ASSISTANT_WEIGHTS) if self.model.assists else (name, WEIGHTS_FILE)
+        if stored and name not in self.constants:
             is_vector = stored.encoding == VECTOR
             proto = onnx.TensorProto(
                 name=name,
@@ -278,7 +342,7 @@ class _FusedForm:
                 data_type=onnx.TensorProto.FLOAT if is_vector else onnx.TensorProto.UINT8,
                 data_location=onnx.TensorProto.EXTERNAL,
             )
-            for key, value in ("location", WEIGHTS_FILE), ("offset", stored.offset), ("length", stored.length):
+            for key, value in ("location", file), ("offset", stored.offset), ("length", stored.length):
                 proto.external_data.add(key=key, value=str(value))
             self.constants[name] = gs.Constant(name, LazyValues(proto), data_location=onnx.TensorProto.EXTERNAL)
         return self.constants.get(name)

@@ -8,14 +8,16 @@ from typing import Any
 from stillshape.errors import StillshapeError
 from stillshape.folder import FUSED_GRAPH_FILE, MANIFEST_FILE, ModelFolder
 from stillshape.graph_tools.ports import Port, Ports
+from stillshape.graph_tools.weights.encodings import PANEL
 from stillshape.graph_tools.weights.weights_file import StoredWeights
 from stillshape.patches import record, steps, wiring
 from stillshape.patches.architecture import Architecture
 
 OPERATOR_DOMAIN = "ai.stillshape.v1"  # portable folders use its Linear too, so that operator must stay as it is
-GRAPH_VERSION = f"{OPERATOR_DOMAIN}/7"  # raise it whenever another operator or the graph's inputs change
+GRAPH_VERSION = f"{OPERATOR_DOMAIN}/8"  # raise it whenever another operator or the graph's inputs change
 GRAPH_FILE = FUSED_GRAPH_FILE
 WEIGHTS_FILE = "weights.bin"
+ASSISTANT_WEIGHTS = "assistant.bin"  # what a graph calls its assistant's weights file
 CACHE_BLOCK_BYTES = 4096
 _MIXER_SIZES = ("heads", "kv_heads", "head_size", "key_heads", "key_size", "value_size", "taps", "latent")
 
@@ -25,6 +27,7 @@ class FusedLayout:
     architecture: Architecture
     tensors: dict[str, StoredWeights]
     keeps_codes: bool = False  # of a quantized source
+    assistant: "FusedLayout | None" = None  # from another folder. It takes the place of a prediction head
 
     @classmethod
     def of(cls, folder: ModelFolder) -> "FusedLayout":
@@ -37,7 +40,7 @@ class FusedLayout:
             tensors = {name: StoredWeights(**entry) for name, entry in details["tensors"].items()}
             layout = cls(record.from_json(details["architecture"]), tensors, "codes" in details)
             layout._check_sizes(folder.manifest.vocabulary)
-            wiring.stages(layout.architecture)  # a field of the wrong kind fails here, and not in a later reader
+            wiring.cached_steps(layout.architecture)  # a field of the wrong kind fails here, and not in a later reader
         except (TypeError, LookupError, AttributeError, ValueError, ArithmeticError) as error:
             raise StillshapeError(f"{folder.path / MANIFEST_FILE} is damaged: {error}.") from None
         return layout
@@ -46,7 +49,7 @@ class FusedLayout:
         """Those that Python computes with. The operators check the rest."""
         model = self.architecture
         sizes = [len(model.layers), model.hidden, model.vocabulary]
-        for layer in model.layers:
+        for layer in filter(None, [*model.layers, model.predictor]):
             sizes += [getattr(layer.mixer, name, 1) for name in _MIXER_SIZES]
         for tensor in self.tensors.values():
             sizes += [tensor.offset + 1, tensor.length, *tensor.shape, *(rows for _, rows in tensor.parts or ())]
@@ -64,8 +67,25 @@ class FusedLayout:
         return {"architecture": architecture, "tensors": tensors, "checksum": checksum([architecture, tensors])}
 
     @property
+    def can_draft(self) -> bool:
+        return bool(self.assistant or self.architecture.predictor)
+
+    @property
+    def gives_hidden(self) -> bool:
+        """Beside its logits."""
+        return bool(wiring.hidden_stage(self.architecture, wiring.stages(self.architecture)[-1]))
+
+    @property
     def inputs(self) -> Ports:
-        rows = Port("int32", ("rows",))
+        rows, count, model = Port("int32", ("rows",)), Port("int32", (1,)), self.architecture
+        further: dict[str, Port] = {}
+        if model.output == "logits":  # with a count above 0, only the logits in those panels are computed
+            further |= {"panels": Port("int32", (-(-model.vocabulary // PANEL),)), "live_panels": count}
+        if self.gives_hidden:  # of the rows that need either output. `logit_indices` then counts among those
+            further |= {"output_indices": rows, "live_output_rows": count, "live_hidden_rows": count}
+        if self.can_draft:  # a draft's steps read the same ids, positions, slots and logit indices
+            further |= dict.fromkeys(("live_draft_rows", "live_draft_logit_rows"), count)
+            further["given_hidden"] = Port("float32", ("rows", model.hidden))
         return {
             **dict.fromkeys(("input_ids", "positions", "slots"), rows),
             **({"token_types": rows} if self.architecture.token_types else {}),
@@ -79,13 +99,23 @@ class FusedLayout:
                 {"frequencies": Port("float32", (pairs,))} if (pairs := len(self.architecture.long_frequencies)) else {}
             ),
             "committed": Port("int32", ("slots", 2)),  # positions that scans have summed up, before the step and after
+            **further,
         }
 
     @property
     def outputs(self) -> Ports:
         model = self.architecture
         result = Port("float32", ("logit_rows", model.vocabulary if model.output == "logits" else model.hidden))
-        return {model.output: result, "updated_cache": self.inputs["cache"]}
+        return {
+            model.output: result,
+            **({"hidden": Port("float32", ("rows", model.hidden))} if self.gives_hidden else {}),
+            **(
+                {"draft_logits": result, "draft_hidden": Port("float32", ("logit_rows", model.hidden))}
+                if self.can_draft
+                else {}
+            ),
+            "updated_cache": self.inputs["cache"],
+        }
 
     @property
     def weights_bytes(self) -> int:
@@ -93,9 +123,10 @@ class FusedLayout:
 
     @property
     def bytes_per_token(self) -> int:
-        """What one step reads: all but the tables that are only looked up, and the experts that are not chosen."""
+        """What one step reads: all but the tables that are only looked up, unchosen experts and a prediction head."""
         model = self.architecture
         shares = {f"{step.name}.weight": 0.0 for step in wiring.steps_of(model, steps.Lookup)}
+        shares |= {name: 0.0 for name in self.tensors if name.startswith(f"{steps.PREDICTOR}.")}
         shares[f"{wiring.head_matrix(model)}.weight"] = 1.0
         for step in wiring.steps_of(model, steps.Experts):
             share = step.mixture.chosen / step.mixture.experts

@@ -12,9 +12,10 @@ from stillshape.graph_tools.fused.layout import GRAPH_FILE, GRAPH_VERSION, WEIGH
 
 
 def read_graph(folder: ModelFolder, layout: FusedLayout) -> bytes:
-    """The folder's own graph if it is of this version. Otherwise it is derived again, into the cache."""
+    """The folder's own graph, unless it is of another version or lacks an assistant. Then one is derived and cached."""
     record = folder.manifest.details.get("graph")
-    if isinstance(record, dict) and record.get("operators") == GRAPH_VERSION and (folder.path / GRAPH_FILE).exists():
+    is_current = isinstance(record, dict) and record.get("operators") == GRAPH_VERSION
+    if record and is_current and not layout.assistant and (folder.path / GRAPH_FILE).exists():
         graph = read_bytes(folder.require(GRAPH_FILE))
         if checksum(graph) != record.get("checksum"):
             raise StillshapeError(
@@ -31,7 +32,11 @@ def read_graph(folder: ModelFolder, layout: FusedLayout) -> bytes:
             raise StillshapeError(f"The manifest of {folder.path} is damaged: {error!r}.") from None
         (entry / GRAPH_FILE).write_bytes(graph)
 
-    key = [folder.manifest.details["checksum"], GRAPH_VERSION]
+    key = [
+        folder.manifest.details["checksum"],
+        GRAPH_VERSION,
+        *([layout.assistant.to_json()["checksum"]] if layout.assistant else []),
+    ]
     return read_bytes(cache.cached(f"{folder.manifest.source}-graph", key, rebuild) / GRAPH_FILE)
 
 

@@ -37,7 +37,7 @@ class OriginalEngine(Engine):
         self.capacity = Capacity(1, limit, _ROWS, _ROWS, False, 0)
 
     def step(self, segments: Sequence[Segment]) -> Floats:
-        ((_, start, token_ids, wanted, _),) = segments
+        ((_, start, token_ids, wanted, *_),) = segments
         self._original.cut_back(start)
         logits = np.stack([self._original.read(token_id) for token_id in token_ids])
         return logits[len(logits) - wanted :].astype(np.float32)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
-from stillshape.arrays import Floats
+from stillshape.arrays import Array, Floats
 from stillshape.pipelines.drafts.estimates import StepCost
 from stillshape.pipelines.engines.protocol import Engine, Segment
 from stillshape.pipelines.scheduling.prefix_cache import PrefixCache, shared_length
@@ -20,7 +20,7 @@ class DraftModel:
         self, engine: Engine, own_width: int, width: int, clock: Callable[[], float] = time.perf_counter
     ) -> None:
         """The widths are those of its own logits and the large model's: one vocabulary may be padded further."""
-        self.engine = engine
+        self.engine, self.engines, self.longest = engine, [engine], engine.capacity.sequence_length
         self.cost = StepCost()
         self._own_width, self._width = own_width, width
         self._clock = clock
@@ -33,7 +33,13 @@ class DraftModel:
         self._known = [0 for _ in slots]  # how many tokens the owner has; any after those are guesses
         rows = min(_TRIAL_ROWS, engine.capacity.rows, engine.capacity.sequence_length)
         for count in 1, rows, 1:  # so that the first decision knows what reading a prompt would cost
-            self._step([Segment(0, 0, [0] * count, 1)])
+            self._step([Segment(0, 0, [0] * count, 1)], None)
+
+    def hidden_rows(self, segment: Segment) -> int:
+        return 0
+
+    def follow(self, request: Request, segment: Segment, hidden: Floats) -> None:
+        """It has hidden states of its own."""
 
     def unread(self, slot: int, request: Request) -> list[int]:
         """Cuts its own slot back to what that shares with the request. Returns the tokens after that: at least one."""
@@ -50,7 +56,7 @@ class DraftModel:
         kept = [self._own_slots[each] for each in busy if each in self._own_slots]
         return self._cache.make_room(self._own_slots[slot], min(length, self.engine.capacity.sequence_length), kept)
 
-    def read(self, tokens: Mapping[int, list[int]]) -> dict[int, Floats]:
+    def read(self, tokens: Mapping[int, list[int]], panels: Array | None) -> dict[int, Floats]:
         """Adds tokens to slots, in as few steps as hold them. Returns the logits after each slot's last."""
         left, logits = dict(tokens), {}
         while left:
@@ -62,7 +68,7 @@ class DraftModel:
                     guesses = max(start + len(chunk) - self._known[own], 0)
                     segments[slot] = Segment(own, start, chunk, 0 if left[slot] else 1, guesses)
                     room -= len(chunk)
-            rows = iter(self._step([*segments.values()]))
+            rows = iter(self._step([*segments.values()], panels))
             self._cache.record([*segments.values()])
             for slot, segment in segments.items():
                 if segment.logit_rows:
@@ -71,6 +77,8 @@ class DraftModel:
         return logits
 
     def _fitted(self, logits: Floats) -> Floats:
+        if self._own_width == self._width:
+            return logits.copy()
         fitted = np.full(self._width, -np.inf, np.float32)
         fitted[: self._own_width] = logits[: self._width]
         return fitted
@@ -89,12 +97,12 @@ class DraftModel:
         self._shareable[own], self._owners[own] = request.reuse_prefix, weakref.ref(request)
         return own
 
-    def _step(self, segments: list[Segment]) -> Floats:
+    def _step(self, segments: list[Segment], panels: Array | None) -> Floats:
         known = [  # any token will do in place of one from the large model's padding
             segment._replace(token_ids=[min(token, self._own_width - 1) for token in segment.token_ids])
             for segment in segments
         ]
         began = self._clock()
-        logits = self.engine.step(known)
+        logits = self.engine.step_for(known, panels)
         self.cost.observe(sum(len(segment.token_ids) for segment in segments), self._clock() - began)
         return logits

@@ -1,9 +1,10 @@
-"""Adding guesses to a step in which every request is decoding: from its own text, and from any draft model."""
+"""Adding guesses to a step in which every request is decoding: from its own text, and from any draft."""
 
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from stillshape.arrays import Floats
 from stillshape.pipelines.drafts.proposer import Draft, Proposer
 from stillshape.pipelines.engines.protocol import Capacity, Engine, Segment
 from stillshape.pipelines.scheduling.requests import GenerationRequest, Request
@@ -20,25 +21,28 @@ class Drafter:
         self._most_rows = min(capacity.rows, capacity.logit_rows)
         self._lookups: weakref.WeakKeyDictionary[Request, PromptLookup] = weakref.WeakKeyDictionary()
         self._drafts: list[Draft] = []  # of the step that is running
+        self._step: list[tuple[Request, Segment]] = []
 
     @property
     def engines(self) -> list[Engine]:
-        return [self.proposer.model.engine] if self.proposer else []
+        return self.proposer.model.engines if self.proposer else []
 
     def extend(self, step: list[tuple[Request, Segment]]) -> list[Segment]:
         self._drafts = self._make_drafts(step)
-        extra, extended = {draft.slot: draft.token_ids for draft in self._drafts}, []
-        for _, (slot, start, token_ids, logit_rows, uncommitted) in step:
+        extra, self._step = {draft.slot: draft.token_ids for draft in self._drafts}, []
+        for request, (slot, start, token_ids, logit_rows, uncommitted, _) in step:
             added = extra.get(slot, [])
-            extended.append(
-                Segment(slot, start, [*token_ids, *added], logit_rows + len(added), uncommitted + len(added))
-            )
-        return extended
+            segment = Segment(slot, start, [*token_ids, *added], logit_rows + len(added), uncommitted + len(added))
+            if self.proposer and isinstance(request, GenerationRequest) and request.options.speculate:
+                segment = segment._replace(hidden_rows=self.proposer.model.hidden_rows(segment))
+            self._step.append((request, segment))
+        return [segment for _, segment in self._step]
 
-    def observe(self, rows: int, seconds: float) -> None:
-        drafts, self._drafts = self._drafts, []
+    def observe(self, outputs: Mapping[str, Floats], seconds: float) -> None:
+        drafts, step, self._drafts, self._step = self._drafts, self._step, [], []
         if self.proposer:
-            self.proposer.observe(drafts, rows, seconds)
+            self.proposer.follow(step, outputs)
+            self.proposer.observe(drafts, sum(len(segment.token_ids) for _, segment in step), seconds)
 
     def _make_drafts(self, step: list[tuple[Request, Segment]]) -> list[Draft]:
         """One for each request, or none."""

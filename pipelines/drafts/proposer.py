@@ -1,15 +1,17 @@
-"""Deciding how far a draft model guesses: for as long as one more guess should raise the step's tokens a second."""
+"""Deciding how far a draft guesses: for as long as one more guess should raise the step's tokens a second."""
 
 import time
-from collections.abc import Callable, Hashable, Iterator
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
+from stillshape.arrays import Array, Floats
 from stillshape.errors import StillshapeError
-from stillshape.pipelines.drafts.draft_model import DraftModel
 from stillshape.pipelines.drafts.estimates import HitRates, StepCost
-from stillshape.pipelines.engines.protocol import REWIND
-from stillshape.pipelines.scheduling.requests import GenerationRequest
+from stillshape.pipelines.drafts.shortlist import Shortlist, joined
+from stillshape.pipelines.engines.protocol import REWIND, Engine, Segment
+from stillshape.pipelines.scheduling.requests import GenerationRequest, Request
 
 # The draft model runs on credit, in seconds: what it has saved, and a small share of the large model's time.
 _ALLOWANCE = 0.02
@@ -23,6 +25,28 @@ _LONGEST_ROW = 1.25  # in plain steps. A delay beyond that is not the drafts' do
 _UNEVEN_MARGIN = 0.15
 _CONFIDENCE_LEVELS = 8
 _MODEL_PRIOR = 0.7
+
+
+class Guesser(Protocol):
+    """A draft model, or a prediction head. Slots are those of the large model."""
+
+    cost: StepCost
+    longest: int  # sequence
+    engines: list[Engine]  # of its own
+
+    def hidden_rows(self, segment: Segment) -> int:
+        """After how many of these tokens it needs the large model's hidden state."""
+
+    def follow(self, request: GenerationRequest, segment: Segment, hidden: Floats) -> None:
+        """Takes those states, once the request has taken its tokens."""
+
+    def unread(self, slot: int, request: GenerationRequest) -> list[int]:
+        """The tokens that it must read before it can guess. With none, it cannot."""
+
+    def make_room(self, slot: int, length: int, busy: Iterable[int]) -> bool: ...
+
+    def read(self, tokens: Mapping[int, list[int]], panels: Array | None) -> dict[int, Floats]:
+        """Adds tokens to slots. Returns the logits after each slot's last, at least in these panels."""
 
 
 class Kind(NamedTuple):
@@ -61,7 +85,7 @@ class Draft:
 
 
 class Proposer:
-    def __init__(self, model: DraftModel, clock: Callable[[], float] = time.perf_counter) -> None:
+    def __init__(self, model: Guesser, clock: Callable[[], float] = time.perf_counter) -> None:
         self.model = model
         self._clock = clock
         self._cost = StepCost()
@@ -70,6 +94,7 @@ class Proposer:
         self._steps = self._idle_steps = 0
         self._wait = _SHORTEST_WAIT
         self._spent = 0.0  # on the draft model, for this step
+        self._shortlists: weakref.WeakKeyDictionary[Request, Shortlist] = weakref.WeakKeyDictionary()
 
     def propose(self, drafts: list[Draft], most_rows: int) -> None:
         """Fills in each draft's `token_ids`: from lookup where that is the likelier, and otherwise from the model."""
@@ -90,6 +115,21 @@ class Proposer:
         for draft in drafts:
             if not draft.guesses and not draft.token_ids and _rows(drafts) + len(draft.looked_up) <= most_rows:
                 draft.token_ids = draft.looked_up
+
+    def follow(self, step: list[tuple[Request, Segment]], outputs: Mapping[str, Floats]) -> None:
+        """Learns from the large model's outputs."""
+        logit_rows = hidden_rows = 0
+        for request, segment in step:
+            logit_rows, hidden_rows = logit_rows + segment.logit_rows, hidden_rows + segment.hidden_rows
+            if not (isinstance(request, GenerationRequest) and request.options.speculate) or request.error:
+                continue
+            if segment.hidden_rows:
+                self.model.follow(request, segment, outputs["hidden"][hidden_rows - segment.hidden_rows : hidden_rows])
+            rejected = segment.start + len(segment.token_ids) - request.next_logits
+            if 0 <= rejected < segment.logit_rows and not request.finished:
+                if request not in self._shortlists:
+                    self._shortlists[request] = Shortlist(outputs["logits"].shape[1])
+                self._shortlists[request].follow(request.token_ids, outputs["logits"][logit_rows - 1 - rejected])
 
     def observe(self, drafts: list[Draft], rows: int, seconds: float) -> None:
         """A step of the large model has run, with these drafts, and the requests have taken their tokens."""
@@ -130,7 +170,7 @@ class Proposer:
                     return
                 going = [min(able, key=lambda draft: len(unread[draft.slot]))]  # the cheapest is trial enough
             self._idle_steps, self._wait = 0, _SHORTEST_WAIT if pays else min(2 * self._wait, _LONGEST_WAIT)
-            logits = self.model.read({draft.slot: unread[draft.slot] for draft in going})
+            logits = self.model.read({draft.slot: unread[draft.slot] for draft in going}, self._panels(going))
             for draft in list(going):
                 token_id, confidence = draft.request.sampler.guess(logits[draft.slot])
                 level = min(int(confidence * _CONFIDENCE_LEVELS), _CONFIDENCE_LEVELS - 1)
@@ -151,13 +191,17 @@ class Proposer:
             if not draft.token_ids and self._has_room(draft):
                 unread = self.model.unread(draft.slot, draft.request)
                 is_affordable = self.model.cost.seconds(rows + len(unread)) <= self._credit
-                if is_affordable and self.model.make_room(draft.slot, draft.start + REWIND, busy):
+                if unread and is_affordable and self.model.make_room(draft.slot, draft.start + REWIND, busy):
                     rows += len(unread)
                     yield draft.slot, unread
 
+    def _panels(self, drafts: list[Draft]) -> Array | None:
+        shortlists = [self._shortlists[draft.request] for draft in drafts if draft.request in self._shortlists]
+        return joined(shortlists) if len(shortlists) == len(drafts) else None
+
     def _has_room(self, draft: Draft) -> bool:
         count, room = len(draft.token_ids), min(draft.request.draft_room, REWIND)
-        return count < room and draft.start + count <= self.model.engine.capacity.sequence_length
+        return count < room and draft.start + count <= self.model.longest
 
     def _catching_up(self, drafts: list[Draft], unread: dict[int, list[int]]) -> float:
         """This step's share of the seconds that bring the drafts' slots up to date."""

@@ -61,7 +61,7 @@ class CoreMLEngine(Engine):
 
     def _run(self, segment: Segment) -> Iterator[Array]:
         """A call gives one row of logits, so the tokens after the first wanted row go one at a time."""
-        slot, start, tokens, wanted, _ = segment
+        slot, start, tokens, wanted, *_ = segment
         together = len(tokens) - max(wanted - 1, 0)
         firsts = [*range(0, together, self._chunk), *range(together, len(tokens))]
         for first, stop in zip(firsts, [*firsts[1:], len(tokens)], strict=True):

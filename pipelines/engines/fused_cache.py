@@ -76,7 +76,7 @@ class FusedCache:
         for slot, start, token_ids, *_ in segments:
             if self.pool and not self.pool.reserve(slot, start, start + len(token_ids)):
                 raise StillshapeError(f"The cache has no room for position {start + len(token_ids)} of slot {slot}.")
-        for slot, start, token_ids, _, uncommitted in segments if self._per_slot else ():
+        for slot, start, token_ids, _, uncommitted, _ in segments if self._per_slot else ():
             live, end = self._live[slot], start + len(token_ids)
             if start and start not in live.reach:
                 self._copy(self._state_at(slot, start), live, start)

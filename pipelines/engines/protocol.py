@@ -3,9 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
+from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
 
-from stillshape.arrays import Floats
+from stillshape.arrays import Array, Floats
+from stillshape.folder import ModelFolder
 from stillshape.pipelines.engines.cache_layout import REWIND as REWIND
 from stillshape.pipelines.engines.page_pool import PagePool
 
@@ -22,6 +24,7 @@ class Segment(NamedTuple):
     token_ids: Sequence[int]
     logit_rows: int  # logits are wanted after each of this many last tokens
     uncommitted: int = 0  # so many last tokens may be taken back; up to REWIND of them cost nothing to take back
+    hidden_rows: int = 0  # hidden states are wanted after so many: none, or at least `logit_rows`
 
 
 class StateCheckpoint(IntEnum):
@@ -42,6 +45,7 @@ class EngineSettings:
     # For an engine that takes turns with another:
     spin_microseconds: int | None = None  # how long idle threads may hold their cores
     memory_taken: int = 0  # bytes, by the other
+    assistant: ModelFolder | None = None  # it runs inside this engine
 
 
 @dataclass(frozen=True)
@@ -90,9 +94,14 @@ class Engine(Protocol):
     capacity: Capacity
     pool: PagePool | None = None  # None where each slot has room for a whole sequence
     contents: CacheContents | None = None  # None where it cannot be kept on disk
+    outputs: Mapping[str, Floats] = MappingProxyType({})  # the last step's by name, if it gives more than logits
 
     def step(self, segments: Sequence[Segment]) -> Floats:
         """Run segments of different slots. Returns [wanted rows, vocabulary] in order, valid until the next step."""
+
+    def step_for(self, segments: Sequence[Segment], panels: Array | None) -> Floats:
+        """The same, where only the logits in these panels of 16 tokens are needed. Others may be minus infinity."""
+        return self.step(segments)
 
     def resume_point(self, slot: int, length: int) -> int:
         """The longest prefix, of at most `length`, that a slot can be cut back to or copied from.
@@ -109,3 +118,13 @@ class Engine(Protocol):
         """Give slot `target` the first `length` positions of slot `source`."""
 
     def close(self) -> None: ...
+
+
+class DraftingEngine(Engine, Protocol):
+    """One that also holds a prediction head or an assistant."""
+
+    hidden_width: int
+    draft_keeps_keys: bool  # False where it reads the model's
+
+    def draft(self, segments: Sequence[Segment], hidden: Floats, panels: Array | None) -> Mapping[str, Floats]:
+        """Runs that, given a hidden state for each token. Returns `logits` and `hidden`, where logits are wanted."""

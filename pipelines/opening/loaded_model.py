@@ -1,5 +1,6 @@
 """A model that is ready to take requests. The pipeline, batch files and the server are each a way to feed one."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -20,9 +21,9 @@ from stillshape.pipelines.chat.request import ChatRequest, Messages, read_chat
 from stillshape.pipelines.chat.transcript import Transcript
 from stillshape.pipelines.drafts.drafter import Drafter
 from stillshape.pipelines.engines import DEFAULT_ENGINE, open_engine
-from stillshape.pipelines.engines.protocol import Capacity, Engine, EngineSettings
+from stillshape.pipelines.engines.protocol import Engine, EngineSettings
 from stillshape.pipelines.first_use import on_first_use
-from stillshape.pipelines.opening.draft import MAIN_SPIN_MICROSECONDS, check_draft, find_draft, open_drafter
+from stillshape.pipelines.opening import draft
 from stillshape.pipelines.opening.held_folder import HeldFolder
 from stillshape.pipelines.opening.loading import check_requests, choose_settings, find_folder, longest_allowed
 from stillshape.pipelines.options import CHAT_KEYWORDS, GenerationOptions, combine_options, read_options
@@ -100,8 +101,9 @@ class LoadedModel:
         """`shared_stepper` also runs other models."""
         self.defaults = read_options(options or {})
         check_requests(sequence_length, num_threads, slots, engine_options)
-        self.draft_folder = None if draft_model is None else find_draft(draft_model)  # first, as the quicker to refuse
+        self.draft_folder = None if draft_model is None else draft.find_draft(draft_model)  # the quicker to refuse
         self.folder = find_folder(model_path, engine_type, precision, sequence_length, adapter=adapter)
+        self.draft_folder = self.draft_folder or draft.find_assistant_beside(model_path, self.folder)
         self.manifest = self.folder.manifest
         self.chosen_length = sequence_length or self.manifest.sequence_length
         self.settings = choose_settings(self.folder, sequence_length, num_threads, slots, engine_options)
@@ -111,15 +113,19 @@ class LoadedModel:
         self.generation_config = read_json(self.folder.path / "generation_config.json", optional=True)
         self.token_rules = _token_rules(self.folder, self.tokenizer, self.generation_config)
         main = self.held[0]
-        drafter: Callable[[Capacity], Drafter] = Drafter
+        assistant = self.held[1] if self.draft_folder and draft.assists(self.draft_folder) else None
+        drafter: Callable[[Engine], Drafter] = (
+            draft.open_own_drafter if assistant or draft.has_predictor(self.folder) else draft.open_lookup
+        )
         if shared_stepper:
             self.settings = dataclasses.replace(self.settings, spin_microseconds=SHARED_SPIN_MICROSECONDS)
         if self.draft_folder:
-            check_draft(self.draft_folder, self.folder, self.tokenizer)
-            self.settings = dataclasses.replace(self.settings, spin_microseconds=MAIN_SPIN_MICROSECONDS)
-            drafter = functools.partial(open_drafter, self.held[1], main, self.settings.threads)
+            draft.check_draft(self.draft_folder, self.folder, self.tokenizer)
+        if self.draft_folder and not assistant:
+            self.settings = dataclasses.replace(self.settings, spin_microseconds=draft.MAIN_SPIN_MICROSECONDS)
+            drafter = functools.partial(draft.open_drafter, self.held[1], main, self.settings.threads)
         main.require_in_place()
-        engine = functools.partial(_open_held, engine_type, main, self.settings)
+        engine = functools.partial(_open_held, engine_type, main, assistant, self.settings)
         unchanged = functools.partial(_require_unchanged, self.held)
         disk = DiskTier(prompt_store, f"{self.identity()} {_release()}") if prompt_store else None
         self.loop = GenerationLoop(engine, drafter, check_weights=unchanged, stepper=shared_stepper, disk=disk)
@@ -312,9 +318,9 @@ def _token_rules(folder: ModelFolder, tokenizer: Tokenizer, config: Mapping[str,
     return TokenRules(list(ends), listed("suppress_tokens"), listed("begin_suppress_tokens"))
 
 
-def _open_held(engine_type: str, held: HeldFolder, settings: EngineSettings) -> Engine:
-    with held.opened() as folder:
-        return open_engine(engine_type, folder, settings)
+def _open_held(engine_type: str, held: HeldFolder, assistant: HeldFolder | None, settings: EngineSettings) -> Engine:
+    with held.opened() as folder, assistant.opened() if assistant else contextlib.nullcontext() as beside:
+        return open_engine(engine_type, folder, dataclasses.replace(settings, assistant=beside))
 
 
 def _require_unchanged(folders: list[HeldFolder]) -> None:

@@ -28,6 +28,9 @@ class TokenRules(NamedTuple):
     suppressed_first: Sequence[int] = ()  # as the first new token
 
 
+_NEGLIGIBLE = 12  # a logit so far below the best adds nothing to a guess's doubt
+
+
 class Constraint(Protocol):
     """It sees only tokens that were chosen, so drafts cannot upset it."""
 
@@ -95,7 +98,8 @@ class Sampler:
         """
         logits = self._adjusted(logits) if self._adjusts else logits
         token_id = likeliest_token(logits)
-        return token_id, 1 / float(np.exp(logits - logits[token_id]).sum())
+        rivals = logits[logits >= logits[token_id] - _NEGLIGIBLE]
+        return token_id, 1 / float(np.exp(rivals - logits[token_id]).sum())
 
     def _adjusted(self, logits: Floats) -> Floats:
         options = self._options

@@ -6,12 +6,12 @@ Whoever waits for a result runs the steps. Coroutines cannot, so a `Stepper` doe
 import contextlib
 import functools
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Protocol, Self
 
 from stillshape.arrays import Floats
 from stillshape.errors import StillshapeError
-from stillshape.pipelines.engines.protocol import Capacity, Engine, Segment
+from stillshape.pipelines.engines.protocol import Engine, Segment
 from stillshape.pipelines.results import Token
 from stillshape.pipelines.scheduling.disk_tier import DiskTier
 from stillshape.pipelines.scheduling.requests import GenerationRequest, Request
@@ -29,7 +29,7 @@ class Drafter(Protocol):
     def extend(self, step: list[tuple[Request, Segment]]) -> list[Segment]:
         """The step's segments, with any guesses added."""
 
-    def observe(self, rows: int, seconds: float) -> None:
+    def observe(self, outputs: Mapping[str, Floats], seconds: float) -> None:
         """That step has run, and its requests have taken their tokens."""
 
 
@@ -37,7 +37,7 @@ class GenerationLoop(StepLoop):
     def __init__(
         self,
         open_engine: Callable[[], Engine],
-        open_drafter: Callable[[Capacity], Drafter],
+        open_drafter: Callable[[Engine], Drafter],
         clock: Callable[[], float] = time.perf_counter,
         check_weights: Callable[[], None] = lambda: None,
         stepper: Stepper | None = None,
@@ -52,7 +52,7 @@ class GenerationLoop(StepLoop):
     def _start(self) -> None:
         engine = self._open_engine()
         try:
-            drafter = self._open_drafter(engine.capacity)
+            drafter = self._open_drafter(engine)
         except BaseException:
             engine.close()
             raise
@@ -92,11 +92,12 @@ class GenerationLoop(StepLoop):
                 request.fail(error)
             return True
         self.scheduler.cache.record(segments)
+        outputs = {**engine.outputs, "logits": logits}
         try:
             for (request, _), segment in zip(step, segments, strict=True):
                 _deliver(request, segment, logits[: segment.logit_rows])
                 logits = logits[segment.logit_rows :]
-            drafter.observe(sum(len(segment.token_ids) for segment in segments), seconds)
+            drafter.observe(outputs, seconds)
             self.scheduler.release_finished()
         finally:  # after Ctrl-C too, since some of them are other threads'
             for request, _ in step:

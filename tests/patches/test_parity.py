@@ -55,6 +55,12 @@ def test_a_longer_sequence_takes_the_long_factors_at_every_position(tiny):
         TextGenerationPipeline(folder, precision="float32", sequence_length=4 * MAX_POSITIONS + 1)
 
 
+def test_lfm3_as_its_released_config_names_its_rotation(tiny):
+    config = tiny("lfm3").model.config.to_dict()
+    ropes = {kind: rope | {"rope_type": "default"} for kind, rope in config["rope_parameters"].items()}
+    assert patches.describe(config | {"rope_parameters": ropes}) == patches.describe(config)
+
+
 def test_gemma_3_as_transformers_4_wrote_its_config(tiny, tmp_path):
     folder = shutil.copytree(tiny("gemma3-scaled").folder, tmp_path / "model")
     old = {"rope_theta": 900.0, "rope_local_base_freq": 40.0, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}

@@ -32,8 +32,8 @@ def make_drafts_pay(loop):
     """Each step of the main model seems to take a second. Returns the rows of each step that the draft model runs."""
     loop._clock = itertools.count().__next__
     engine, rows = loop.engines[1], []
-    run = engine.step
-    engine.step = lambda segments: rows.append(len(segments)) or run(segments)
+    run = engine.step_for
+    engine.step_for = lambda segments, panels: rows.append(len(segments)) or run(segments, panels)
     return rows
 
 
@@ -133,15 +133,15 @@ def test_a_fault_in_the_draft_ends_that_call_only(main, fault):
     pipe = TextGenerationPipeline(main, draft_model=main)
     make_drafts_pay(pipe._loop)
     engine, calls = pipe._loop.engines[1], itertools.count()
-    run = engine.step
+    run = engine.step_for
 
-    def step(segments):
-        logits = run(segments)
+    def step(segments, panels):
+        logits = run(segments, panels)
         if next(calls) == 3:
             raise fault
         return logits
 
-    engine.step = step
+    engine.step_for = step
     with pytest.raises((StillshapeError, KeyboardInterrupt), match=r"^(The draft model failed: out of cheese)?$"):
         answers(pipe)
     assert answers(pipe) == answers(pipe, speculate=False)

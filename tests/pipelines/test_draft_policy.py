@@ -13,6 +13,7 @@ from stillshape.pipelines.drafts.drafter import Drafter
 from stillshape.pipelines.drafts.estimates import StepCost
 from stillshape.pipelines.drafts.proposer import Proposer
 from stillshape.pipelines.engines.protocol import Capacity, Engine
+from stillshape.pipelines.opening.draft import open_lookup
 from stillshape.pipelines.options import GenerationOptions
 from stillshape.pipelines.sampling.sampler import TokenRules
 from stillshape.pipelines.scheduling.loop import GenerationLoop
@@ -42,7 +43,7 @@ class StandIn(Engine):
 
     def step(self, segments):
         rows = []
-        for slot, start, token_ids, wanted, _ in segments:
+        for slot, start, token_ids, wanted, *_ in segments:
             assert start <= len(self.cache[slot]) and start + len(token_ids) <= LENGTH
             cached = self.cache[slot] = self.cache[slot][:start] + list(token_ids)
             for end in range(len(cached) - wanted + 1, len(cached) + 1):
@@ -64,11 +65,11 @@ class World:
         self.now, self.rule, self.combine = 0.0, rule, combine
         self.main, self.draft = StandIn(self, slots, *main), draft and StandIn(self, slots, *draft)
 
-        def open_drafter(capacity):
+        def open_drafter(engine):
             self.proposer = Proposer(DraftModel(self.draft, VOCABULARY, VOCABULARY, self.clock), self.clock)
-            return Drafter(capacity, self.proposer)
+            return Drafter(engine.capacity, self.proposer)
 
-        self.loop = GenerationLoop(lambda: self.main, open_drafter if draft else Drafter, self.clock)
+        self.loop = GenerationLoop(lambda: self.main, open_drafter if draft else open_lookup, self.clock)
         self.now = 0.0
 
     def clock(self):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from stillshape.errors import StillshapeError
-from stillshape.graph_tools.checkpoint.gguf_files.metadata import Metadata
+from stillshape.graph_tools.checkpoint.gguf_files.metadata import ASSISTANT, Metadata
 from stillshape.patches.windows import FULL, SLIDING
 
 Fields = dict[str, Any]
@@ -195,6 +195,12 @@ def _gemma4(file: Metadata, config: Fields) -> Fields:
     }
 
 
+def _gemma4_assistant(file: Metadata, config: Fields) -> Fields:
+    file.tensors_read |= {"masked_embd_centroids.weight", "masked_embd_ordering"}  # its clusters of tokens
+    own = {"text_config": _gemma4(file, config), "backbone_hidden_size": file.get("embedding_length_out")}
+    return own | {"model_type": "gemma4_assistant", "vocab_size": config["vocab_size"]}
+
+
 def _gpt_oss(file: Metadata, config: Fields) -> Fields:
     config |= _windows(file, 2) | _experts(file, "num_local_experts")
     rope = {"truncate": False} | _rope(file, config)
@@ -371,6 +377,7 @@ _ARCHITECTURES: dict[str, Callable[[Metadata, Fields], Fields]] = {
     "qwen2moe": lambda file, config: _rotary("qwen2_moe")(file, config) | _qwen_experts(file),
     **{"deepseek2": _deepseek2, "glm4moe": _glm4_moe, "lfm3": _lfm3, "muse-glimmer": _muse_glimmer},
     **dict.fromkeys(("nemotron_h", "nemotron_h_moe"), _nemotron_h),
+    ASSISTANT: _gemma4_assistant,
     **{"qwen3moe": _qwen3_moe, "qwen3vl": _qwen3_vl, "qwen3vlmoe": _qwen3_vl},
     "qwen3next": lambda file, config: _qwen3_5(file, config) | _qwen_experts(file) | {"model_type": "qwen3_next"},
     "qwen35moe": lambda file, config: _qwen3_5(file, config) | _qwen_experts(file) | {"model_type": "qwen3_5_moe_text"},

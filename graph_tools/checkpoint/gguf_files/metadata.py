@@ -10,6 +10,7 @@ from stillshape.graph_tools.checkpoint.gguf_files.blocks import open_rows
 from stillshape.graph_tools.checkpoint.gguf_files.header import Header
 from stillshape.patches.config import MOST_LAYERS
 
+ASSISTANT = "gemma4-assistant"
 _REQUIRED: Any = object()
 # Google's and Ollama's files describe or hold the encoders of images and sound too.
 _OTHER_KEYS, _OTHER_TENSORS = ("mm.", "vision.", "audio."), ("mm.", "v.", "a.")
@@ -26,6 +27,7 @@ class Metadata:
         }
         self.unread = {key for key in self._values if not key.startswith(_OTHER_KEYS)}
         self.tensors_read: set[str] = set()
+        self.has_predictor = False  # from another file
 
     def get(self, key: str, default: Any = _REQUIRED) -> Any:
         self.unread.discard(key)
@@ -50,8 +52,8 @@ class Metadata:
 
     @property
     def layers(self) -> int:
-        """Without those that predict further tokens."""
-        count = self.get("block_count") - self.get("nextn_predict_layers", 0)
+        """Without those that predict further tokens, unless they are all that the file has."""
+        count = self.get("block_count") - self.get("nextn_predict_layers", 0) * (self.architecture != ASSISTANT)
         if type(count) is not int or not 1 <= count <= min(MOST_LAYERS, len(self.entries)):
             self.refuse("block_count")
         return count

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from stillshape import patches
+from stillshape.console import notice
 from stillshape.errors import StillshapeError
 from stillshape.files import write_json
 from stillshape.graph_tools.checkpoint.gguf_files.config import read_config
@@ -14,6 +15,7 @@ from stillshape.graph_tools.checkpoint.gguf_files.sampling import read_sampling
 from stillshape.graph_tools.checkpoint.gguf_files.tensors import TensorFinder
 from stillshape.graph_tools.checkpoint.gguf_files.tokenizer import GgufTokenizer
 from stillshape.graph_tools.checkpoint.protocol import Tensor
+from stillshape.graph_tools.gguf_names import head_file
 
 
 class GgufReader:
@@ -30,6 +32,20 @@ class GgufReader:
             patches.describe(self._config)
         except StillshapeError as error:
             raise StillshapeError(str(error).replace("config.json", f"The metadata of {path}")) from None
+        if (beside := head_file(path)) and not self._config["model_type"].startswith("gemma4"):  # that is an assistant
+            try:
+                self._add_head(Metadata(beside, read_header(beside)))
+            except StillshapeError as error:
+                notice(f"the prediction head is left out. {error}")
+
+    def _add_head(self, other: Metadata) -> None:
+        """Its layer follows the model's, unless the model has such a layer itself."""
+        file, prefix = self._file, f"blk.{self._file.layers}."
+        if (other.architecture, other.layers) != (file.architecture, file.layers):
+            raise StillshapeError(f"{other.path} is for another model.")
+        if not any(name.startswith(prefix) for name in file.entries):
+            file.entries |= {name: entry for name, entry in other.entries.items() if name.startswith(prefix)}
+            file.has_predictor = True
 
     def config(self) -> dict[str, Any]:
         return self._config

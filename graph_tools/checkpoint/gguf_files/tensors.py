@@ -1,5 +1,6 @@
 """A GGUF file's tensors under their names in transformers, with what llama.cpp's converter did to them undone."""
 
+import contextlib
 import dataclasses
 import math
 import re
@@ -13,7 +14,7 @@ from stillshape.arrays import Array
 from stillshape.errors import StillshapeError
 from stillshape.graph_tools.checkpoint.coded_tensor import CodedTensor, as_floats
 from stillshape.graph_tools.checkpoint.gguf_files.blocks import FLOAT_TYPES, open_rows, take_columns
-from stillshape.graph_tools.checkpoint.gguf_files.metadata import Metadata
+from stillshape.graph_tools.checkpoint.gguf_files.metadata import ASSISTANT, Metadata
 from stillshape.graph_tools.checkpoint.gguf_files.rows import alternate, change_rows, multiply_rows, take_rows
 from stillshape.graph_tools.checkpoint.protocol import Tensor
 from stillshape.graph_tools.checkpoint.small_tensor import SmallTensor
@@ -38,6 +39,11 @@ _OWN_NAMES = {
     r"post_operator_norm\.weight": "post_attention_norm.weight",
     r"post_ffn_norm\.weight": "post_ffw_norm.weight",
     r"dt_bias": "ssm_dt.bias",
+    r"(enorm|pre_fc_norm_embedding)\.weight": "nextn.enorm.weight",
+    r"(hnorm|pre_fc_norm_hidden)\.weight": "nextn.hnorm.weight",
+    r"(eh_proj|mtp\.fc)\.weight": "nextn.eh_proj.weight",
+    r"(shared_head\.norm|mtp\.norm|mtp\.layers\.1\.final_layernorm)\.weight": "nextn.shared_head_norm.weight",
+    r"mtp\.layers\.1\.norm\.weight": "post_attention_norm.weight",
 }
 # Matrices that may be stored as one: its name, and how many of their own lengths before its end they start, or 0.
 _JOINED = {
@@ -46,7 +52,12 @@ _JOINED = {
     **{"ssm_beta": ("ssm_beta_alpha", 0), "ssm_alpha": ("ssm_beta_alpha", 1)},
 }
 _ROTATE_NEIGHBOURS = ("granite", "granitehybrid", "granitemoe", "llama", "mistral3", "muse-glimmer", "smollm3")
-_NAMED_AS = {"lfm3": "lfm2", "muse-glimmer": "gemma3"}  # those that are newer than the gguf package
+_NAMED_AS = {
+    "lfm3": "lfm2",
+    "muse-glimmer": "gemma3",
+    ASSISTANT: "gemma4",
+}  # those that are newer than the gguf package
+_PREDICTOR_LAYER = re.compile(r"^mtp\.layers\.\d\.(?=mixer)|^mtp\.layers\.0\.")
 _LAYER = re.compile(r"\.(?:layers|h)\.(\d+)\.")
 
 
@@ -56,7 +67,7 @@ class TensorFinder:
         self._description = patches.describe(config)
         known = _NAMED_AS.get(file.architecture, file.architecture)
         (architecture,) = (key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == known)
-        self._names = gguf.get_tensor_name_map(architecture, file.layers)
+        self._names = gguf.get_tensor_name_map(architecture, file.layers + 1)
 
     def find_all(self) -> dict[str, Tensor]:
         """Those that the architecture's patch asks for. Any other would change the answer, so it is refused."""
@@ -64,11 +75,21 @@ class TensorFinder:
         for name, parts in self._description.tensors.items():
             if name == "head.weight" and self._description.architecture.tied_head:
                 continue
-            for part in (self._as_stored(part) for part in parts if part.fill is None and part.name not in found):
-                found[part.name] = found.get(part.name) or self._find(part)
+            self._add(parts, found)
+        predictor = patches.describe_predictor(self._config)
+        if predictor and self._stored_name(predictor.first_part.name) in self._file.entries:
+            with contextlib.suppress(
+                StillshapeError
+            ):  # the checkpoint then says what its head lacks, and leaves it out
+                for parts in predictor.tensors.values():
+                    self._add(parts, found)
         if unused := [name for name in self._file.entries if not self._is_accounted_for(name)]:
             raise StillshapeError(f"{self._file.path} has the tensor {unused[0]}, which is not supported.")
         return found
+
+    def _add(self, parts: list[Part], found: dict[str, Tensor]) -> None:
+        for part in (self._as_stored(part) for part in parts if part.fill is None and part.name not in found):
+            found[part.name] = found.get(part.name) or self._find(part)
 
     def _as_stored(self, part: Part) -> Part:
         """The first of its layouts that the file has under a name of its own, or else the very first."""
@@ -81,7 +102,7 @@ class TensorFinder:
         layer = re.match(r"blk\.(\d+)\.", name)
         if name in self._file.tensors_read or layer is None:
             return name in self._file.tensors_read
-        predicts_further = self._file.layers <= int(layer[1]) < self._file.get("block_count")
+        predicts_further = self._file.layers <= int(layer[1]) < self._file.get("block_count") + self._file.has_predictor
         shares_keys = 0 < self._file.layers - int(layer[1]) <= self._config.get("num_kv_shared_layers", 0)
         return predicts_further or (shares_keys and bool(re.search(r"\.attn_[kv]", name)))
 
@@ -95,6 +116,10 @@ class TensorFinder:
         return SmallTensor(rows.path, shape, lambda: rows.read(np.arange(rows.shape[0])))
 
     def _stored_name(self, name: str) -> str:
+        if name.startswith(("pre_projection.", "post_projection.")):
+            return f"nextn.{name}"
+        if name.startswith("mtp."):  # it is the layer after the last
+            name = f"model.layers.{self._file.layers}.{_PREDICTOR_LAYER.sub('', name)}"
         layer = _LAYER.search(name)
         for ending, stored in _OWN_NAMES.items():
             if layer and re.search(rf"{ending}$", name):

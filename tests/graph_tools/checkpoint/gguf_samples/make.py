@@ -15,7 +15,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from tests.support import tiny
+from tests.support import heads, tiny
 from tests.support.tokenizers import sentencepiece_style
 
 HERE = Path(__file__).parent
@@ -82,6 +82,7 @@ CHANGES = {
     "qwen3_moe": _EXPERTS | {"mlp_only_layers": []},
     "smollm3": {},
 }
+HEADS = {"qwen-head": "qwen3_5_text", "glm-head": "glm4_moe_lite", "nemotron-head": "nemotron_h"}
 JOINED = {"qwen3_5_moe_text": "--fuse-gate-up-exps", "qwen2": "--fuse-qkv"}
 # One Llama of one layer holds them all, a type in each matrix.
 TYPES = {
@@ -93,13 +94,17 @@ _MATRICES = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", 
 
 
 def exact_in_q8_0(model):
-    """Every run of 32 weights, along either axis, gets a largest of 127 steps."""
     with torch.no_grad():
         for weights in (each for each in model.parameters() if each.ndim > 1):
-            rows, columns = np.indices(weights.shape[-2:])
-            steps = (weights * 16).round().clamp(-7, 7) * 16
-            weights.copy_(torch.where(torch.tensor((rows - columns) % 32 == 0), 127 * (steps + 1).sign(), steps) / 256)
+            weights.copy_(as_in_q8_0(weights))
     return model
+
+
+def as_in_q8_0(weights):
+    """Every run of 32 weights, along either axis, gets a largest of 127 steps."""
+    rows, columns = np.indices(weights.shape[-2:])
+    steps = (weights * 16).round().clamp(-7, 7) * 16
+    return torch.where(torch.tensor((rows - columns) % 32 == 0), 127 * (steps + 1).sign(), steps) / 256
 
 
 def as_published(folder):
@@ -135,6 +140,7 @@ def convert(tree, folder, target, *flags, sentencepiece=False):
     as_published(folder)
     (name,) = json.loads((folder / "config.json").read_text())["architectures"]
     converter = conversion.get_model_class(name)
+    converter.no_mtp = converter.mtp_only = False  # the converter keeps its flags in the class
     TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
     if name != "Ministral3ForCausalLM":
         converter.set_vocab = TextModel._set_vocab_llama_hf if sentencepiece else TextModel._set_vocab_gpt2
@@ -151,6 +157,40 @@ def write_architecture(tree, name, folder):
     ]
     convert(tree, tiny.save_checkpoint(model, folder), HERE / f"{name}.gguf", "--outtype", "q8_0", *flags)
     np.save(HERE / f"{name}.npy", tiny.reference_logits(model, TOKEN_IDS)[SCORED])
+
+
+def write_head(tree, programs, name, folder):
+    """The model with its head, the head alone, and what llama.cpp's own head says of the first."""
+    runnable = {"linear_key_head_dim": 32, **tiny._rope("default", mrope_section=[1, 1, 0])}  # by llama.cpp
+    model = exact_in_q8_0(tiny.build_model(name, **SIZES | CHANGES[name] | (runnable if "qwen" in name else {})))
+    model.config.mtp_num_hidden_layers = model.config.num_nextn_predict_layers = 1
+    heads.add_head(tiny.save_checkpoint(model, folder), name)
+    whole, floats, program, out = HERE / f"{name}-with-head.gguf", folder / "f32.gguf", folder / "run", folder / "out"
+    tensors = load_file(folder / "model.safetensors")
+    in_q8_0 = {key: as_in_q8_0(each) for key, each in tensors.items() if key.endswith(("fc.weight", "eh_proj.weight"))}
+    save_file(tensors | in_q8_0, folder / "model.safetensors")
+    convert(tree, folder, whole, "--outtype", "q8_0")
+    convert(tree, folder, floats, "--outtype", "f32")
+    convert(tree, folder, HERE / f"{name}-head-alone.gguf", "--outtype", "q8_0", "--mtp")
+    if name == "nemotron_h":  # llama.cpp ends this head with a layer norm, where NVIDIA's code in vLLM has an RMS norm
+        return np.save(whole.with_suffix(".npy"), heads.nemotron_head_logits(model, folder, [*TOKEN_IDS, 1])[SCORED])
+    linking = [f"-I{tree}/include", f"-I{tree}/ggml/include", f"-L{programs}", "-lllama", f"-Wl,-rpath,{programs}"]
+    subprocess.run(["c++", HERE / "head_logits.cpp", "-o", program, *linking], check=True)
+    subprocess.run([program, floats, out, *map(str, [*TOKEN_IDS, 1])], check=True)
+    np.save(whole.with_suffix(".npy"), np.fromfile(out, np.float32).reshape(len(TOKEN_IDS), -1)[SCORED])
+
+
+@torch.no_grad()
+def write_assistant(tree, folder):
+    """And what transformers says of its guess after the text and token 1."""
+    main = exact_in_q8_0(tiny.build_model("gemma4_text", **SIZES | CHANGES["gemma4_text"]))
+    assistant = exact_in_q8_0(heads.build_assistant(main))
+    convert(tree, tiny.save_checkpoint(assistant, folder), HERE / "gemma4_assistant.gguf", "--outtype", "q8_0")
+    outputs = main.model(torch.tensor([TOKEN_IDS]), return_shared_kv_states=True, use_cache=False)
+    joined = torch.cat([main.get_input_embeddings()(torch.tensor([[1]])), outputs.last_hidden_state[:, -1:]], -1)
+    position, keys = torch.tensor([[len(TOKEN_IDS)]]), outputs.shared_kv_states
+    logits = assistant(inputs_embeds=joined, position_ids=position, shared_kv_states=keys).logits
+    np.save(HERE / "gemma4_assistant.npy", logits[0].numpy())
 
 
 def write_types(tree, programs, name, folder):
@@ -177,10 +217,14 @@ def write_split(tree, folder):
 if __name__ == "__main__":
     transformers.logging.set_verbosity_error()
     tree, programs = map(Path, sys.argv[1:3])
-    for name in sys.argv[3:] or [*CHANGES, *TYPES, "split"]:
+    for name in sys.argv[3:] or [*CHANGES, *TYPES, *HEADS, "assistant", "split"]:
         with tempfile.TemporaryDirectory() as scratch:
             if name in CHANGES:
                 write_architecture(tree, name, Path(scratch))
+            elif name in HEADS:
+                write_head(tree, programs, HEADS[name], Path(scratch))
+            elif name == "assistant":
+                write_assistant(tree, Path(scratch))
             elif name in TYPES:
                 write_types(tree, programs, name, Path(scratch))
             else:

@@ -1,0 +1,130 @@
+"""Decoding with a prediction head, simulated: python -m benchmarks.prediction_head
+
+The model has Qwen3.5-4B's sizes, in int4, with noise for weights. Its head runs in full, and its guess is then replaced
+by one that is right with a fixed chance. So the costs are real, and the acceptance is not.
+"""
+
+import argparse
+import dataclasses
+import json
+import random
+import shutil
+import tempfile
+from pathlib import Path
+from statistics import median
+from unittest import mock
+
+import numpy as np
+from safetensors.numpy import load_file, save_file
+
+import stillshape
+from benchmarks import machine, random_models, report
+from benchmarks.cache import CACHE, BenchmarkError, built
+from benchmarks.targets import ratio
+from stillshape.folder import open_folder, write_manifest
+from stillshape.graph_tools.fused.layout import WEIGHTS_FILE, FusedLayout
+from stillshape.graph_tools.weights.weights_file import ALIGNMENT
+from stillshape.pipelines.drafts.drafter import PromptLookup
+from stillshape.resources import usable_cores
+
+_PERIOD, _LAYERS, _HIDDEN = 4, 32, 2560
+_CONFIG = random_models.CONFIGS[random_models.QWEN3_5] | {
+    **{"hidden_size": _HIDDEN, "intermediate_size": 9216, "num_hidden_layers": _PERIOD},
+    **{"num_attention_heads": 16, "num_key_value_heads": 4, "linear_num_value_heads": 32},
+}
+_PROMPT_TOKENS = 256
+_CHANCES = (0.7, 0.0)
+
+
+def _write_checkpoint(folder: Path) -> None:
+    """The head's layer is a copy of the last."""
+    random_models.write_weights(_CONFIG, folder)
+    index, last = json.loads((folder / "model.safetensors.index.json").read_text()), f"model.layers.{_PERIOD - 1}."
+    stored = load_file(folder / index["weight_map"][f"{last}input_layernorm.weight"])
+    head = {name.replace(last, "mtp.layers.0."): each for name, each in stored.items()}
+    head["mtp.fc.weight"] = np.resize(stored[f"{last}mlp.up_proj.weight"], (_HIDDEN, 2 * _HIDDEN))
+    for norm in "norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden":
+        head[f"mtp.{norm}.weight"] = np.zeros(_HIDDEN, np.float16)
+    save_file(head, folder / "mtp.safetensors")
+    index["weight_map"] |= dict.fromkeys(head, "mtp.safetensors")
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+
+
+def _write_model(target: Path) -> None:
+    """Four layers are converted, and then stored eight times over, which spares most of the conversion."""
+    with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+        (source := Path(scratch, "source")).mkdir()
+        _write_checkpoint(source)
+        short = open_folder(stillshape.export(source, Path(scratch, "short"), precision="int4", measure=False))
+        shutil.rmtree(source)
+        shutil.move(short.path / WEIGHTS_FILE, weights := target.with_name(WEIGHTS_FILE))
+    layout = FusedLayout.of(short)
+    tensors = dict(layout.tensors)
+    with weights.open("r+b") as file:
+        for index in range(_PERIOD, _LAYERS):
+            for name, stored in layout.tensors.items():
+                if name.startswith(prefix := f"layers.{index % _PERIOD}."):
+                    file.seek(stored.offset)
+                    data = file.read(stored.length)
+                    offset = file.seek(-(-file.seek(0, 2) // ALIGNMENT) * ALIGNMENT)
+                    file.write(data)
+                    tensors[f"layers.{index}.{name.removeprefix(prefix)}"] = dataclasses.replace(stored, offset=offset)
+    target.mkdir()
+    shutil.move(weights, target)
+    layers = layout.architecture.layers * (_LAYERS // _PERIOD)
+    details = FusedLayout(dataclasses.replace(layout.architecture, layers=layers), tensors).to_json()
+    write_manifest(target, dataclasses.replace(short.manifest, details=details, checksums={}))
+
+
+class _Simulated:
+    """A pipeline whose head is right with this chance, wherever `text` says what the model will write."""
+
+    def __init__(self, folder: Path, chance: float) -> None:
+        self.pipe = stillshape.TextGenerationPipeline(folder, sequence_length=2048, slots=1, reuse_prefix=False)
+        self.text: list[int] = []
+        head, draw = self.pipe._loop._running[1].proposer.model, random.Random(0).random
+        read = head.read
+
+        def guess(tokens, panels):
+            logits = read(tokens, panels)
+            for slot, row in logits.items():
+                right = self.text[min(head._going[slot].start + 1, len(self.text) - 1)]
+                row[right ^ (draw() >= chance)] = row.max() + 30
+            return logits
+
+        head.read = guess
+
+    def speeds(self, prompt: list[int], count: int, *, speculate: bool) -> tuple[float, float]:
+        """Prefill and decode."""
+        (generation,) = self.pipe(prompt, num_tokens_to_generate=count, speculate=speculate).generations
+        if speculate and self.text != prompt + list(generation.token_ids):
+            raise BenchmarkError("drafts changed the text")
+        self.text = prompt + list(generation.token_ids)
+        return len(prompt) / generation.timings.prompt_seconds, (count - 1) / generation.timings.generation_seconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--rounds", type=int, default=3, help="0 only prepares the model")
+    parser.add_argument("--tokens", type=int, default=128, help="to generate")
+    arguments, rows = parser.parse_args(), []
+    folder = built(CACHE / "models" / "random-qwen3.5-4b-int4", _write_model)
+    with mock.patch.object(PromptLookup, "draft", return_value=[]):  # noise repeats itself
+        for chance in _CHANCES if arguments.rounds else ():
+            model, turns = _Simulated(folder, chance), []
+            model.speeds([1000] * 8, 4, speculate=False)
+            for number in range(arguments.rounds):
+                prompt = random.Random(number).choices(range(1000, 30000), k=_PROMPT_TOKENS)
+                turns.append([model.speeds(prompt, arguments.tokens, speculate=each) for each in (False, True)])
+            model.pipe.close()
+            cells = [
+                f"{median(on):.1f} / {median(off):.1f} = {ratio(on, off):.3f} x"
+                for off, on in np.array(turns).transpose(2, 1, 0).tolist()
+            ]
+            rows.append([f"{chance:.0%}", *cells])
+    print(f"Simulated, with {usable_cores()} threads on {machine.cpu()}. Tokens a second, with the head and without.\n")
+    print(report.table(["Right", "Prefill", "Decode"], rows))
+
+
+if __name__ == "__main__":
+    main()
