@@ -1,6 +1,7 @@
 """A checkpoint seen through its patch: tensors by their plain-decoder names, as float32."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -10,6 +11,7 @@ import numpy as np
 
 from stillshape import patches
 from stillshape.arrays import Array, Floats
+from stillshape.console import notice
 from stillshape.errors import StillshapeError
 from stillshape.graph_tools.checkpoint.coded_tensor import CodedTensor, Rows, is_finite, multiplied
 from stillshape.graph_tools.checkpoint.formats import open_reader
@@ -54,6 +56,22 @@ class Checkpoint:
         for parts in self._parts.values():
             for part in parts:
                 self._check(part)
+        if self.task == "generate":
+            self._add_predictor()
+
+    def _add_predictor(self) -> None:
+        """The model runs without its prediction head, so a faulty one is only left out."""
+        predictor = patches.describe_predictor(self.reader.config())
+        if not (predictor and self._find(predictor.first_part.name)):
+            return
+        own = {name: [*map(self._as_stored, parts)] for name, parts in predictor.tensors.items()}
+        try:
+            for part in itertools.chain(*own.values()):
+                self._check(part)
+        except StillshapeError as error:
+            return notice(f"the prediction head is left out. {error}")
+        self._parts |= own
+        self.architecture = dataclasses.replace(self.architecture, predictor=predictor.layer)
 
     @property
     def names(self) -> list[str]:

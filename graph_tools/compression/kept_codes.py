@@ -42,7 +42,8 @@ class Target(NamedTuple):
 class CodeKeeper:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
-        products = [step for stage in wiring.stages(checkpoint.architecture) for step in steps.products(stage)]
+        stages = wiring.stages(checkpoint.architecture) + wiring.predictor_stages(checkpoint.architecture)
+        products = [step for stage in stages for step in steps.products(stage)]
         self._gates = {steps.stack_name(step.gate): steps.stack_name(step.matrix) for step in products if step.gate}
         self._tables = {step.name for step in wiring.steps_of(checkpoint.architecture, steps.Lookup)}
         self._families: dict[str, dict[str, list[CodedPart]]] = {}  # each module's parts

@@ -6,7 +6,7 @@ import itertools
 import numpy as np
 
 from stillshape.arrays import Array, Floats
-from stillshape.folder import INTEGER_PRECISIONS
+from stillshape.folder import INTEGER_PRECISIONS, NARROW_PRECISIONS
 from stillshape.graph_tools.checkpoint.reader import Checkpoint
 from stillshape.graph_tools.compression.columns import (
     Columns,
@@ -22,12 +22,14 @@ from stillshape.patches import steps, wiring
 _RELATIVE_RANGE = (1 / 8, 32)
 # In the vocabulary's matrices the layers' bits cost more than they save, and two more cost next to nothing.
 _FOR_TABLES = {"int8": EVEN[8], "int4": COMPACT[6], "int3": COMPACT[5], "int2": TABLES[4]}
+# A prediction head's errors cost only speed, and so do its bytes.
+_FOR_GUESSES = {"int8": EVEN[8], **dict.fromkeys(NARROW_PRECISIONS, COMPACT[4])}
 
 
 class Recipe:
     def __init__(self, checkpoint: Checkpoint, precision: str) -> None:
         self._checkpoint, self._precision = checkpoint, precision
-        stages = wiring.stages(checkpoint.architecture)[1:-1]
+        stages = wiring.stages(checkpoint.architecture)[1:-1] + wiring.predictor_stages(checkpoint.architecture)[:-1]
         products = [step for stage in stages for step in steps.products(stage)]
         self._products = {module: step for step in products for module in step.group}
         self._makers = {step.name: step for step in itertools.chain(*stages, products)}
@@ -40,6 +42,8 @@ class Recipe:
             return FLOAT32
         if self._precision not in INTEGER_PRECISIONS:
             return ENCODINGS[self._precision]
+        if step and module.startswith(steps.PREDICTOR):
+            return _FOR_GUESSES[self._precision]
         if module in ("positions", "token_types"):  # small, and only looked up
             return FLOAT32
         return EVEN[8] if module.startswith("project_") else _FOR_TABLES[self._precision]

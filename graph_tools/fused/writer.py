@@ -103,7 +103,7 @@ class _WeightsWriter:
         self._weights, self._checkpoint, self._recipe, self._compressor = weights, checkpoint, recipe, compressor
         self._keeper = keeper
         self._tables = {step.name for step in wiring.steps_of(checkpoint.architecture, steps.Lookup)}
-        self._by_head = {step.name for step in wiring.steps_of(checkpoint.architecture, steps.Linear) if step.heads > 1}
+        self._by_head = wiring.matrices_by_head(checkpoint.architecture)
         self._zeros: dict[str, int] = {}
 
     @property
