@@ -46,8 +46,7 @@ def predictor_stages(model: Architecture) -> list[Stage]:
 
 def hidden_stage(model: Architecture, head: Stage) -> Stage:
     """It gives hidden states where this last stage gives logits. Empty if no norm comes before those."""
-    first = head[0]
-    if model.output != "logits" or not isinstance(first, Linear) or not first.norm:
+    if model.output != "logits" or not isinstance(first := head[0], Linear) or not first.norm:
         return []
     return [Linear("project_out", INPUT, first.norm) if model.assists else Norm(first.norm, INPUT)]
 
