@@ -8,7 +8,7 @@ from stillshape.errors import StillshapeError
 
 Model = Annotated[str, Argument(metavar="MODEL", help="A Hugging Face id, a model's folder or a GGUF file.")]
 Engine = Annotated[str, Option("--engine", help="What runs the model.")]
-Precision = Annotated[str | None, Option("--precision", help="int8, int4, float16 or float32.")]
+Precision = Annotated[str | None, Option("--precision", help="int8, int4, int3, int2, float16 or float32.")]
 SequenceLength = Annotated[
     int | None, Option("--sequence-length", help="Prompt plus new tokens. Default: the most that fits.")
 ]
