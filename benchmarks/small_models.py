@@ -44,13 +44,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("formats", nargs="*", default=["IQ4_KS", "IQ3_K", "Q2_K"])
     add_peer_arguments(parser)
-    parser.add_argument("--windows", type=int, default=quality.WINDOWS, help="the most of each kind of text")
+    parser.add_argument("--windows", type=int, default=quality.WINDOWS, help="of Wikipedia. Code and chat get half")
     arguments = parser.parse_args()
     if not arguments.fork:
         parser.error("give a build of ik_llama.cpp with --fork")
     source, threads, fork = checkpoint(arguments.model), usable_cores(), arguments.fork[0]
-    counts = {} if arguments.no_kl else texts.WINDOWS
-    kinds = {kind: (texts.text_of(kind, arguments.text), min(most, arguments.windows)) for kind, most in counts.items()}
+    kinds = {
+        kind: (texts.text_of(kind, arguments.text), math.ceil(usual * arguments.windows / quality.WINDOWS))
+        for kind, usual in texts.WINDOWS.items()
+        if not arguments.no_kl
+    }
     header = ["", "MB a token", *(f"KL, {kind}" for kind in kinds), *(["Decode"] if arguments.rounds else [])]
     print(f"{arguments.model}, with {threads} threads on {machine.cpu()}.\n\n{report.table(header, [])}")
     for kind in arguments.formats:

@@ -54,6 +54,25 @@ EXPORT void stillshape_pack_lines(const int8_t *codes, size_t rows, size_t block
     }
 }
 
+/* For reading other formats. Each row has `bytes` bytes, and they lie `stride` apart. Each `run` of them holds the next `run`
+ * numbers in its lowest `width` bits, the next in the bits above, and so on. Each number gets a byte, from bit `place` on. */
+EXPORT void stillshape_unpack_fields(const uint8_t *from, size_t rows, size_t stride, size_t bytes, size_t run, int width, int place,
+                                     uint8_t *to) {
+  typedef uint32_t Sixteen __attribute__((vector_size(16)));
+  const uint32_t mask = 0x01010101u * ((1u << width) - 1);
+  for (size_t row = 0; row < rows; row++)
+    for (const uint8_t *at = from + row * stride, *const end = at + bytes; at < end; at += run)
+      for (int shift = 0; shift < 8; shift += width, to += run) {
+        size_t i = 0;
+        for (Sixteen words; i + sizeof words <= run; i += sizeof words) {
+          memcpy(&words, at + i, sizeof words);
+          words = (words >> shift & mask) << place;
+          memcpy(to + i, &words, sizeof words);
+        }
+        for (; i < run; i++) to[i] = (uint8_t)((at[i] >> shift & mask) << place);
+      }
+}
+
 /* `encoding` is a name in the table, here and below. */
 EXPORT void stillshape_search_scales(const float *weights, size_t rows, size_t blocks, const char *encoding, const double *peak_codes,
                                      size_t peak_count, const float *costs, size_t step_columns, float *scales) {

@@ -35,6 +35,7 @@ def functions() -> ctypes.CDLL:
         (library.stillshape_read_memory, size, [ctypes.c_void_p, size, size, flag, ctypes.c_double]),
         (library.stillshape_sum_squares, None, [floats, size, size, floats, floats, floats]),
         (library.stillshape_pack_lines, None, [codes, size, size, size, bits, packed, size, packed]),
+        (library.stillshape_unpack_fields, None, [ctypes.c_void_p, size, size, size, size, bits, bits, packed]),
         (library.stillshape_search_scales, None, [*search, optional, size, floats]),
         (library.stillshape_round_weights, None, [floats, size, bits, floats, codes]),
         (library.stillshape_round_to_table, None, [*search, floats, floats, packed, codes]),

@@ -24,7 +24,7 @@ from stillshape.graph_tools.fused.layout import (
     FusedLayout,
     checksum,
 )
-from stillshape.graph_tools.weights.encodings import Encoding
+from stillshape.graph_tools.weights.encodings import PANEL, Encoding
 from stillshape.graph_tools.weights.hashed_file import HashedFile
 from stillshape.graph_tools.weights.pack import PackedBand, join_bands, pack, pack_band, round_and_pack
 from stillshape.graph_tools.weights.weights_file import PackedPart, WeightsFile
@@ -32,6 +32,7 @@ from stillshape.parallel import in_parallel
 from stillshape.patches import steps, wiring
 
 DEFAULT_PRECISION = "int8"
+_KEPT_BAND_CODES = 1 << 21  # they are a byte each and quick to move, so smaller bands would wait for the interpreter
 
 
 def write(
@@ -176,17 +177,16 @@ class _WeightsWriter:
             quantized = keeper.encode(module, band, encoding, target.order)
             return pack_band(quantized), quantized.count_zeros(width)
 
-        return self._pack_parts(module, target.parts, kept)
+        return self._pack_parts(module, target.parts, kept, _KEPT_BAND_CODES // width // PANEL * PANEL)
 
     def _pack_parts(
-        self, module: str, parts: Parts, work: Callable[[slice, Encoding], tuple[PackedBand, int]]
+        self, module: str, parts: Parts, work: Callable[[slice, Encoding], tuple[PackedBand, int]], least_rows: int = 0
     ) -> list[PackedPart]:
         """`work` packs a band of rows, and counts its zeros."""
         packed = []
         for encoding, rows in parts:
-            done = in_parallel(
-                lambda job: work(*job), [(band, encoding) for band in self._checkpoint.cut(f"{module}.weight", rows)]
-            )
+            bands = self._checkpoint.cut(f"{module}.weight", rows, least_rows)
+            done = in_parallel(lambda job: work(*job), [(band, encoding) for band in bands])
             packed.append([band for band, _ in done])
             self._zeros[module] += sum(zeros for _, zeros in done)
         return self._join(module, packed)

@@ -10,6 +10,7 @@ from functools import partial
 import gguf
 import numpy as np
 
+from stillshape import kernel_library
 from stillshape.arrays import Array
 from stillshape.graph_tools.weights.encodings import BLOCK, ENCODINGS, EVEN, Encoding
 from stillshape.graph_tools.weights.quantized import Quantized
@@ -26,17 +27,11 @@ def _fields(data: Array, run: int, width: int, place: int = 0) -> Array:
 
     They are given from bit `place` on.
     """
-    count, data = 8 // width, np.ascontiguousarray(data)
-    whole_runs = np.dtype((np.void, run))  # numpy is slow at short loops, so runs move as single items
-    fields = np.empty((data.size // run, count), whole_runs)
-    words = data.view(np.uint32) if data.shape[1] % 4 == 0 else data
-    mask = words.dtype.type((0x01010101 * ((1 << width) - 1 << place)) % 256**words.itemsize)
-    for index in range(count):
-        distance = index * width - place
-        moved = words >> words.dtype.type(distance) if distance >= 0 else words << words.dtype.type(-distance)
-        moved &= mask
-        fields[:, index] = moved.reshape(-1).view(whole_runs)
-    return fields.view(np.uint8).reshape(len(data), -1)
+    assert data.strides[1] == 1 and data.shape[1] % run == 0
+    (rows, size), fields = data.shape, np.empty((len(data), data.shape[1] * 8 // width), np.uint8)
+    unpack = kernel_library.functions().stillshape_unpack_fields
+    unpack(data.ctypes.data, rows, data.strides[0], size, run, width, place, fields)
+    return fields
 
 
 def _blocks(

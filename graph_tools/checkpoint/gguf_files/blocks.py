@@ -55,8 +55,8 @@ def take_columns(rows: Rows, columns: Array) -> Rows:
 def _read(entry: Entry, width: int, first: int, end: int, rows: Array) -> Rows:
     size, block_bytes = gguf.GGML_QUANT_SIZES[entry.kind]
     shape = math.prod(entry.shape) // width, width // size, block_bytes
-    try:  # mapped only while it is read, so that memory follows what is read
-        blocks = np.asarray(np.memmap(entry.path, np.uint8, "r", entry.offset, shape))
+    try:  # mapped only while it is read, so that memory follows what is read. numpy would resolve a Path
+        blocks = np.asarray(np.memmap(str(entry.path), np.uint8, "r", entry.offset, shape))
     except (OSError, ValueError) as error:
         raise StillshapeError(f"{entry.path} is truncated or unreadable: {error}.") from None
     blocks = np.ascontiguousarray(blocks[rows, first // size : -(-end // size)])

@@ -63,7 +63,7 @@ def _read_part(path: Path) -> Header:
 
 class _Parser:
     def __init__(self, path: Path, data: mmap.mmap) -> None:
-        self._path, self._data, self._at = path, data, 4
+        self._path, self._data, self._at, self._end = path, data, 4, min(len(data), MOST_HEADER_BYTES)
 
     def header(self) -> Header:
         if (version := self._number("I")) not in (2, 3):
@@ -118,14 +118,14 @@ class _Parser:
         return count
 
     def _string(self) -> str:
-        return self._take(self._number("Q")).decode(errors="replace")
+        return self._take(int.from_bytes(self._take(8), "little")).decode(errors="replace")
 
     def _number(self, letter: str) -> Any:
         return struct.unpack(f"<{letter}", self._take(struct.calcsize(f"<{letter}")))[0]
 
     def _take(self, size: int) -> bytes:
         start, self._at = self._at, self._at + size
-        if self._at > min(len(self._data), MOST_HEADER_BYTES):
+        if self._at > self._end:
             raise ValueError(f"its header runs past its end, or past the limit of {MOST_HEADER_BYTES >> 20} MiB")
         return self._data[start : self._at]
 
