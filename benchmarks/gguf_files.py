@@ -24,7 +24,7 @@ from stillshape.folder import open_folder
 from stillshape.resources import usable_cores
 
 FORMATS = ["Q6_K", "Q5_K_M", "Q4_K_M", "IQ4_XS", "MXFP4", "Q3_K_M", "Q2_K"]
-WORKLOAD = Workload(prompt_tokens=256, new_tokens=32)
+WORKLOAD = Workload(prompt_tokens=256, new_tokens=16)
 _TEXT_CHARACTERS = 200_000
 
 

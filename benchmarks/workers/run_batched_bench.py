@@ -32,8 +32,8 @@ class BatchedBench:
         ]
 
     def generate(self, prompts: list[list[int]], new_tokens: int) -> dict[str, Any]:
-        # The same workload twice, since the first run also maps the weights.
-        sizes = ["-npp", str(len(prompts[0])), "-ntg", str(new_tokens - 1), "-npl", f"{len(prompts)},{len(prompts)}"]
+        # A short prompt goes first, since the first run also maps the weights.
+        sizes = ["-npp", f"8,{len(prompts[0])}", "-ntg", str(new_tokens - 1), "-npl", str(len(prompts))]
         with tempfile.TemporaryDirectory() as folder:  # some forks leave a log where they run
             done = subprocess.run(
                 [*self.command, *sizes], cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace"
