@@ -8,7 +8,6 @@ import argparse
 import dataclasses
 import json
 import random
-import shutil
 import tempfile
 from pathlib import Path
 from statistics import median
@@ -21,9 +20,14 @@ import stillshape
 from benchmarks import machine, random_models, report
 from benchmarks.cache import CACHE, BenchmarkError, built
 from benchmarks.targets import ratio
-from stillshape.folder import open_folder, write_manifest
-from stillshape.graph_tools.fused.layout import WEIGHTS_FILE, FusedLayout
+from stillshape.folder import Manifest, ModelFolder, write_manifest
+from stillshape.graph_tools.checkpoint.reader import Checkpoint
+from stillshape.graph_tools.compression.recipe import Recipe
+from stillshape.graph_tools.fused import writer
+from stillshape.graph_tools.fused.layout import GRAPH_FILE, WEIGHTS_FILE, FusedLayout
+from stillshape.graph_tools.weights.encodings import COMPACT, TABLES, Encoding
 from stillshape.graph_tools.weights.weights_file import ALIGNMENT
+from stillshape.parallel import working_threads
 from stillshape.pipelines.drafts.drafter import PromptLookup
 from stillshape.resources import usable_cores
 
@@ -50,15 +54,24 @@ def _write_checkpoint(folder: Path) -> None:
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
 
 
+class _UsualRecipe(Recipe):
+    """Noise would mislead the measure by which int4 spends its bits. This spends them as real models do."""
+
+    def encoding(self, module: str) -> Encoding:
+        if module.startswith("layers.") and self.is_compressed(module):
+            return COMPACT[5] if module.endswith("qkv") else TABLES[4]
+        return super().encoding(module)
+
+
 def _write_model(target: Path) -> None:
     """Four layers are converted, and then stored eight times over, which spares most of the conversion."""
-    with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
-        (source := Path(scratch, "source")).mkdir()
-        _write_checkpoint(source)
-        short = open_folder(stillshape.export(source, Path(scratch, "short"), precision="int4", measure=False))
-        shutil.rmtree(source)
-        shutil.move(short.path / WEIGHTS_FILE, weights := target.with_name(WEIGHTS_FILE))
-    layout = FusedLayout.of(short)
+    target.mkdir()
+    with tempfile.TemporaryDirectory(dir=target.parent) as source, mock.patch.object(writer, "Recipe", _UsualRecipe):
+        _write_checkpoint(Path(source))
+        with working_threads():
+            details = writer.write(Checkpoint(Path(source)), target, "int4", None)
+    manifest = Manifest("fused", "int4", target.name, _CONFIG["vocab_size"], 2048, None, [], details)
+    layout, weights = FusedLayout.of(ModelFolder(target, manifest)), target / WEIGHTS_FILE
     tensors = dict(layout.tensors)
     with weights.open("r+b") as file:
         for index in range(_PERIOD, _LAYERS):
@@ -69,11 +82,10 @@ def _write_model(target: Path) -> None:
                     offset = file.seek(-(-file.seek(0, 2) // ALIGNMENT) * ALIGNMENT)
                     file.write(data)
                     tensors[f"layers.{index}.{name.removeprefix(prefix)}"] = dataclasses.replace(stored, offset=offset)
-    target.mkdir()
-    shutil.move(weights, target)
+    (target / GRAPH_FILE).unlink()
     layers = layout.architecture.layers * (_LAYERS // _PERIOD)
     details = FusedLayout(dataclasses.replace(layout.architecture, layers=layers), tensors).to_json()
-    write_manifest(target, dataclasses.replace(short.manifest, details=details, checksums={}))
+    write_manifest(target, dataclasses.replace(manifest, details=details))
 
 
 class _Simulated:
