@@ -35,12 +35,12 @@ _MODES = "shortlist", "whole", "off"
 def _answer(
     pipe: stillshape.TextGenerationPipeline, question: str, mode: str, tokens: int, totals: Counter
 ) -> list[int]:
-    """Adds its seconds, its tokens, and the panels that its guesses read."""
-    panels_of = Proposer._panels
+    """Adds its seconds, its tokens, and how much of the vocabulary its guesses read."""
+    panels_of, whole = Proposer._panels, pipe._model.manifest.vocabulary
 
     def panels(proposer, drafts):
         listed = panels_of(proposer, drafts) if mode == "shortlist" else None
-        totals.update({(mode, "guesses"): 1, (mode, "panels"): 0 if listed is None else len(listed)})
+        totals.update({(mode, "guesses"): 1, (mode, "tokens read"): whole if listed is None else 16 * len(listed)})
         return listed
 
     unfollowed = mock.patch.object(Proposer, "follow", lambda *_: None) if mode == "whole" else nullcontext()
@@ -71,7 +71,7 @@ def main() -> None:
             if others != [first, first]:
                 raise BenchmarkError(f"drafts changed the answer to {question!r}")
         short, whole, off = (totals[mode, "tokens"] / totals[mode, "seconds"] for mode in _MODES)
-        share = 16 * totals["shortlist", "panels"] / totals["shortlist", "guesses"] / pipe._model.manifest.vocabulary
+        share = totals["shortlist", "tokens read"] / totals["shortlist", "guesses"] / pipe._model.manifest.vocabulary
         rows.append([name, f"{off:.1f}", f"{whole:.1f}", f"{short:.1f}", f"{short / whole:.3f} x", f"{share:.0%}"])
     print(f"{LARGE_MODEL} in {arguments.precision}, with {usable_cores()} threads on {machine.cpu()}.\n")
     print(report.table(["Text", "No draft", "Whole head", "Shortlist", "Gain", "Of the head"], rows))

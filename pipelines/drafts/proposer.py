@@ -85,8 +85,10 @@ class Draft:
 
 
 class Proposer:
-    def __init__(self, model: Guesser, clock: Callable[[], float] = time.perf_counter) -> None:
+    def __init__(self, model: Guesser, clock: Callable[[], float] = time.perf_counter, head_cost: float = 0) -> None:
+        """`head_cost` is that of the draft's whole vocabulary, in steps of the large model."""
         self.model = model
+        self._head_cost = head_cost
         self._clock = clock
         self._cost = StepCost()
         self._hits = HitRates()
@@ -128,7 +130,7 @@ class Proposer:
             rejected = segment.start + len(segment.token_ids) - request.next_logits
             if 0 <= rejected < segment.logit_rows and not request.finished:
                 if request not in self._shortlists:
-                    self._shortlists[request] = Shortlist(outputs["logits"].shape[1])
+                    self._shortlists[request] = Shortlist(outputs["logits"].shape[1], self._head_cost)
                 self._shortlists[request].follow(request.token_ids, outputs["logits"][logit_rows - 1 - rejected])
 
     def observe(self, drafts: list[Draft], rows: int, seconds: float) -> None:

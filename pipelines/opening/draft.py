@@ -10,6 +10,7 @@ from stillshape.graph_tools.gguf_names import head_file
 from stillshape.graph_tools.source import ModelPath, find_source
 from stillshape.graph_tools.source_kinds import is_assistant
 from stillshape.patches.gemma4_assistant import seat_assistant
+from stillshape.patches.wiring import head_matrix
 from stillshape.pipelines.drafts.draft_model import DraftModel
 from stillshape.pipelines.drafts.drafter import Drafter
 from stillshape.pipelines.drafts.prediction_head import PredictionHead
@@ -85,8 +86,9 @@ def open_lookup(engine: Engine) -> Drafter:
     return Drafter(engine.capacity)
 
 
-def open_own_drafter(engine: Engine) -> Drafter:
-    return Drafter(engine.capacity, Proposer(PredictionHead(cast(DraftingEngine, engine))))
+def open_own_drafter(main: ModelFolder, assistant: ModelFolder | None, engine: Engine) -> Drafter:
+    head = PredictionHead(cast(DraftingEngine, engine))
+    return Drafter(engine.capacity, Proposer(head, head_cost=_head_cost(assistant or main, main)))
 
 
 def open_drafter(draft: HeldFolder, main: HeldFolder, threads: int, main_engine: Engine) -> Drafter:
@@ -102,4 +104,13 @@ def open_drafter(draft: HeldFolder, main: HeldFolder, threads: int, main_engine:
             engine = open_engine(DEFAULT_ENGINE, folder, within_memory(folder, settings))
     except StillshapeError as error:
         raise StillshapeError(f"The draft model cannot be used. {error}") from None
-    return Drafter(capacity, Proposer(DraftModel(engine, manifest.vocabulary, main.folder.manifest.vocabulary)))
+    model = DraftModel(engine, manifest.vocabulary, main.folder.manifest.vocabulary)
+    return Drafter(capacity, Proposer(model, head_cost=_head_cost(draft.folder, main.folder)))
+
+
+def _head_cost(draft: ModelFolder, main: ModelFolder) -> float:
+    """In steps of the main model, by their bytes. Only the fused form can read part of its head."""
+    if draft.manifest.form != "fused":
+        return 0
+    layout = FusedLayout.of(draft)
+    return layout.tensors[f"{head_matrix(layout.architecture)}.weight"].length / FusedLayout.of(main).bytes_per_token

@@ -114,9 +114,9 @@ class LoadedModel:
         self.token_rules = _token_rules(self.folder, self.tokenizer, self.generation_config)
         main = self.held[0]
         assistant = self.held[1] if self.draft_folder and draft.assists(self.draft_folder) else None
-        drafter: Callable[[Engine], Drafter] = (
-            draft.open_own_drafter if assistant or draft.has_predictor(self.folder) else draft.open_lookup
-        )
+        drafter: Callable[[Engine], Drafter] = draft.open_lookup
+        if assistant or draft.has_predictor(self.folder):
+            drafter = functools.partial(draft.open_own_drafter, self.folder, self.draft_folder)
         if shared_stepper:
             self.settings = dataclasses.replace(self.settings, spin_microseconds=SHARED_SPIN_MICROSECONDS)
         if self.draft_folder:

@@ -13,7 +13,7 @@ from tests.support.tiny import VOCABULARY, assert_logits_close, random_ids
 
 
 def test_it_follows_the_text_and_the_models_doubts_and_then_forgets():
-    shortlist, other, logits = Shortlist(250_001), Shortlist(250_001), np.zeros(250_001, np.float32)
+    shortlist, other, logits = Shortlist(250_001, 1), Shortlist(250_001, 1), np.zeros(250_001, np.float32)
     common = set(joined([shortlist]).tolist())
     assert 0 in common and len(common) < 250_001 / 16 / 8
     logits[[250_000, 120_000]] = 20, 17
@@ -24,7 +24,23 @@ def test_it_follows_the_text_and_the_models_doubts_and_then_forgets():
     assert 120_000 // 16 not in joined([shortlist])
 
 
-@pytest.mark.parametrize(("name", "precision"), [("llama", "int4"), ("gemma2", "float32"), ("phi", "int8")])
+@pytest.mark.parametrize("head_cost", [0.01, 0.05, 0.2])
+@pytest.mark.parametrize(("first", "end"), [(0, 15_000), (0, 60_000), (150_000, 180_000), (0, 250_000)])
+def test_misses_never_cost_much_more_than_the_whole_head_would(head_cost, first, end):
+    """One token in five is new, and comes from that part of the vocabulary. Costs are in steps of the large model."""
+    shortlist, random, text, costs = Shortlist(250_000, head_cost), np.random.default_rng(0), [5], []
+    logits = np.array([30, 0], np.float32)
+    for _ in range(600):
+        shortlist.follow(text, logits)
+        text.append(int(random.integers(first, end)) if random.random() < 0.2 else 5)
+        costs.append(head_cost * shortlist.listed.mean() + 0.6 * (not shortlist.listed[text[-1] // 16]))
+    assert np.mean(costs[200:]) < (head_cost + 0.02 if end == 250_000 else 0.75 * head_cost)
+
+
+_HEADS = [pytest.param("llama", "int4", marks=pytest.mark.slow), ("gemma2", "float32"), ("phi", "int8")]
+
+
+@pytest.mark.parametrize(("name", "precision"), _HEADS)
 def test_listed_logits_have_the_bits_of_the_whole_head(tiny, tmp_path, name, precision):
     folder = open_folder(stillshape.export(tiny(name).folder, tmp_path / "out", precision=precision, measure=False))
     engine, random = FusedEngine(folder, EngineSettings(64, 2, 1)), np.random.default_rng(0)
