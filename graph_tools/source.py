@@ -3,7 +3,7 @@
 import os
 import re
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Protocol
 
 from stillshape.errors import StillshapeError
@@ -194,7 +194,8 @@ def _locate(model: ModelPath, role: str) -> Source:
             f"{model} is a SparseZoo name, and SparseZoo has closed. Give the deployment folder that it downloaded, "
             "or a Hugging Face id such as org/repo."
         )
-    hub_id = _HUB_ID.fullmatch(model.removeprefix("hf:")) if isinstance(model, str) else None
+    may_be_id = isinstance(model, str) and not PureWindowsPath(model).drive  # D:model is a path, with no GGUF tag
+    hub_id = _HUB_ID.fullmatch(str(model).removeprefix("hf:")) if may_be_id else None
     if hub_id is None or gguf_names.is_gguf(Path(hub_id["repository"])):
         kind = "file" if gguf_names.is_gguf(path) else "folder"
         raise StillshapeError(f"{role.capitalize()} not found: there is no {kind} {path}.")

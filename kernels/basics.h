@@ -5,7 +5,11 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#ifdef _WIN32
+#define EXPORT __declspec(dllexport)
+#else
 #define EXPORT __attribute__((visibility("default")))
+#endif
 #ifndef INLINE /* sanitized builds override this and UNROLL, or they take many minutes */
 #define INLINE static inline __attribute__((always_inline))
 #endif

@@ -1,9 +1,10 @@
 """Work that is put off until its first use, and that a fork must not cut in two."""
 
-import os
 import threading
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
+
+from stillshape import system
 
 Value = TypeVar("Value")
 
@@ -25,4 +26,4 @@ class on_first_use(Generic[Value]):
             return known[self._make.__name__]
 
 
-os.register_at_fork(before=BEFORE_FORK.acquire, after_in_parent=BEFORE_FORK.release, after_in_child=BEFORE_FORK.release)
+system.at_fork(before=BEFORE_FORK.acquire, after_in_parent=BEFORE_FORK.release, after_in_child=BEFORE_FORK.release)

@@ -14,12 +14,12 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from stillshape import edits
+from stillshape import edits, system
 from stillshape.console import notice
 from stillshape.errors import StillshapeError
 from stillshape.folder import FORMAT_VERSION, PRECISIONS, is_model_folder, open_folder
 from stillshape.privacy import OWNER_ONLY, restrict, restrict_one
-from stillshape.publishing import publish_once
+from stillshape.publishing import held_files, publish_once
 
 # Raise this when a converter's output is corrected or improved, so that old conversions are not served.
 CONVERTER_REVISION = 6
@@ -34,7 +34,7 @@ _REMEDY = " STILLSHAPE_CACHE moves this cache."
 def cache_root() -> Path:
     if chosen := os.environ.get("STILLSHAPE_CACHE"):
         return Path(chosen).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "stillshape"
+    return system.default_cache()
 
 
 def cached(label: str, key: object, write: Callable[[Path], None]) -> Path:
@@ -75,13 +75,15 @@ def _entry_name(label: str, key: object, versions: tuple[int, int]) -> str:
 
 def _make_folder(name: str) -> Path:
     """Folders that exist keep their mode, since STILLSHAPE_CACHE may name one of the user's own."""
-    cache_root().mkdir(OWNER_ONLY, parents=True, exist_ok=True)
-    (folder := cache_root() / name).mkdir(OWNER_ONLY, exist_ok=True)
+    system.make_private_folder(cache_root())
+    system.make_private_folder(folder := cache_root() / name)
     return folder
 
 
 def _close_to_others() -> None:
     """Release 0.1 left its entries open to everyone."""
+    if system.IS_WINDOWS:
+        return
     if not os.environ.get("STILLSHAPE_CACHE"):
         restrict_one(cache_root(), OWNER_ONLY)
     for entry in entries():
@@ -123,6 +125,9 @@ def remove(paths: Iterable[Path]) -> None:
     """What a user has edited or added in an entry cannot be made again, so it is kept."""
     with _explained():
         for path in paths:
+            if held_files(path):
+                notice(f"{path.name} is in use, so it stays")
+                continue
             if names := _edited_files(path):
                 kept = edits.set_aside(path, names, _make_folder("kept") / path.name)
                 notice(f"{', '.join(names)} changed after the conversion, so a copy is in {kept}")

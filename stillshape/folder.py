@@ -3,9 +3,10 @@
 import dataclasses
 import hashlib
 import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from stillshape.errors import StillshapeError
@@ -127,7 +128,9 @@ def _is_count(value: object, minimum: int = 1) -> bool:
 
 
 def _is_inside(name: object) -> bool:
-    return isinstance(name, str) and name.isprintable() and not {"", ".."} & set(name.split("/"))
+    """By the rules of every system, since a folder may move between them."""
+    parts = re.split(r"[/\\]", name) if isinstance(name, str) and name.isprintable() else [""]
+    return not ({"", ".."} & set(parts) or PureWindowsPath(parts[0]).drive)
 
 
 _FIELD_CHECKS: dict[str, Callable[[Any], bool]] = {

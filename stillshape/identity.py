@@ -7,7 +7,7 @@ import json
 from collections.abc import Iterable
 from pathlib import Path
 
-from stillshape import cache
+from stillshape import cache, system
 from stillshape.errors import StillshapeError
 from stillshape.files import sha256_of
 from stillshape.folder import TOKENIZER_FILES, ModelFolder, open_folder
@@ -37,14 +37,14 @@ def files_identity(root: Path, files: Iterable[Path]) -> str:
 
 
 def file_digest(path: Path) -> str:
-    """A large file is hashed again only when its inode changes; ctime moves even if mtime is put back."""
+    """A large file is hashed again only when it has been written to, or another has taken its name."""
     try:
-        status = path.stat()
+        status, changed = path.stat(), system.change_time(path)
     except OSError as error:
         raise StillshapeError(f"Cannot read {path}: {error.strerror}.") from None
     if status.st_size <= _ALWAYS_HASHED_BYTES:
         return sha256_of(path)
-    key = [str(path.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+    key = [str(path.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, changed]
     if (digest := cache.recall(key)) is None:
         cache.remember(key, digest := sha256_of(path))
     return digest

@@ -6,13 +6,12 @@ import importlib.resources
 
 from numpy.ctypeslib import ndpointer
 
+from stillshape import system
 from stillshape.errors import StillshapeError
-
-_LIBRARY_FILE = "libstillshape_kernels.so"
 
 
 def library_path() -> str:
-    library = importlib.resources.files("stillshape") / _LIBRARY_FILE
+    library = importlib.resources.files("stillshape") / system.KERNELS_FILE
     if not library.is_file():
         raise StillshapeError(
             "Stillshape's kernels are not built. Python imports the bare source when it starts in a checkout: "

@@ -6,6 +6,8 @@ import stat
 from collections.abc import Iterable
 from pathlib import Path
 
+from stillshape import system
+
 OWNER_ONLY = stat.S_IRWXU
 _EVERYONE = stat.S_IRWXU | stat.S_IRWXG | stat.S_IRWXO
 
@@ -28,6 +30,8 @@ def restrict(folder: Path, allowed: int) -> None:
 
 
 def restrict_one(path: Path, allowed: int) -> None:
+    if system.IS_WINDOWS:  # a folder is private there from the moment that it is made
+        return
     with contextlib.suppress(OSError):  # another user's, or on a file system that has no permissions
         mode = path.lstat().st_mode
         if mode & _EVERYONE & ~allowed and not stat.S_ISLNK(mode):

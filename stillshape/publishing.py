@@ -1,21 +1,19 @@
 """Making a model folder appear whole or not at all, at no loss of what was there."""
 
 import contextlib
-import ctypes
-import fcntl
-import os
+import itertools
 import shutil
 import stat
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from stillshape import edits
+from stillshape import edits, system
 from stillshape.console import notice
 from stillshape.errors import StillshapeError
 from stillshape.folder import ModelFolder, is_model_folder, list_files, open_folder
 from stillshape.privacy import OWNER_ONLY, restrict, restrict_one, shared_permissions
 
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_IN_USE = "is in use, and Windows cannot replace an open model."
 
 
 @contextlib.contextmanager
@@ -26,8 +24,15 @@ def publishing(destination: Path, sources: Iterable[Path]) -> Iterator[Path]:
     by those who can read both `sources` and what it replaces.
     """
     with _turn_to_write(destination := destination.resolve()):
-        _replaceable_export(destination)
-        with _staging(destination) as (staging, usual_mode):
+        if _replaceable_export(destination) and held_files(destination):
+            raise StillshapeError(
+                f"{destination} {_IN_USE} Nothing was changed. Stop that program, or give a new folder."
+            )
+        # Windows has no mode to widen afterwards. There a copy of a local model stays private.
+        with _staging(destination, is_private=bool(sources := list(sources)) or not system.IS_WINDOWS) as (
+            staging,
+            usual_mode,
+        ):
             yield staging
             if earlier := _replaceable_export(destination):  # again, since the export took time
                 _keep_what_may_be_edited(earlier, open_folder(staging))
@@ -42,26 +47,19 @@ def publish_once(destination: Path, write: Callable[[Path], None], remedy: str) 
     """For its owner alone. A writer that finds the work done when its turn comes does nothing."""
     with _turn_to_write(destination := destination.resolve(), remedy):
         if not destination.exists():
-            with _staging(destination) as (staging, _):
+            with _staging(destination, is_private=True) as (staging, _):
                 write(staging)
                 restrict(staging, OWNER_ONLY)
 
 
-@contextlib.contextmanager
-def locked(subject: Path) -> Iterator[None]:
+def locked(subject: Path, *, wait: bool = True) -> contextlib.AbstractContextManager[None]:
     """Waits until no other process holds the lock on this path, which need not exist."""
-    path = _beside(subject, "lock")
-    while True:
-        with path.open("a") as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
-            if os.fstat(file.fileno()).st_nlink == 0:
-                continue  # the last holder removed this file, so holding it excludes nobody
-            try:
-                yield
-            finally:
-                path.unlink(missing_ok=True)
-                fcntl.flock(file, fcntl.LOCK_UN)  # closing is not enough if a forked child shares the descriptor
-            return
+    return system.lock_file(_beside(subject, "lock"), wait=wait)
+
+
+def held_files(folder: Path) -> list[str]:
+    """On Windows, those that a running model has open. They keep the folder from being replaced or deleted."""
+    return [name for name in list_files(folder) if system.is_held_open(folder / name)]
 
 
 def _beside(destination: Path, role: str) -> Path:
@@ -80,11 +78,14 @@ def _turn_to_write(destination: Path, remedy: str = "") -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _staging(destination: Path) -> Iterator[tuple[Path, int]]:
+def _staging(destination: Path, *, is_private: bool) -> Iterator[tuple[Path, int]]:
     """A folder that only its owner can enter, and the mode that a new folder gets there."""
     staging = _beside(destination, "partial")
     shutil.rmtree(staging, ignore_errors=True)  # left by a writer that was killed
-    staging.mkdir()
+    if system.IS_WINDOWS and is_private:
+        system.make_private_folder(staging)
+    else:
+        staging.mkdir()
     try:
         usual_mode = stat.S_IMODE(staging.stat().st_mode)
         restrict_one(staging, OWNER_ONLY)
@@ -130,21 +131,27 @@ def _keep_what_may_be_edited(earlier: ModelFolder, new: ModelFolder) -> None:
 def _flush(folder: Path) -> None:
     """A power cut after the rename must not leave empty files under the final name."""
     for name in list_files(folder):
-        with (folder / name).open("rb") as file:
-            os.fsync(file.fileno())
+        system.flush_file(folder / name)
 
 
 def _move_into_place(staging: Path, destination: Path) -> None:
     """Afterwards `staging` is gone or holds the replaced export."""
     if not destination.exists():
-        staging.rename(destination)
-        return
-    exchange = getattr(ctypes.CDLL(None), "renameat2", None)
-    if exchange and exchange(_AT_FDCWD, bytes(staging), _AT_FDCWD, bytes(destination), _RENAME_EXCHANGE) == 0:
-        return
+        return system.rename(staging, destination)
+    if system.exchange(staging, destination):
+        return None
     # No atomic exchange here: for a moment the folder is absent, but it is never half-written.
     replaced = _beside(destination, "replaced")
     shutil.rmtree(replaced, ignore_errors=True)
-    destination.rename(replaced)
-    staging.rename(destination)
-    replaced.rename(staging)
+    try:
+        system.rename(destination, replaced)
+    except PermissionError:  # it was opened while the export ran
+        names = (f"{destination.name}.new{number or ''}" for number in itertools.count())
+        system.rename(staging, kept := next(path for path in map(destination.with_name, names) if not path.exists()))
+        raise StillshapeError(f"{destination} {_IN_USE} The new export is in {kept}.") from None
+    try:
+        system.rename(staging, destination)
+    except OSError:
+        system.rename(replaced, destination)
+        raise
+    return system.rename(replaced, staging)

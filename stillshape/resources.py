@@ -2,10 +2,11 @@
 
 import contextlib
 import contextvars
-import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from stillshape import system
+from stillshape.cores import fast_cores, read_setting
 from stillshape.errors import StillshapeError, check_integer
 
 _ROOT = Path("/")
@@ -34,15 +35,13 @@ def using_threads(threads: int | None) -> Iterator[None]:
 
 
 def usable_cores(root: Path = _ROOT) -> int:
-    """Physical cores within the affinity mask and the CPU quota. More threads than that only wait for each other."""
+    """Fast physical cores, within the affinity mask and the CPU quota. More threads only wait for each other."""
     if asked := _ASKED_THREADS.get():
         return asked
-    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-    topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    limits = [len({_read(root / topology.format(cpu)) or cpu for cpu in allowed})]
+    limits = [fast_cores(root)]
     for group in _control_groups(root, "cpu"):
-        quota = _read(group / "cpu.max").split() or [
-            _read(group / f"cpu.cfs_{name}_us") for name in ("quota", "period")
+        quota = read_setting(group / "cpu.max").split() or [
+            read_setting(group / f"cpu.cfs_{name}_us") for name in ("quota", "period")
         ]
         if len(quota) == 2 and all(part.isdigit() and int(part) for part in quota):
             limits.append(int(quota[0]) // int(quota[1]))
@@ -51,10 +50,10 @@ def usable_cores(root: Path = _ROOT) -> int:
 
 def usable_memory(root: Path = _ROOT) -> int:
     """Bytes: the machine's memory, or the container's limit if that is lower."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    limits = [system.physical_memory()]
     for group in _control_groups(root, "memory"):
         # Past memory.high a process is not killed, but it is slowed almost to a halt.
-        found = (_read(group / name) for name in ("memory.max", "memory.high", "memory.limit_in_bytes"))
+        found = (read_setting(group / name) for name in ("memory.max", "memory.high", "memory.limit_in_bytes"))
         limits += [int(limit) for limit in found if limit.isdigit()]
     return min(limits)
 
@@ -64,15 +63,9 @@ def _control_groups(root: Path, controller: str) -> Iterator[Path]:
     base = root / "sys/fs/cgroup"
     # Version 1 mounts controllers under their joined names, in either order.
     mounts = [mount for mount in base.glob(f"*{controller}*") if controller in mount.name.split(",")]
-    for line in _read(root / "proc/self/cgroup").splitlines():
+    for line in read_setting(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             group = Path(path.lstrip("/"))
             for mount in mounts if controllers else [base]:
                 yield from (mount / ancestor for ancestor in (group, *group.parents))
-
-
-def _read(path: Path) -> str:
-    with contextlib.suppress(OSError):
-        return path.read_text().strip()
-    return ""

@@ -1,9 +1,13 @@
 import os
+import struct
+from pathlib import Path
 
 import numpy
 import pytest
 import threadpoolctl
 
+from stillshape import TextGenerationPipeline
+from stillshape.cores import count_windows_cores
 from stillshape.resources import usable_cores, usable_memory, using_threads
 
 V1, V2 = "3:cpu,cpuacct:/job\n2:memory:/job\n", "0::/pod/job\n"
@@ -35,6 +39,13 @@ def machine(tmp_path, monkeypatch):
         (V1, {"fs/cgroup/cpuacct,cpu/cpu.cfs_quota_us": 300, "fs/cgroup/cpuacct,cpu/cpu.cfs_period_us": 100}, 3),
         (V1, {"fs/cgroup/cpu/job/cpu.cfs_quota_us": 200, "fs/cgroup/cpu/job/cpu.cfs_period_us": 100}, 2),
         (V2, {f"devices/system/cpu/cpu{n}/topology/thread_siblings_list": f"{n % 4},{n % 4 + 4}" for n in range(8)}, 4),
+        (V2, {"devices/cpu_core/cpus": "0-1,5"}, 3),
+        (V2, {"devices/cpu_core/cpus": "8-15"}, 8),  # only slow cores are allowed
+        (
+            V2,
+            {f"devices/system/cpu/cpu{n}/cpu_capacity": each for n, each in enumerate([400] * 4 + [800] * 3 + [1024])},
+            4,
+        ),
     ],
 )
 def test_cores_follow_quotas_and_siblings(machine, groups, files, cores):
@@ -67,3 +78,19 @@ def test_a_tools_threads_hold_for_numpy_and_for_engines_until_it_ends():
     with using_threads(1), using_threads(None):
         assert counts() == (1, {1})
     assert counts() == before
+
+
+@pytest.mark.parametrize(("allowed", "cores"), [(0, 2), (0b000011, 1), (0b110000, 2), (0b110100, 1)])
+def test_windows_counts_the_fastest_class_of_cores(allowed, cores):
+    """Two fast cores of two threads each, and two slow ones. The layout is that of winnt.h."""
+    each = [(1, 1, 0b11), (1, 1, 0b1100), (0, 0, 0b10000), (0, 0, 0b100000)]  # flags, efficiency class, mask
+    records = b"".join(struct.pack("<IIBB20xHQH6x", 0, 48, flags, kind, 1, mask, 0) for flags, kind, mask in each)
+    assert count_windows_cores(records, allowed) == cores
+
+
+def test_onnx_runtime_pins_no_thread_when_it_is_given_a_count(tiny):
+    """So the system is free to keep our threads on its fast cores, and `taskset` and `numactl` hold."""
+    with TextGenerationPipeline(tiny("llama").folder, num_threads=2) as pipe:
+        pipe("an old", max_new_tokens=2)
+        threads = [int(path.name) for path in Path("/proc/self/task").iterdir()]
+        assert len(threads) > 1 and all(os.sched_getaffinity(each) == os.sched_getaffinity(0) for each in threads)

@@ -71,7 +71,7 @@ def write_tokenizer(source: Path, folder: Path) -> None:
         kept["tool_use_template"] = for_tools
     write_json(folder / TOKENIZER_CONFIG_FILE, {"tokenizer_class": "PreTrainedTokenizerFast", **kept})
     if template := _read_chat_template(source, settings):
-        (folder / CHAT_TEMPLATE_FILE).write_text(template, encoding="utf-8")
+        (folder / CHAT_TEMPLATE_FILE).write_text(template, encoding="utf-8", newline="")
 
 
 def read_end_token_ids(source: Path, vocabulary: int) -> list[int]:

@@ -175,6 +175,7 @@ def _resolve(tensor: onnx.TensorProto, model: Path) -> None:
     store_at(tensor, path, offset, length)
     if length <= SMALL_BYTES:
         with path.open("rb") as file:
-            tensor.raw_data = os.pread(file.fileno(), length, offset)
+            file.seek(offset)
+            tensor.raw_data = file.read(length)
         tensor.ClearField("external_data")
         tensor.ClearField("data_location")

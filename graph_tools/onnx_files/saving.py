@@ -1,6 +1,5 @@
 """Writing a graph as the files of a portable folder."""
 
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -71,8 +70,9 @@ def save(graph: gs.Graph, weights: ExternalDataFile, prefill: Lengths) -> None:
 
 def _read_pieces(path: Path, offset: int, length: int) -> Iterator[bytes]:
     with path.open("rb") as file:
+        file.seek(offset)
         for start in range(0, length, _COPY_BYTES):
             wanted = min(_COPY_BYTES, length - start)
-            if len(piece := os.pread(file.fileno(), wanted, offset + start)) < wanted:
+            if len(piece := file.read(wanted)) < wanted:
                 raise StillshapeError(f"{path} shrank while it was being read.")
             yield piece

@@ -3,9 +3,10 @@
  * many threads come, and whenever they do. */
 #include "operators/plan.h"
 
-#include <sched.h>
 #include <stdlib.h>
 #include <string.h>
+
+#include "operators/system.h"
 
 enum { MOST_THREADS = 256, MOST_PIECES = 48, SPINS_BEFORE_YIELDING = 1000, COUNT_BITS = 22, ARENA_BYTES = 32768 };
 
@@ -88,7 +89,7 @@ static size_t take(Team *team, const Entry *entry, size_t share, size_t shares, 
 }
 
 static void relax(size_t waited) {
-  if (waited > SPINS_BEFORE_YIELDING) sched_yield(); /* the thread that we wait for may need this core */
+  if (waited > SPINS_BEFORE_YIELDING) yield_core(); /* the thread that we wait for may need this core */
 #if defined(__x86_64__)
   __builtin_ia32_pause();
 #elif defined(__aarch64__)
@@ -142,7 +143,7 @@ bool run_plan(const Plan *plan, atomic_size_t *threads_seen, Launch *launch, voi
   const size_t count = smaller(plan->most_tasks, MOST_THREADS);
   Team team;
   team.plan = plan;
-  team.shared = plan->shared_bytes ? aligned_alloc(64, divide_up(plan->shared_bytes, 64) * 64) : NULL;
+  team.shared = plan->shared_bytes ? allocate_lines(divide_up(plan->shared_bytes, 64)) : NULL;
   if (plan->shared_bytes && !team.shared) return false;
   const size_t seen = atomic_load(threads_seen);
   team.expected = smaller(seen, count);
@@ -154,6 +155,6 @@ bool run_plan(const Plan *plan, atomic_size_t *threads_seen, Launch *launch, voi
   else
     work(&team, 0);
   atomic_store(threads_seen, larger(seen, atomic_load(&team.joined)));
-  free(team.shared);
+  free_lines(team.shared);
   return true;
 }

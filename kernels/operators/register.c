@@ -1,8 +1,9 @@
 /* Presenting the operators to ONNX Runtime. */
-#include <pthread.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 
 #include "operators/operator.h"
+#include "operators/system.h"
 
 /* OPERATOR_DOMAIN in graph_tools/fused/layout.py. */
 #define DOMAIN_NAME "ai.stillshape.v1"
@@ -122,15 +123,15 @@ static Status *create_domain(const AnyFunction *functions, Domain **domain) {
 }
 
 EXPORT Status *RegisterCustomOps(SessionOptions *options, const ApiBase *base) {
-  static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+  static atomic_flag busy = ATOMIC_FLAG_INIT;
   static Domain *domain; /* shared by all sessions, and never released */
   const AnyFunction *functions = base->GetApi(API_VERSION);
   if (!functions) {
     Status *(*create_status)(int, const char *) = (Status * (*)(int, const char *)) base->GetApi(1)[0];
     return create_status(INVALID_ARGUMENT, "Stillshape's kernels need ONNX Runtime 1.23 or newer");
   }
-  pthread_mutex_lock(&lock);
+  while (atomic_flag_test_and_set(&busy)) yield_core();
   Status *status = domain ? NULL : create_domain(functions, &domain);
-  pthread_mutex_unlock(&lock);
+  atomic_flag_clear(&busy);
   return status ? status : ort.AddCustomOpDomain(options, domain);
 }

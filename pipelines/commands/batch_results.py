@@ -1,7 +1,6 @@
 """A batch's output file, which is also the record of what is done: a run that was killed goes on from it."""
 
 import contextlib
-import fcntl
 import json
 import os
 import re
@@ -13,8 +12,10 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
+from stillshape import system
 from stillshape.arrays import Array
 from stillshape.errors import StillshapeError
+from stillshape.publishing import locked
 
 Record = dict[str, Any]
 
@@ -105,6 +106,11 @@ class ResultFile:
     def sort(self) -> None:
         with replacing(self._path, self._path) as file:
             file.writelines(map(_encode, self.in_order()))
+            self._file.close()  # Windows replaces no file that is open
+
+    def delete(self) -> None:
+        self._file.close()
+        self._path.unlink()
 
 
 @contextlib.contextmanager
@@ -117,7 +123,7 @@ def replacing(path: Path, permissions_of: Path) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
+        system.rename(draft, path)
     finally:
         draft.unlink(missing_ok=True)
 
@@ -142,8 +148,7 @@ def open_results(path: Path, name: Path | None = None) -> Iterator[ResultFile]:
     if path.exists() and not path.is_file():
         raise StillshapeError(f"{path} is not an ordinary file, so a batch could not be resumed from it.")
     try:
-        with path.open("a+b") as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        with locked(path.resolve(), wait=False), path.open("a+b") as file:
             yield ResultFile(path.resolve(), file, name or path.resolve())
     except BlockingIOError:
         raise StillshapeError(f"Another run is writing to {path}.") from None

@@ -49,9 +49,9 @@ class VectorTable:
                 yield results
             except StillshapeError:
                 if self._progress.stat().st_size == (size if is_copy else 0):  # it holds nothing of its own
-                    self._progress.unlink()
+                    results.delete()
                 raise
-            self._progress.unlink()
+            results.delete()
 
     def write(self, records: Iterable[Record]) -> None:
         """One for each row, in order."""

@@ -4,16 +4,15 @@ Keys and values in a pool can be cut anywhere. Per-slot places (rings and scans)
 few tokens, so each slot also has copies of them, made at its checkpoints.
 """
 
-import contextlib
 import functools
 import itertools
 import math
-import mmap
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from stillshape import system
 from stillshape.arrays import Array
 from stillshape.errors import StillshapeError
 from stillshape.graph_tools.fused.layout import CACHE_BLOCK_BYTES
@@ -157,11 +156,8 @@ def _carve(memory: Array, shapes: Sequence[tuple[int, ...]]) -> list[Array]:
 
 
 def _untouched_memory(shape: tuple[int, ...]) -> Array:
-    """Bytes that cost nothing until they are written, a small page at a time."""
     try:
-        memory = mmap.mmap(-1, math.prod(shape), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        memory = system.untouched_memory(math.prod(shape))
     except OSError as error:
         raise StillshapeError(f"Cannot reserve {math.prod(shape)} bytes for the cache: {error.strerror}.") from None
-    with contextlib.suppress(AttributeError, OSError):
-        memory.madvise(mmap.MADV_NOHUGEPAGE)
     return np.frombuffer(memory, np.uint8).reshape(shape)

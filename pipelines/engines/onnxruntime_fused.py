@@ -189,5 +189,5 @@ class FusedEngine(DraftingEngine):
         self._cache.copy_prefix(source, target, length)
 
     def close(self) -> None:
-        vars(self).pop("_binding", None)
-        vars(self).pop("_session", None)
+        for name in "_binding", "_session", "_weights":  # on Windows a mapped file could not be replaced
+            vars(self).pop(name, None)

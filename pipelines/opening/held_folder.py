@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from stillshape import cache
+from stillshape import cache, system
 from stillshape.console import notice
 from stillshape.errors import StillshapeError
 from stillshape.folder import ModelFolder, open_folder
@@ -26,7 +26,7 @@ class HeldFolder:
         self.close = weakref.finalize(self, _close_all, self._descriptors.values())
         for name in folder.manifest.weight_files:
             try:
-                self._descriptors[name] = os.open(folder.require(name), os.O_RDONLY)
+                self._descriptors[name] = system.open_to_read(folder.require(name))
             except OSError as error:
                 raise StillshapeError(f"Cannot read {folder.path / name}: {error.strerror}.") from None
         self._stamps = {name: _stamp(descriptor) for name, descriptor in self._descriptors.items()}
@@ -91,9 +91,8 @@ class HeldFolder:
         return digest.hexdigest()
 
     def _read(self, name: str) -> Iterator[bytes]:
-        """By offset, since forked processes share a descriptor's position."""
         offset = 0
-        while piece := os.pread(self._descriptors[name], _READ_BYTES, offset):
+        while piece := system.read_at(self._descriptors[name], _READ_BYTES, offset):
             offset += len(piece)
             yield piece
 

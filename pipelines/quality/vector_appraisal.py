@@ -10,8 +10,8 @@ from stillshape.graph_tools.checkpoint.reader import Checkpoint
 from stillshape.graph_tools.compression.forward import Forward
 from stillshape.graph_tools.pooling import Pooling, to_unit
 from stillshape.parallel import working_threads
-from stillshape.pipelines.engines.whole_texts import WholeText, WholeTextEngine
 from stillshape.pipelines.engines.protocol import EngineSettings
+from stillshape.pipelines.engines.whole_texts import WholeText, WholeTextEngine
 from stillshape.resources import usable_cores
 
 _TEXT_TOKENS = 32

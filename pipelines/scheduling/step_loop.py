@@ -1,11 +1,11 @@
 """Running one model's steps for many threads: whose turn it is, closing, and forking."""
 
 import ctypes
-import os
 import threading
 import weakref
 from collections.abc import Callable
 
+from stillshape import system
 from stillshape.errors import StillshapeError
 from stillshape.pipelines.engines.protocol import Engine
 from stillshape.pipelines.scheduling.requests import Request
@@ -161,4 +161,4 @@ def _leave_engines_to_parent() -> None:
         loop._after_fork()
 
 
-os.register_at_fork(after_in_child=_leave_engines_to_parent)
+system.at_fork(after_in_child=_leave_engines_to_parent)

@@ -11,6 +11,7 @@ import typer
 import typer.core
 
 import stillshape
+from stillshape import system
 from stillshape.console import show
 from stillshape.errors import StillshapeError
 
@@ -75,7 +76,11 @@ def build_app() -> typer.Typer:
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # models write any character, whatever the locale
-        sys.stdout.reconfigure(encoding="utf-8" if sys.stdout.encoding == "ascii" else None, errors="replace")
+        is_narrow = sys.stdout.encoding == "ascii" or system.IS_WINDOWS  # whose pipes and files get an old code page
+        sys.stdout.reconfigure(encoding="utf-8" if is_narrow else None, errors="replace")
+    for stream in (sys.stdin, sys.stderr) if system.IS_WINDOWS else ():
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors=stream.errors)
     try:
         try:
             build_app()(prog_name="stillshape")

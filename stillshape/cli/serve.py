@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from stillshape import system
 from stillshape.cli import arguments
 from stillshape.errors import StillshapeError, install_hint
 from stillshape.pipelines.engines import DEFAULT_ENGINE
@@ -57,6 +58,8 @@ def serve(
     if not (api_keys or key_file) and _KEY_VARIABLE in os.environ:
         api_keys = [os.environ[_KEY_VARIABLE]]
     uses_ray = replicas is not None or ray_address is not None
+    if uses_ray:
+        system.require_linux("Ray, and so --replicas,")
     _require_extras(["server", "ray"] if uses_ray else ["server"])
     from stillshape.server import running
     from stillshape.server.gate import Access, read_origin

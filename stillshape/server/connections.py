@@ -2,12 +2,12 @@
 
 import asyncio
 import math
-import resource
 import time
 from typing import Any
 
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from stillshape import system
 from stillshape.server import limits
 from stillshape.server.errors import log
 
@@ -61,8 +61,7 @@ class Connection(H11Protocol):
 
 
 def _most_connections() -> int:
-    allowed, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if allowed == resource.RLIM_INFINITY:
+    if (allowed := system.most_descriptors()) is None:
         return limits.CONNECTIONS
     return min(limits.CONNECTIONS, max(allowed - _SPARE_DESCRIPTORS, allowed // 4))
 

@@ -9,9 +9,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import uvicorn
+import uvicorn.server
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
+from stillshape import system
 from stillshape.console import notice
 from stillshape.errors import StillshapeError
 from stillshape.server import limits
@@ -47,7 +49,7 @@ def bind(host: str, port: int, access: Access) -> socket.socket:
                 "STILLSHAPE_API_KEY, or add --allow-anyone."
             )
         listener = socket.socket(family, kind, protocol)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        system.claim_address(listener)
         listener.bind(address)
     except (OSError, UnicodeError) as error:
         raise StillshapeError(
@@ -98,7 +100,7 @@ def run(listener: socket.socket, backend: Backend, access: Access, drain_seconds
     start_logging()
     if not access.keys and "*" in access.origins:
         notice("any web page that is opened near this server can use the model. Name an origin, or require a key.")
-    for number in signal.SIGTERM, signal.SIGINT:
+    for number in uvicorn.server.HANDLED_SIGNALS:
         signal.signal(number, lambda *_: None)  # uvicorn raises them again after draining, and that is a clean exit
     with contextlib.closing(backend):
         Server(backend, access, drain_seconds).run([listener])

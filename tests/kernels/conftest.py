@@ -2,7 +2,7 @@ import functools
 
 import pytest
 
-from stillshape import kernel_library
+from stillshape import kernel_library, system
 from stillshape.pipelines.engines import native
 from tests.kernels import building
 from tests.support.operators import OTHER_BUILD, run_operator
@@ -17,7 +17,7 @@ EMULATED = {
     "avx512 emulated as Zen 4": {"STILLSHAPE_TEST_PROCESSOR": "amd amdfam19h"},
     "avx512 emulated as Zen 5": {"STILLSHAPE_TEST_PROCESSOR": "amd"},
 }
-if "avx2" not in USABLE or OTHER_BUILD:
+if "avx2" not in USABLE or OTHER_BUILD or system.IS_WINDOWS:  # which has no compiler to build them
     EMULATED = {}
 HOSTED = [pytest.param(name, marks=pytest.mark.full) for name in ("neon under qemu", "portable under ThreadSanitizer")]
 

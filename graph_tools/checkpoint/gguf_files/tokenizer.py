@@ -101,7 +101,7 @@ class GgufTokenizer:
             named["tool_use_template"] = str(for_tools)
         write_json(folder / TOKENIZER_CONFIG_FILE, {"tokenizer_class": "PreTrainedTokenizerFast", **named})
         if template := self._metadata.get("tokenizer.chat_template"):
-            (folder / CHAT_TEMPLATE_FILE).write_text(str(template), encoding="utf-8")
+            (folder / CHAT_TEMPLATE_FILE).write_text(str(template), encoding="utf-8", newline="")
 
     def end_token_ids(self, vocabulary: int) -> list[int]:
         added = {text: index for index, text, kind in self._pieces() if kind in _ADDED}
