@@ -176,7 +176,9 @@ INLINE size_t cached_bytes(const Attention *job, CacheType type) {
 
 INLINE size_t value_size(const Attention *job) { return job->latent ? job->latent : job->head_size; }
 INLINE size_t projected_heads(const Attention *job) { return job->heads + (job->reads_only ? 0 : 2 * job->kv_heads); }
-INLINE size_t group_size(const Attention *job) { return job->heads / job->kv_heads; }
+INLINE size_t group_size(const Attention *job) { return job->heads == job->kv_heads ? 1 : job->heads / job->kv_heads; }
+/* With small heads these divisions would show. */
+INLINE size_t row_of(const Attention *job, size_t query) { return job->heads == job->kv_heads ? query : query / group_size(job); }
 
 INLINE size_t first_visible(const Attention *job, size_t position) {
   return job->window && position >= job->window ? position - job->window + 1 : 0;

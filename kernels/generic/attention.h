@@ -13,12 +13,12 @@ typedef struct {
 } Queries;
 
 INLINE Sight sight_of(const Attention *job, size_t query) {
-  const size_t row = query / group_size(job);
+  const size_t row = row_of(job, query);
   return (Sight){first_visible(job, (size_t)job->positions[row]), last_visible(job, row), NULL};
 }
 
 INLINE size_t head_of(const Attention *job, size_t query, size_t kv_head) {
-  return kv_head * group_size(job) + query % group_size(job);
+  return kv_head * group_size(job) + (query - row_of(job, query) * group_size(job));
 }
 
 INLINE float scale_at(const Attention *job, size_t position) {
@@ -26,7 +26,7 @@ INLINE float scale_at(const Attention *job, size_t position) {
 }
 
 INLINE float *result_of(const Attention *job, size_t query, size_t kv_head) {
-  return job->y + (query / group_size(job) * job->heads + head_of(job, query, kv_head)) * value_size(job);
+  return job->y + (row_of(job, query) * job->heads + head_of(job, query, kv_head)) * value_size(job);
 }
 
 /* A slot's first tile waits for memory. Its later tiles find the head in the processor's cache. */
@@ -52,14 +52,13 @@ INLINE float round_query(const Attention *job, float *features) {
 
 /* Also starts to fetch the keys of the span that comes first. */
 static void read_queries(const Attention *job, QueryTile tile, size_t span, Queries *queries) {
-  const size_t group = group_size(job);
-  const CachedHead head = queries->head = around(job, cached_head(job, tile.first / group, tile.kv_head), span * SPAN);
+  const CachedHead head = queries->head = around(job, cached_head(job, row_of(job, tile.first), tile.kv_head), span * SPAN);
   for (size_t q = 0, query = tile.first; q < tile.count; q++, query++) {
     queries->sights[q] = sight_of(job, query);
     if (job->distance_biases)
       queries->sights[q].biases = job->distance_biases + head_of(job, query, tile.kv_head) * (2 * job->reach - 1) +
-                                  (job->reach - 1 - (size_t)job->positions[query / group]);
-    prefetch_head(job, query / group, head_of(job, query, tile.kv_head));
+                                  (job->reach - 1 - (size_t)job->positions[row_of(job, query)]);
+    prefetch_head(job, row_of(job, query), head_of(job, query, tile.kv_head));
   }
   const Sight sight = queries->sights[0];
   const size_t end = comes_first(job, tile) ? smaller((span + 1) * SPAN, sight.last + 1) : 0;
@@ -67,11 +66,11 @@ static void read_queries(const Attention *job, QueryTile tile, size_t span, Quer
     prefetch_range((uintptr_t)page_of(&head, position), head.values_at);
   for (size_t q = 0, query = tile.first; q < tile.count; q++, query++) {
     float *features = queries->features + q * FEATURE_STRIDE;
-    position_head(job, &job->q_norm, query / group, head_of(job, query, tile.kv_head), features);
+    position_head(job, &job->q_norm, row_of(job, query), head_of(job, query, tile.kv_head), features);
   }
   for (size_t q = 0; q < tile.count; q++) { /* apart, so that the queries' waits overlap */
     float *features = queries->features + q * FEATURE_STRIDE;
-    features[FEATURE_SCALE] = scale_at(job, (size_t)job->positions[(tile.first + q) / group]) * round_query(job, features);
+    features[FEATURE_SCALE] = scale_at(job, (size_t)job->positions[row_of(job, tile.first + q)]) * round_query(job, features);
   }
 }
 
@@ -101,7 +100,7 @@ INLINE void save_result(const Attention *job, float *merged, size_t query, size_
     inverse /= (float)mixed_run(padded_head(size));
   }
   if (job->latent && job->cache_type == INT16_CACHE) interleave_features(merged + PARTIAL_SUMS, size);
-  if (job->gates) inverse *= job->gates[query / group_size(job) * job->heads + head_of(job, query, kv_head)];
+  if (job->gates) inverse *= job->gates[row_of(job, query) * job->heads + head_of(job, query, kv_head)];
   float *y = result_of(job, query, kv_head);
   for (size_t i = 0; i < size; i += LANES) save_some(y + i, load(merged + PARTIAL_SUMS + i) * inverse, size - i);
 }

@@ -5,6 +5,7 @@
 #include "generic/sums.h"
 
 /* One tile takes so few rows, and they wait for memory, which serves several streams faster than one. */
+enum { FETCHES_WHILE_MULTIPLYING = false };
 enum { FEW_ROWS = 5, FEW_ROWS_PANELS = 3 };
 _Static_assert((int)FEW_ROWS_PANELS <= (int)ROW_PANELS, "no strip is wider than that of one row");
 

@@ -3,14 +3,13 @@
 
 #include "generic/blocks.h"
 
-static void decode_row(const Matrix *matrix, size_t row, size_t inputs, float *y) {
+INLINE void decode_in_layout(const Matrix *matrix, size_t row, size_t inputs, float *y, const Layout layout) {
   const Encoding *encoding = matrix->encoding;
-  const Layout layout = encoding->layout;
   const int lane = (int)(row % LANES), output = (int)(row % PANEL) - lane;
   Reader reader = open_panel(matrix, row / PANEL, inputs);
   if (!is_quantized(layout)) {
     for (size_t k = 0, at = (size_t)output; k < inputs; k++, at += PANEL)
-      y[k] = (layout == FLOAT32 ? load(reader.at + at * 4) : load_halves(reader.at + at * 2))[lane];
+      y[k] = load_halves(reader.at + at * 2)[lane];
     return;
   }
   const size_t depth = divide_up(inputs, BLOCK);
@@ -28,4 +27,16 @@ static void decode_row(const Matrix *matrix, size_t row, size_t inputs, float *y
       for (int i = 0; i < 4 && k < inputs; i++) y[k++] = (float)((int)(four >> 8 * i & 0xFF) - value_offset(layout)) * size + minimum;
     }
   }
+}
+
+/* An embedder's tables get loops of their own, since its layers are small beside them. */
+static void decode_row(const Matrix *matrix, size_t row, size_t inputs, float *y) {
+  const Layout layout = matrix->encoding->layout;
+  if (layout == FLOAT32)
+    for (size_t k = 0, at = row / PANEL * inputs * PANEL + row % PANEL; k < inputs; k++, at += PANEL)
+      memcpy(y + k, matrix->data + at * sizeof(float), sizeof(float));
+  else if (layout == INT8)
+    decode_in_layout(matrix, row, inputs, y, INT8);
+  else
+    decode_in_layout(matrix, row, inputs, y, layout);
 }

@@ -4,6 +4,7 @@
 #include "generic/sums.h"
 
 enum { FEW_ROWS = 1, FEW_ROWS_PANELS = TILE_PANELS }; /* a few rows run as many do */
+enum { FETCHES_WHILE_MULTIPLYING = LANES == PANEL };
 enum { HELD_VECTORS = 2 }; /* of outputs, which share each load of the inputs */
 
 typedef struct {
@@ -36,8 +37,21 @@ INLINE void quantized_tile(const HeldWeights *held, const InputBlock *restrict x
   }
 }
 
+/* Each tile fetches one line that finishing will touch. All together, they would have to wait for one another. */
+typedef struct {
+  uintptr_t line;
+  size_t stride;
+} Fetching;
+
+INLINE Fetching fetching_in(const Strip *strip, size_t block, const float *sums, const Layout layout) {
+  const size_t R = (size_t)tile_rows(layout);
+  if (block / R >= strip->column_count) return (Fetching){(uintptr_t)sums, 0};
+  return (Fetching){strip->columns[block / R] + block % R * strip->stride, R * strip->stride};
+}
+
 /* One block of P panels, for every row. */
-INLINE void multiply_block(const Block blocks[], const InputBlock *x, size_t rows, float *sums, const int P, const Layout layout) {
+INLINE void multiply_block(const Block blocks[], const InputBlock *x, size_t rows, float *sums, Fetching fetching, const int P,
+                           const Layout layout) {
   const int V = P * PANEL_VECTORS < HELD_VECTORS ? P * PANEL_VECTORS : HELD_VECTORS, R = tile_rows(layout);
   UNROLL for (int first = 0; first < P * PANEL_VECTORS; first += V) {
     HeldWeights held;
@@ -50,8 +64,10 @@ INLINE void multiply_block(const Block blocks[], const InputBlock *x, size_t row
     size_t row = 0;
     NO_UNROLL for (; row < rows % R; row++)
       quantized_tile(&held, input_at(x, row, layout), sums + row * TILE_WIDTH + first * LANES, 1, V, layout);
-    NO_UNROLL for (; row < rows; row += R)
+    NO_UNROLL for (uintptr_t line = fetching.line; row < rows; row += R, line += fetching.stride) {
+      if (FETCHES_WHILE_MULTIPLYING) prefetch_for_later(line);
       quantized_tile(&held, input_at(x, row, layout), sums + row * TILE_WIDTH + first * LANES, R, V, layout);
+    }
   }
 }
 
@@ -72,7 +88,7 @@ INLINE void multiply_panels(const Strip *strip, Reader *readers, float *sums, co
         prefetch_block(own[p].at, layout, prefetching);
         blocks[p] = (Block){read_block(own + p, layout, spare[p] + LINE - SCALE_BYTES), headers + p, index, load_table(strip->encoding, layout)};
       }
-      multiply_block(blocks, x, rows, sums, P, dense_layout(layout));
+      multiply_block(blocks, x, rows, sums, fetching_in(strip, done + index, sums, layout), P, dense_layout(layout));
     }
   }
   UNROLL for (int p = 0; p < P; p++) readers[p] = own[p];

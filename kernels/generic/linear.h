@@ -5,6 +5,8 @@
 #include "generic/float_tiles.h"
 #include "generic/strips.h"
 
+enum { LEAST_FETCHING_ROWS = 24 };
+
 /* The most rows that read one stream. More wait for a lone panel's products, not for memory. */
 INLINE size_t lone_stream_rows(const Matrix *matrix) {
   const Layout layout = matrix->encoding->layout;
@@ -51,6 +53,11 @@ static void apply_row_scales(const uint8_t *scales, const Encoding *encoding, si
   }
 }
 
+/* With fewer rows, or with floats, each strip's finishing fetches the next one's lines. */
+INLINE bool fetches_while_multiplying(const Linear *job, Band band) {
+  return FETCHES_WHILE_MULTIPLYING && band.rows >= LEAST_FETCHING_ROWS && is_quantized(job->matrix.encoding->layout);
+}
+
 static void multiply_strip(const Linear *job, const Matrix *matrix, const void *prepared, size_t strip, Band band, float *sums) {
   const Encoding *encoding = matrix->encoding;
   const size_t panels = panels_in(job, strip), depth = divide_up(job->inputs, BLOCK);
@@ -62,7 +69,13 @@ static void multiply_strip(const Linear *job, const Matrix *matrix, const void *
     return;
   }
   memset(sums, 0, strip_sums(job, band.rows) * sizeof(float));
-  multiply_quantized(&(Strip){encoding, readers, panels, x, band.rows, depth}, sums);
+  Strip work = {encoding, readers, panels, x, band.rows, depth, .stride = job->stride * sizeof(float)};
+  for (size_t p = 0; p < panels && matrix == &job->matrix && fetches_while_multiplying(job, band); p++) {
+    const size_t at = band.first * job->stride + panel_of(job, strip, p) * PANEL;
+    work.columns[work.column_count++] = (uintptr_t)(job->y + at);
+    if (job->residual) work.columns[work.column_count++] = (uintptr_t)(job->residual + at);
+  }
+  multiply_quantized(&work, sums);
   for (size_t p = 0; p < panels; p++) {
     if (readers[p].at != readers[p].end) *job->damaged = true;
     if (row_scale_bytes(encoding)) apply_row_scales(readers[p].end, encoding, band.rows, sums + panel_sums(p, band.rows));
@@ -76,7 +89,7 @@ INLINE void finish_column(const Linear *job, Band band, size_t output, const siz
   const Floats gate_bias = job->gate.bias ? load_some(job->gate.bias + output, count) : (Floats){0};
   const float *const shifts = job->shifts + band.first, *const residual = job->residual;
   const size_t width = job->stride;
-  const bool gated = job->gate.data;
+  const bool gated = job->gate.data, fetching = !fetches_while_multiplying(job, band);
   const float limit = job->limit;
   float *const y = job->y;
   for (size_t r = 0, at = band.first * width + output; r < band.rows; r++, at += width) {
@@ -85,8 +98,8 @@ INLINE void finish_column(const Linear *job, Band band, size_t output, const siz
               : activate_alone(activation, limit, v);
     if (times) v *= job->times_by_row ? splat(times[band.first + r]) : load_some(times + at, count);
     if (residual) v += load_some(residual + at, count);
-    if (residual) prefetch((uintptr_t)(residual + at) + LINE); /* for the next strip */
-    prefetch_to_write((uintptr_t)(y + at) + LINE);
+    if (residual && fetching) prefetch((uintptr_t)(residual + at) + LINE); /* for the next strip */
+    if (fetching) prefetch_to_write((uintptr_t)(y + at) + LINE);
     save_some(y + at, v, count);
   }
 }
@@ -101,6 +114,8 @@ static void finish(const Linear *job, size_t strip, Band band, const float *sums
       finish_column(job, band, output, LANES, sums + at, gates + at, IDENTITY, NULL);
     else if (plain && job->activation == SILU)
       finish_column(job, band, output, LANES, sums + at, gates + at, SILU, NULL);
+    else if (plain && job->activation == GELU)
+      finish_column(job, band, output, LANES, sums + at, gates + at, GELU, NULL);
     else
       finish_column(job, band, output, job->outputs - output, sums + at, gates + at, job->activation, job->times);
   }

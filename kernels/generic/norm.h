@@ -32,6 +32,9 @@ INLINE Floats normalized(const Norm *norm, Moments moments, const float *x, size
 }
 
 static void normalize(const Norm *norm, const float *x, float *y, size_t width) {
-  const Moments moments = measure(norm, x, width);
-  for (size_t i = 0; i < width; i += LANES) save_some(y + i, normalized(norm, moments, x, i, width - i), width - i);
+  const Norm own = *norm; /* or the compiler would read it again after every store */
+  const Moments moments = measure(&own, x, width);
+  size_t i = 0;
+  for (; i + LANES <= width; i += LANES) save(y + i, normalized(&own, moments, x, i, LANES));
+  if (i < width) save_some(y + i, normalized(&own, moments, x, i, width - i), width - i);
 }

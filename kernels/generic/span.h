@@ -255,6 +255,10 @@ INLINE void attend_queries(const Span *span, const Sight *sights, const float *f
   if (type != FLOAT_CACHE) quantize_weights(span, weights, Q);
   for (; feature + W * LANES <= span->head.padded; feature += W * LANES)
     gather(span, feature, weights, partials, Q, W, type);
+  if (W / 2 * LANES > 16 && feature + W / 2 * LANES <= span->head.padded) {
+    gather(span, feature, weights, partials, Q, W / 2, type);
+    feature += W / 2 * LANES;
+  }
   for (; feature < span->head.padded; feature += 16) gather(span, feature, weights, partials, Q, 16 / LANES, type);
 }
 

@@ -13,6 +13,9 @@ typedef struct {
   size_t panels;
   const InputBlock *x;
   size_t rows, depth;
+  /* The first lines of the columns of results and residuals that finishing the strip will touch, and their rows' stride. */
+  uintptr_t columns[2 * TILE_PANELS];
+  size_t column_count, stride;
 } Strip;
 
 /* Where a panel's sums start. A strip's are [its tiles of panels, rows, TILE_WIDTH]. */

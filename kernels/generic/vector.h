@@ -8,6 +8,7 @@ enum { PANEL_VECTORS = PANEL / LANES };
 /* Any address will do: a prefetch never faults. */
 INLINE void prefetch(uintptr_t address) { __builtin_prefetch((const void *)address); }
 INLINE void prefetch_to_write(uintptr_t address) { __builtin_prefetch((const void *)address, 1); }
+INLINE void prefetch_for_later(uintptr_t address) { __builtin_prefetch((const void *)address, 0, 2); }
 INLINE void prefetch_to_read_once(uintptr_t address) { __builtin_prefetch((const void *)address, 0, 0); }
 
 INLINE void prefetch_range(uintptr_t address, size_t bytes) {

@@ -14,6 +14,8 @@ static const Port outputs[] = {{"y", FLOAT_TENSOR}, {"cache", UINT8_TENSOR}};
 
 enum { LATENT_MULTIPLE = 64, FEW_ROWS = 8 };
 
+enum { SMALL_TEXT_BYTES = 1 << 19 };
+
 /* The same queries under every cached head. */
 typedef struct {
   size_t first, count;
@@ -26,6 +28,7 @@ typedef struct {
   size_t place_index, tile_count;
   Tile *tiles;      /* with one more at the end, which holds the totals */
   bool whole_text;
+  bool by_rows;     /* each text's keys and values are few, so tasks follow the rows through memory, and not a head */
   bool independent; /* no tile needs another's keys, so each task stores its own and a stage is saved */
 } Job;
 
@@ -68,9 +71,17 @@ static void store_pages(const void *memory, size_t first, size_t end, Scratch sc
       job->kernels->store(&job->attention, row, task / pages);
 }
 
+static void store_rows(const void *memory, size_t first, size_t end, Scratch scratch) {
+  (void)scratch;
+  const Job *job = memory;
+  for (size_t row = first * PAGE; row < smaller(job->attention.rows, end * PAGE); row++)
+    for (size_t kv_head = 0; kv_head < job->attention.kv_heads; kv_head++) job->kernels->store(&job->attention, row, kv_head);
+}
+
 static QueryTile queries_of(const Tile *tile, size_t kv_head) { return (QueryTile){tile->first, tile->count, kv_head}; }
 
 static QueryTile tile_task(const Job *job, size_t task) {
+  if (job->by_rows) return queries_of(job->tiles + task / job->attention.kv_heads, task % job->attention.kv_heads);
   return queries_of(job->tiles + task % job->tile_count, task / job->tile_count);
 }
 
@@ -174,7 +185,10 @@ static void plan_tiles(Job *job, const Place *place) {
 static void add_stages(Call *call, const Job *job) {
   const size_t kv_heads = job->attention.kv_heads;
   const size_t stores = job->independent || job->attention.reads_only ? 0 : kv_heads * divide_up(job->attention.rows, PAGE);
-  add_stage(call, (Stage){.tasks = stores, .job = job, .run = store_pages}, sizeof *job);
+  if (job->by_rows)
+    add_stage(call, (Stage){.tasks = stores / kv_heads, .job = job, .run = store_rows}, sizeof *job);
+  else
+    add_stage(call, (Stage){.tasks = stores, .job = job, .run = store_pages}, sizeof *job);
   const Tile *totals = job->tiles + job->tile_count;
   const size_t tiles = kv_heads * job->tile_count, spans = kv_heads * totals->spans_before;
   /* With one tile for each slot, or a few drafted rows, the partial results are small beside the cache. A long chunk has many tiles anyway. */
@@ -229,7 +243,9 @@ static void bind_texts(Call *call, Job *job, const Place *place) {
   Attention *attention = &job->attention;
   attention->distance_biases = sized_input(call, DISTANCE_BIASES, attention->heads * (2 * attention->reach - 1));
   int32_t *lengths = job->whole_text ? call_memory(call, attention->rows * sizeof *lengths) : NULL;
+  job->by_rows = job->whole_text;
   for (const Run *run = place->runs; run < place->runs + place->run_count; run++) {
+    job->by_rows &= run->rows * place->position_bytes <= SMALL_TEXT_BYTES;
     require(call, !attention->distance_biases || run->start + run->rows <= attention->reach, "position %zu has no distance biases",
             run->start + run->rows - 1);
     require(call, !job->whole_text || (!run->start && attention->page_table), "a whole text starts at position 0, in a pool");
