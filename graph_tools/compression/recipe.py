@@ -27,8 +27,9 @@ _FOR_GUESSES = {"int8": EVEN[8], **dict.fromkeys(NARROW_PRECISIONS, COMPACT[4])}
 
 
 class Recipe:
-    def __init__(self, checkpoint: Checkpoint, precision: str) -> None:
-        self._checkpoint, self._precision = checkpoint, precision
+    def __init__(self, checkpoint: Checkpoint, precision: str, input_sizes: dict[str, Floats] | None = None) -> None:
+        """`input_sizes` stands in for the guess, for the matrices that it names."""
+        self._checkpoint, self._precision, self._measured = checkpoint, precision, input_sizes or {}
         stages = wiring.stages(checkpoint.architecture)[1:-1] + wiring.predictor_stages(checkpoint.architecture)[:-1]
         products = [step for stage in stages for step in steps.products(stage)]
         self._products = {module: step for step in products for module in step.group}
@@ -69,6 +70,8 @@ class Recipe:
 
     def _input_sizes(self, step: steps.Linear) -> Floats:
         """A guess at each input's size, from the norm or the matrices that make it."""
+        if step.matrix in self._measured:
+            return self._measured[step.matrix]
         if step.norm:
             return np.abs(self._checkpoint.read(f"{step.norm}.weight"))
         match maker := self._makers.get(step.x):

@@ -13,6 +13,7 @@ from stillshape.errors import StillshapeError
 from stillshape.graph_tools.checkpoint.reader import Checkpoint
 from stillshape.graph_tools.compression.columns import Columns
 from stillshape.graph_tools.compression.compressor import Compressor
+from stillshape.graph_tools.compression.input_sizes import measure_input_sizes
 from stillshape.graph_tools.compression.kept_codes import CodeKeeper, Target
 from stillshape.graph_tools.compression.recipe import Recipe
 from stillshape.graph_tools.compression.units import Parts
@@ -47,9 +48,11 @@ def write(
 
     With a `keeper`, `precision` is only for the matrices that have no codes.
     """
+    is_measured = checkpoint.architecture.output == "hidden" and precision == "int8" and not (compressor or keeper)
+    recipe = Recipe(checkpoint, precision, measure_input_sizes(checkpoint, folder) if is_measured else None)
     with HashedFile(folder / WEIGHTS_FILE) as file:
         weights = WeightsFile(file)
-        writer = _WeightsWriter(weights, checkpoint, Recipe(checkpoint, precision), compressor, keeper)
+        writer = _WeightsWriter(weights, checkpoint, recipe, compressor, keeper)
         for name, members in track(_in_order_of_use(checkpoint), f"Writing {'the' if keeper else precision} weights"):
             writer.add(name, members)
     layout = FusedLayout(checkpoint.architecture, weights.tensors, keeper is not None)

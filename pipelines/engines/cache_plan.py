@@ -40,7 +40,8 @@ class FusedOptions(NamedTuple):
             raise StillshapeError("A fused model runs on CPUExecutionProvider only. Export the portable form instead.")
         usual = "int16" if folder.manifest.precision.startswith("int") else "float32"
         precision = check_choice("cache_precision", options.get("cache_precision", usual), CACHE_PRECISIONS)
-        chunk = check_integer("chunk_length", options.get("chunk_length", _DEFAULT_CHUNK))
+        usual_chunk = _DEFAULT_CHUNK * (1 if folder.manifest.task == "generate" else 2)  # whole texts fill a step less
+        chunk = check_integer("chunk_length", options.get("chunk_length", usual_chunk))
         if chunk > _LONGEST_CHUNK:
             raise StillshapeError(f"chunk_length {chunk} is past the limit of {_LONGEST_CHUNK}.")
         memory = options.get("cache_memory")

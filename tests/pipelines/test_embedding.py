@@ -336,7 +336,7 @@ def test_what_an_embedder_cannot_be_exported_with(embedder, tmp_path):
 
 REAL_TEXTS = [
     *(text for text in (CHECKOUT / "LICENSE").read_text().split("\n\n")[:24] if text.strip()),
-    *("hi", "", "Grüße aus Köln  \n 你好世界 🙂 ", "a <pad> b [SEP] c </s>", "def f(x):\n\treturn x"),
+    *("hi", "no", "?", "", "Grüße aus Köln  \n 你好世界 🙂 ", "a <pad> b [SEP] c </s>", "def f(x):\n\treturn x"),
 ]
 
 
