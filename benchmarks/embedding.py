@@ -14,15 +14,16 @@ from statistics import median
 import numpy as np
 from huggingface_hub import snapshot_download
 
-from benchmarks.cache import CACHE, BenchmarkError, say
+from benchmarks.cache import CACHE, BenchmarkError, built, say
 from benchmarks.contender import Worker
 from benchmarks.models import Checkpoint
 from benchmarks.peers import embedders
 from benchmarks.texts import WIKIPEDIA
+from stillshape import EmbeddingPipeline
 
 MODELS = {"MiniLM": "sentence-transformers/all-MiniLM-L6-v2", "mpnet": "sentence-transformers/all-mpnet-base-v2"}
 TEXTS = {"MiniLM": 128, "mpnet": 48}
-BATCHES = 1, 4, 8, 32  # of which each peer gets its best
+BATCHES = 4, 8, 32  # of which each peer gets its best
 QUERY, QUERIES = "How do I care for a tomato plant?", 40
 
 
@@ -34,20 +35,18 @@ def mixed_texts(count: int, seed: int) -> list[str]:
 
 
 def race(name: str, threads: int, rounds: int) -> str:
-    from sentence_transformers import SentenceTransformer
-
     path = Path(snapshot_download(MODELS[name], allow_patterns=["*.json", "*.txt", "model.safetensors"]))
     source, texts = Checkpoint(MODELS[name], path), mixed_texts(TEXTS[name], 0)
     contenders = [embedders.ours(source), *embedders.candidates(source, mixed_texts(32, 1))]
-    oracle = SentenceTransformer(str(path))
-    tokens = sum(map(len, oracle.tokenizer(texts, truncation=True)["input_ids"]))
-    expected_file = CACHE / "embedders" / "models" / source.key / "expected.npy"
-    if not expected_file.exists():
-        np.save(expected_file, oracle.encode(texts, batch_size=4))
+    with EmbeddingPipeline(path) as pipe:
+        longest = pipe.sequence_length
+        tokens = sum(min(len(pipe.tokenizer.encode(text)), longest) for text in texts)
+    home = CACHE / "embedders" / "models" / source.key
+    expected_file = built(home / "expected.npy", lambda target: _write_expected(path, texts, target))
     if not rounds:
         return f"{name} is prepared"
     with ExitStack() as stack:
-        workers = [stack.enter_context(Worker(each, threads, oracle.max_seq_length)) for each in contenders]
+        workers = [stack.enter_context(Worker(each, threads, longest)) for each in contenders]
         batches = {worker: _best_batch(worker, texts) for worker in workers}
         bulk, single, cosines = {worker: [] for worker in workers}, {worker: [] for worker in workers}, {}
         for number in range(rounds):
@@ -68,6 +67,12 @@ def race(name: str, threads: int, rounds: int) -> str:
         cells = f"{speed:,.0f} | {lead:.2f} | {milliseconds:.2f} | {query_lead:.2f}"
         lines.append(f"| {worker.contender.label}{batch} | {cells} | {cosines[worker]:.4f} |")
     return "\n".join(lines)
+
+
+def _write_expected(model: Path, texts: list[str], target: Path) -> None:
+    from sentence_transformers import SentenceTransformer
+
+    np.save(target, SentenceTransformer(str(model)).encode(texts, batch_size=4))
 
 
 def _best_batch(worker: Worker, texts: list[str]) -> int:

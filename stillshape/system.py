@@ -44,7 +44,7 @@ def make_private_folder(path: Path) -> None:
 
 
 def rename(source: Path, target: Path) -> None:
-    """Over any file that is there. On Windows a virus scanner may hold a new file for a moment, so this waits a little."""
+    """Over any file that is there. On Windows a virus scanner may hold a new file for a moment, so this retries."""
     for seconds in _RETRY_SECONDS if IS_WINDOWS else ():
         with contextlib.suppress(PermissionError):
             return os.replace(source, target)

@@ -4,7 +4,7 @@
 #include "generic/sums.h"
 
 enum { FEW_ROWS = 1, FEW_ROWS_PANELS = TILE_PANELS }; /* a few rows run as many do */
-enum { FETCHES_WHILE_MULTIPLYING = LANES == PANEL };
+enum { FETCHES_WHILE_MULTIPLYING = PANEL_VECTORS == 1 };
 enum { HELD_VECTORS = 2 }; /* of outputs, which share each load of the inputs */
 
 typedef struct {
