@@ -12,11 +12,10 @@ from pathlib import Path
 from statistics import median
 
 import numpy as np
-from huggingface_hub import snapshot_download
 
 from benchmarks.cache import CACHE, BenchmarkError, built, say
 from benchmarks.contender import Worker
-from benchmarks.models import Checkpoint
+from benchmarks.models import Checkpoint, download
 from benchmarks.peers import embedders
 from benchmarks.texts import WIKIPEDIA
 from stillshape import EmbeddingPipeline
@@ -35,7 +34,7 @@ def mixed_texts(count: int, seed: int) -> list[str]:
 
 
 def race(name: str, threads: int, rounds: int) -> str:
-    path = Path(snapshot_download(MODELS[name], allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+    path = download(MODELS[name], ["*.json", "*.txt", "model.safetensors"])
     source, texts = Checkpoint(MODELS[name], path), mixed_texts(TEXTS[name], 0)
     contenders = [embedders.ours(source), *embedders.candidates(source, mixed_texts(32, 1))]
     with EmbeddingPipeline(path) as pipe:

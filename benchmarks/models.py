@@ -33,19 +33,22 @@ def checkpoint(name: str) -> Checkpoint:
         return Checkpoint(name, built(CACHE / "checkpoints" / name, partial(_write_random, name)))
     if Path(name).is_dir():
         return Checkpoint(str(Path(name).resolve()), Path(name).resolve())
-    return Checkpoint(name, _download(name, ["*.json", "merges.txt", "*.jinja", "*.safetensors"]))
+    return Checkpoint(name, download(name, ["*.json", "merges.txt", "*.jinja", "*.safetensors"]))
 
 
-def _download(hub_id: str, patterns: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
+def download(hub_id: str, patterns: list[str]) -> Path:
+    from huggingface_hub import hf_hub_download, snapshot_download
 
-    return Path(snapshot_download(hub_id, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    commit = Path(hf_hub_download(hub_id, "config.json")).parent.name  # a mirror's summary may name another
+    return Path(
+        snapshot_download(hub_id, revision=commit, allow_patterns=patterns, ignore_patterns=["*/*.safetensors"])
+    )
 
 
 def _write_random(name: str, folder: Path) -> None:
     folder.mkdir()
     random_models.write_weights(random_models.CONFIGS[name], folder)
-    gpt2 = _download("openai-community/gpt2", _TOKENIZER_FILES)
+    gpt2 = download("openai-community/gpt2", _TOKENIZER_FILES)
     for file in _TOKENIZER_FILES:
         shutil.copyfile(gpt2 / file, folder / file)
     (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "GPT2Tokenizer"}))

@@ -109,9 +109,7 @@ class HubSource:
         try:
             commit, files = self._ask_hub(self._revision, can_do_without=bool(usable))
             if commit != self._read_ref():
-                with self._explained():  # asking by name moves the cache's view
-                    small = [name for name in files if name == "config.json"]
-                    huggingface_hub.snapshot_download(self._repository, revision=self._revision, allow_patterns=small)
+                commit = self._move_ref(files) or commit
         except StillshapeError:
             if usable:
                 return usable[0]
@@ -135,6 +133,15 @@ class HubSource:
         read = getattr(huggingface_hub, "get_cached_repo_tree", None)
         with contextlib.suppress(Exception):  # it has none; the exception's class is as new as the function
             return [file.path for file in read(self._repository, revision=self._commit)] if read else None
+        return None
+
+    def _move_ref(self, files: list[str]) -> str | None:
+        """Asking for a file by name moves the cache's view. Its commit counts: a mirror's summary may name another."""
+        if small := next((name for name in ("config.json", ".gitattributes") if name in files), None):
+            with self._explained():
+                return Path(
+                    huggingface_hub.hf_hub_download(self._repository, small, revision=self._revision)
+                ).parent.name
         return None
 
     def _read_ref(self) -> str | None:

@@ -45,6 +45,8 @@ class Hub(http.server.BaseHTTPRequestHandler):
             return self.answer(200, files[file], {"X-Repo-Commit": commit, "ETag": f'"{ids[file]}"'})
         tree = [{"type": "file", "path": name, "size": len(files[name]), "oid": ids[name]} for name in files]
         info = {"id": "org/tiny", "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+        if revision in (None, "main"):
+            info["sha"] = self.server.summarized or commit
         self.answer(200, json.dumps(tree if kind == "tree" else info).encode(), {})
 
     do_HEAD = do_GET
@@ -65,6 +67,7 @@ def hub(tiny, tmp_path):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.folders = {COMMITS["main"]: tiny("llama").folder, COMMITS["old"]: tiny("gpt2").folder}
         server.requests, server.withheld, server.commits = [], set(), dict(COMMITS)
+        server.summarized = None  # the commit that the summary of main names, if not the right one
         server.others = {}  # more repositories' folders, by name
         variables = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
         variables |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path / "hub")}
@@ -94,6 +97,13 @@ def test_a_model_is_downloaded_once_and_then_needs_no_network(hub, tmp_path):
     shutil.rmtree(tmp_path / "hub")
     assert architecture(hub.inspect("org/tiny")) == "llama"
     assert not hub.requests
+
+
+def test_a_mirror_whose_summary_names_a_commit_that_it_lacks(hub):
+    hub.summarized = "c" * 40
+    assert architecture(hub.inspect("org/tiny")) == "llama"
+    hub.requests.clear()
+    assert architecture(hub.inspect("org/tiny")) == "llama" and not hub.requests
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,10 @@ import shutil
 import subprocess
 from pathlib import Path
 
-import huggingface_hub
 import pytest
 
 import stillshape
+from benchmarks.models import download
 from stillshape.graph_tools.foreign.transformers_4 import old_rope_fields
 from tests.support import tiny
 from tests.support.exports import (
@@ -101,9 +101,7 @@ def test_genais_folder_decodes_as_in_its_own_runtime(job, genai_folders, tmp_pat
 
 def test_a_real_models_exports_are_lifted_to_the_same_files_as_its_checkpoint(tmp_path):
     """So they run exactly as fast."""
-    snapshot = huggingface_hub.snapshot_download(
-        "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "model.safetensors"]
-    )
+    snapshot = download("HuggingFaceTB/SmolLM2-135M-Instruct", ["*.json", "model.safetensors"])
     checkpoint = Path(shutil.copytree(snapshot, tmp_path / "smol"))
     run_optimum(checkpoint)
     run_genai(f"{checkpoint},{tmp_path / 'genai'},fp32")

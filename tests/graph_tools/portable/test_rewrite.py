@@ -328,6 +328,7 @@ def test_a_hub_repository_that_has_only_onnx(tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(huggingface_hub, "model_info", lambda *arguments, **options: info)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda name, file, revision: snapshot / file)
     assert_expected(open_pipeline("someone/onnx-only", sequence_length=48), export)
     assert set(fetched) == set(files) - {"onnx/model_q4.onnx"}
 
