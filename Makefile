@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find kernels -type f)
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: demo test test-slow test-full lint bench wheel wheel-windows wheel-linux-arm wheel-macos test-windows
+.PHONY: demo test test-slow test-full lint bench wheel wheel-windows wheel-linux-arm wheel-macos test-windows test-arm
 
 demo: $(VENV)/.runtime
 	$(BIN)/stillshape generate $(DEMO_MODEL) "def hello_world():" --max-new-tokens 48 --stats
@@ -51,7 +51,10 @@ wheel-macos: $(VENV)/.cross
 	$(call cross_wheel,aarch64-macos.11.0,macosx_11_0_arm64)
 
 test-windows: wheel-windows $(VENV)/.dev
-	$(BIN)/python -m pytest -m windows tests/windows $(ARGS)
+	$(BIN)/python -m pytest -m cross tests/windows $(ARGS)
+
+test-arm: wheel-linux-arm $(VENV)/.dev
+	$(BIN)/python -m pytest -m cross tests/kernels $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -22,6 +22,7 @@ else()
   set(CMAKE_SYSTEM_NAME Linux)
 endif()
 set(CMAKE_C_COMPILER "${zig}" cc -target ${target})
+set(ARM_TARGET -mcpu=generic+v8_2a) # zig's spelling
 set(CMAKE_RC_COMPILER "${zig}" rc)
 set(CMAKE_C_FLAGS_INIT -g0)
 set(CMAKE_MODULE_LINKER_FLAGS_INIT -s)

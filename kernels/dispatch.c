@@ -7,6 +7,19 @@
 
 #if defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
+
+/* The bits of Linux's own ABI, which older C libraries have no names for. */
+static bool has_dot_products(void) { return getauxval(AT_HWCAP) >> 20 & 1; }
+static bool has_i8mm(void) { return getauxval(AT_HWCAP2) >> 13 & 1; }
+#elif defined(__aarch64__) && defined(__APPLE__)
+#include <sys/sysctl.h>
+
+static bool has_dot_products(void) { return true; } /* since the M1 */
+
+static bool has_i8mm(void) {
+  int present = 0;
+  return !sysctlbyname("hw.optional.arm.FEAT_I8MM", &present, &(size_t){sizeof present}, NULL, 0) && present;
+}
 #endif
 
 enum { MOST_SETS = 5 };
@@ -35,10 +48,9 @@ static size_t list_usable(const Kernels *usable[MOST_SETS]) {
   if (avx2 && has_avx_vnni()) usable[count++] = &avx_vnni_kernels;
 #endif
   if (avx2) usable[count++] = &avx2_kernels;
-#elif defined(__aarch64__) && defined(__APPLE__)
-  usable[count++] = &neon_kernels;
-#elif defined(__aarch64__) && defined(__linux__)
-  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) usable[count++] = &neon_kernels;
+#elif defined(__aarch64__) && (defined(__linux__) || defined(__APPLE__))
+  if (has_dot_products() && has_i8mm()) usable[count++] = &neon_i8mm_kernels;
+  if (has_dot_products()) usable[count++] = &neon_kernels;
 #endif
   usable[count++] = &portable_kernels;
   return count;

@@ -306,8 +306,8 @@ typedef struct {
   void (*sweep_columns)(const Sweep *, const ScaleSearch *);
 } Kernels;
 
-extern const Kernels avx512_vbmi2_kernels, avx512_kernels, avx512bw_kernels, avx_vnni_kernels, avx2_kernels, neon_kernels,
-    portable_kernels;
+extern const Kernels avx512_vbmi2_kernels, avx512_kernels, avx512bw_kernels, avx_vnni_kernels, avx2_kernels, neon_i8mm_kernels,
+    neon_kernels, portable_kernels;
 
 /* The set that STILLSHAPE_ISA names, or else the best here. NULL if this processor cannot run the named one. */
 const Kernels *choose_kernels(void);

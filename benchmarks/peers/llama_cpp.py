@@ -109,7 +109,7 @@ def _folder(source: Checkpoint) -> Path:
 
 def _float_gguf(source: Checkpoint) -> Path:
     def convert(target: Path) -> None:
-        script = _package() / "vendor/llama.cpp/convert_hf_to_gguf.py"
+        script = source_folder() / "convert_hf_to_gguf.py"
         flags = ["--no-mtp"] if source.name == QWEN3_5 else []  # it lacks the layer that predicts further tokens
         run(_python(), script, source.path, "--outtype", "f16", "--outfile", target, *flags)
 
@@ -137,6 +137,10 @@ def on_file(model: Path, isa: str = "native") -> list[Contender]:
     ]
 
 
+def source_folder() -> Path:
+    return _package() / "vendor/llama.cpp"
+
+
 def _python() -> Path:
     return environment("llama.cpp", REQUIREMENTS)
 
@@ -155,7 +159,7 @@ def _build(isa: str) -> Path:
     folder, flags = HOME / f"build-{isa}", COMMON_FLAGS + ISA_FLAGS[isa]
 
     def build() -> None:
-        run("cmake", "-S", _package() / "vendor/llama.cpp", "-B", folder, *flags)
+        run("cmake", "-S", source_folder(), "-B", folder, *flags)
         _compile(isa, "llama")
 
     return built_in_place(folder, [VERSION, *flags], build) / "bin"

@@ -5,6 +5,10 @@
  *   TILE_PANELS, ROW_PANELS   panels read together for many rows, and for one row (a multiple of the former)
  *   MANY_REGISTERS            whether there are 32 vector registers
  *   DIRECT_TILES              optional: direct_tiles.h in place of held_tiles.h, where a panel is two vectors
+ *   PAIRED_TILES              optional: paired_tiles.h for many rows, with Arm's i8mm
+ *   SHIFTS_BYTES              optional: a shift of bytes is one instruction
+ *   WIDENS_PANELS             optional, with widen_in_panel: one vector of 16 signed bytes, where widening all shares work
+ *   SPLITS_PAIRS              optional, with multiply_add_pairs_twice: for two vectors, where parting their int16 shares work
  *   multiply_add, load_halves
  *   widen_bytes               LANES signed bytes, as Ints
  *   widen_pairs               twice as many, as two int16 in each lane

@@ -20,6 +20,9 @@ INLINE Words load_table(const Encoding *encoding, const Layout layout) {
 /* A line's bits from `lowest` on, moved to bit `place` of a code. */
 INLINE Words field(const uint8_t *from, const int line, const int lowest, const int width, const int place) {
   const Words words = (Words)load(from + line * LINE);
+#ifdef SHIFTS_BYTES
+  if (lowest + width == 8 && !place) return (Words)((Bytes)words >> (uint8_t)lowest);
+#endif
   return (lowest >= place ? words >> ((lowest - place) & 7) : words << ((place - lowest) & 7)) & 0x01010101u * (((1u << width) - 1) << place);
 }
 
@@ -82,7 +85,7 @@ INLINE Floats load_steps(const Block *block, const int output, const int step, c
   switch (TRAITS[layout].steps) {
     case HALF_STEPS:
     case SHIFTED_STEPS: return load_halves(block->bytes + output * 2);
-    case BYTE_STEPS: return load_bytes(block->bytes + output);
+    case BYTE_STEPS: return load_panel_bytes(block->bytes, output / LANES);
     case HEADER_STEPS: return load(block->header->steps[block->index * steps_in_block(layout) + step] + output);
   }
   __builtin_unreachable();

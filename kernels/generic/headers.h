@@ -41,12 +41,14 @@ INLINE void unpack_six_bits(const uint8_t *from, const uint8_t less, int8_t *to)
 
 /* to[count, PANEL] = sub_scales * scales, and if `steps` are given, that is taken from so many of them. */
 INLINE void scale_bytes(const int8_t *sub_scales, const Floats scales[], const size_t count, const float *steps, float offset, float *to) {
-  UNROLL for (size_t i = 0; i < count; i++)
-    UNROLL for (size_t v = 0; v < PANEL_VECTORS; v++) {
-      const size_t at = i * PANEL + v * LANES;
-      const Floats product = load_bytes(sub_scales + at) * scales[v];
-      save(to + at, steps ? multiply_add(load(steps + at), splat(offset), -product) : product);
+  UNROLL for (size_t i = 0; i < count; i++) {
+    Floats results[PANEL_VECTORS];
+    UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
+      const Floats product = load_panel_bytes(sub_scales + i * PANEL, v) * (steps ? -scales[v] : scales[v]);
+      results[v] = steps ? multiply_add(load(steps + i * PANEL + v * LANES), splat(offset), product) : product;
     }
+    UNROLL for (int v = 0; v < PANEL_VECTORS; v++) save(to + i * PANEL + v * LANES, results[v]);
+  }
 }
 
 /* Half of it, since the values are doubled. */

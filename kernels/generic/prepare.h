@@ -2,6 +2,7 @@
 #pragma once
 
 #include "generic/norm.h"
+#include "generic/strips.h"
 
 enum { ROWS_AHEAD = 3 };
 
@@ -53,6 +54,12 @@ static void save_piece(const Linear *job, Layout layout, void *prepared, size_t 
   InputBlock *blocks = input_at(prepared, before, layout);
   for (size_t i = 0; i < PIECE_BLOCKS && row + ROWS_AHEAD < band.first + band.rows; i++)
     prefetch_to_write((uintptr_t)blocks + (i * band.rows + ROWS_AHEAD) * input_bytes(layout));
+#ifdef PAIRED_TILES
+  if (pairs_rows(band.rows, layout) && row - band.first < band.rows / 2 * 2) {
+    quantize_in_pair(values, divide_up(count, BLOCK), blocks, row - band.first, band.rows, layout);
+    return;
+  }
+#endif
   quantize_blocks(values, divide_up(count, BLOCK), blocks, band.rows, layout);
 }
 

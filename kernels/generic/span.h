@@ -27,7 +27,12 @@ typedef struct {
   float soft_cap;
 } Span;
 
-INLINE int vectors_at_once(const int Q) { return MANY_REGISTERS || Q <= 3 ? MOST_WIDE : 2; }
+#ifdef SPLITS_PAIRS /* which takes registers, as each query's factor does */
+enum { MOST_WIDE_QUERIES = 5 };
+#else
+enum { MOST_WIDE_QUERIES = MANY_REGISTERS ? MOST_QUERIES : 3 };
+#endif
+INLINE int vectors_at_once(const int Q) { return Q <= MOST_WIDE_QUERIES ? MOST_WIDE : 2; }
 
 /* Only the member that suits the cache is used. */
 typedef struct {
@@ -35,12 +40,14 @@ typedef struct {
   Ints ints;
 } Sums;
 
+INLINE Ints load_pairs(const uint8_t *words, const CacheType type) { return type == INT8_CACHE ? widen_pairs(words) : (Ints)load(words); }
+
 /* Each lane takes its word times the factor. In a word of two int16, both products add up. */
 INLINE void add_products(Sums *sums, const uint8_t *words, const float *factor, const CacheType type) {
   if (type == FLOAT_CACHE)
     sums->floats = multiply_add(load(words), splat(*factor), sums->floats);
   else
-    sums->ints = multiply_add_pairs(type == INT8_CACHE ? widen_pairs(words) : (Ints)load(words), four_codes((const int8_t *)factor), sums->ints);
+    sums->ints = multiply_add_pairs(load_pairs(words, type), four_codes((const int8_t *)factor), sums->ints);
 }
 
 INLINE Floats read_sums(Sums sums, const CacheType type) { return type == FLOAT_CACHE ? sums.floats : to_floats(sums.ints); }
@@ -49,6 +56,16 @@ INLINE Floats read_sums(Sums sums, const CacheType type) { return type == FLOAT_
  * registers would not suffice. */
 INLINE void accumulate(Sums sums[][MOST_WIDE], const float *factors, const size_t stride, const uint8_t *const cached[],
                        size_t offset, const int Q, const int W, const CacheType type) {
+#ifdef SPLITS_PAIRS
+  if (type != FLOAT_CACHE && W % 2 == 0) {
+    UNROLL for (int w = 0; w < W; w += 2) {
+      const Ints first = load_pairs(cached[w] + offset, type), second = load_pairs(cached[w + 1] + offset, type);
+      UNROLL for (int q = 0; q < Q; q++)
+        multiply_add_pairs_twice(first, second, four_codes((const int8_t *)(factors + q * stride)), &sums[q][w].ints, &sums[q][w + 1].ints);
+    }
+    return;
+  }
+#endif
   UNROLL for (int outer = 0; outer < (Q < W ? W : Q); outer++)
     UNROLL for (int inner = 0; inner < (Q < W ? Q : W); inner++) {
       const int q = Q < W ? inner : outer, w = Q < W ? outer : inner;

@@ -9,8 +9,17 @@
 #else
 #include "generic/held_tiles.h"
 #endif
+#ifdef PAIRED_TILES
+#include "generic/paired_tiles.h"
+#endif
 
 INLINE void multiply_in_layout(const Strip *strip, float *sums, const Layout layout) {
+#ifdef PAIRED_TILES
+  if (pairs_rows(strip->rows, layout)) {
+    multiply_paired(strip, sums, layout);
+    return;
+  }
+#endif
   const bool is_picked = TRAITS[layout].lines == PICKED_LINES;
   if (is_picked && strip->rows == 1)
     multiply_picked(strip, 1, sums);
@@ -29,7 +38,7 @@ INLINE void multiply_in_layout(const Strip *strip, float *sums, const Layout lay
   static __attribute__((noinline)) void multiply_##layout(const Strip *strip, float *sums) { multiply_in_layout(strip, sums, layout); }
 QUANTIZED_LAYOUTS(DEFINE_MULTIPLY)
 
-/* Adds the strip's products to its sums, and leaves its readers after the last block. */
+/* Adds the strip's products to its sums, which start at zero, and leaves its readers after the last block. */
 INLINE void multiply_quantized(const Strip *strip, float *sums) {
 #define CALL_MULTIPLY(layout, ...) \
   case layout: multiply_##layout(strip, sums); break;

@@ -63,9 +63,10 @@ INLINE Floats dots_as_floats(Ints dots, const Layout layout) {
  *
  * A biased dot product, read as a float, is already ROUNDER plus its value, which saves converting it: one instruction in
  * eleven. A step has at most 21 significant bits, so `unbias` is exact. Between two steps the sum is large, and is rounded
- * by about half a unit of the second dot product, which is far less than rounding the inputs has changed it. */
+ * by about half a unit of the second dot product, which is far less than rounding the inputs has changed it.
+ * Arm's multiply-add overwrites its addend, so there it is no dearer to subtract ROUNDER first. */
 INLINE Floats weigh_dots(Floats earlier, Ints dots, const Factors *factors, const int step, const Layout layout) {
-#if defined(BIASED_DOTS)
+#if defined(BIASED_DOTS) && !defined(__aarch64__)
   return multiply_add((Floats)dot_finish(dots, layout), factors->steps[step], step ? earlier : factors->unbias);
 #else
 #ifdef WIDENING_GAIN

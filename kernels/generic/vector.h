@@ -49,6 +49,16 @@ INLINE void save_shorts(void *to, Ints v) {
 INLINE Floats splat(float value) { return value - (Floats){0}; }
 INLINE Floats to_floats(Ints v) { return __builtin_convertvector(v, Floats); }
 INLINE Floats load_bytes(const void *from) { return to_floats(widen_bytes(from)); }
+
+/* One vector's worth of a panel's PANEL bytes. */
+INLINE Floats load_panel_bytes(const void *panel, const int vector) {
+#ifdef WIDENS_PANELS
+  return to_floats(widen_in_panel(panel, vector));
+#else
+  return load_bytes((const int8_t *)panel + vector * LANES);
+#endif
+}
+
 INLINE Floats keep(Ints mask, Floats v) { return (Floats)(mask & (Ints)v); }
 INLINE Floats choose(Ints mask, Floats yes, Floats no) { return (Floats)((mask & (Ints)yes) | (~mask & (Ints)no)); }
 INLINE Floats magnitude(Floats v) { return (Floats)((Ints)v & INT32_MAX); }

@@ -20,6 +20,7 @@ KERNELS = ROOT / "kernels"
 BUILDS = ROOT / "build" / "emulated"
 AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mpopcnt"]
 BEYOND_AVX2 = ("avx_vnni", "avx512bw", "avx512", "avx512_vbmi2")
+ARM_CORES = {"neon": "neoverse-n1", "neon_i8mm": "max,sve=off"}  # qemu's, whose best kernels these are
 HOST_SOURCES, HOST = [Path(__file__).with_name("host.c")], ["-pthread", "-Wno-unused-result"]
 
 
@@ -64,12 +65,10 @@ def emulated_library():
 
 def host_command(folder, kind):
     """A program that runs one operator: on Arm under qemu, or here under ThreadSanitizer."""
-    if kind == "neon":
-        flags = [*HOST, "-O3", "-static", "-march=armv8.2-a+dotprod"]
-        return [
-            require_program("qemu-aarch64"),
-            compile_kernels(folder / "host", *flags, extra=HOST_SOURCES, compiler="aarch64-linux-gnu-gcc"),
-        ]
+    if kind == "arm":
+        flags = [*HOST, "-O3", "-fno-schedule-insns", "-static", "-march=armv8.2-a+dotprod+i8mm"]
+        others = {"without": ["portable"], "instead": "neon", "compiler": "aarch64-linux-gnu-gcc"}
+        return [require_program("qemu-aarch64"), compile_kernels(folder / "host", *flags, extra=HOST_SOURCES, **others)]
     vector = ("avx2", *BEYOND_AVX2)
     flags = [*HOST, "-fsanitize=thread", "-DUNROLL="]
     # Without -R, older sanitizers fail under the address randomization of newer kernels.

@@ -19,7 +19,10 @@ EMULATED = {
 }
 if "avx2" not in USABLE or OTHER_BUILD or system.IS_WINDOWS:  # which has no compiler to build them
     EMULATED = {}
-HOSTED = [pytest.param(name, marks=pytest.mark.full) for name in ("neon under qemu", "portable under ThreadSanitizer")]
+HOSTED = [
+    pytest.param(name, marks=pytest.mark.full)
+    for name in ("neon under qemu", "neon_i8mm under qemu", "portable under ThreadSanitizer")
+]
 
 
 def pytest_generate_tests(metafunc):
@@ -45,7 +48,10 @@ def run(kernel_set, build):
         for variable, value in {"STILLSHAPE_ISA": name, **EMULATED.get(kernel_set, {})}.items():
             patch.setenv(variable, value)
         if "under" in how:
-            yield functools.partial(building.run_in_host, build(building.host_command, name))
+            patch.setenv("QEMU_CPU", building.ARM_CORES.get(name, ""))
+            yield functools.partial(
+                building.run_in_host, build(building.host_command, "arm" if "qemu" in how else name)
+            )
         else:
             library = building.emulated_library() if how else OTHER_BUILD or kernel_library.library_path()
             yield functools.partial(run_operator, library)

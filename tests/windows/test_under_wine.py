@@ -19,7 +19,7 @@ from tests.support.tiny import assert_logits_close
 from tests.test_manual import MODEL, blocks
 from tests.windows import wine
 
-pytestmark = pytest.mark.windows
+pytestmark = pytest.mark.cross
 
 ODD_NAME = "мои модели 模型"
 WITHOUT_TORCH = [

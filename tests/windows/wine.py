@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests.support import foreign_python
 from tests.support.exports import CHECKOUT
 
 HOME = CHECKOUT / "build" / "wine"
@@ -49,14 +50,14 @@ def set_up():
     (wheel,) = (CHECKOUT / "wheelhouse").glob("*-win_amd64.whl")
     if not (HOME / "ready").exists():
         _install_wine()
-        _call("micromamba", "create", "-yq", "-p", PYTHON, "--platform", "win-64", "-c", "conda-forge", "python=3.12")
-        _pip(f"{wheel}[server,tables]", *REQUIREMENTS)
+        foreign_python.create(PYTHON, "win-64")
+        foreign_python.install(PACKAGES, ["win_amd64"], f"{wheel}[server,tables]", *REQUIREMENTS)
         (PACKAGES / "sitecustomize.py").write_text('import sys\n\nsys.modules["_wmi"] = None  # it crashes\n')
         (HOME / "random.c").write_text(_RANDOM_BYTES)
         library = "-shared", "-ladvapi32", "-o", PYTHON / "bcryptprimitives.dll"
         _call(sys.executable, "-m", "ziglang", "cc", "-target", "x86_64-windows-gnu", HOME / "random.c", *library)
         (HOME / "ready").touch()
-    _pip("--no-deps", wheel)
+    foreign_python.install(PACKAGES, ["win_amd64"], "--no-deps", wheel)
 
 
 def _install_wine():
@@ -64,11 +65,6 @@ def _install_wine():
     if not shutil.which("wine"):
         _call(*["sudo"] * bool(os.getuid()), "apt-get", "install", "-y", "--no-install-recommends", "wine", "wine64")
     _call("winecfg", "-v", "win10")
-
-
-def _pip(*requirements):
-    platform = "--platform", "win_amd64", "--python-version", "3.12", "--only-binary=:all:"
-    _call(sys.executable, "-m", "pip", "install", "-qU", "--no-compile", *platform, "--target", PACKAGES, *requirements)
 
 
 def _call(*command):
