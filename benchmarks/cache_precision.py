@@ -14,7 +14,7 @@ import stillshape
 from benchmarks import machine, quality, report
 from benchmarks.models import checkpoint
 from benchmarks.random_models import QWEN3_LAYERS
-from benchmarks.targets import ratio
+from benchmarks.timing import ratio
 from stillshape.folder import open_folder
 from stillshape.graph_tools.fused.layout import FusedLayout
 from stillshape.pipelines.engines.cache_layout import plan_places

@@ -11,7 +11,7 @@ import stillshape
 from benchmarks import quality
 from benchmarks.cache import CACHE
 from benchmarks.models import HEADLINE_MODEL, checkpoint
-from benchmarks.random_llama import write_llama
+from benchmarks.random_models import llama_config, write_weights
 from benchmarks.workers.footprint import status_bytes
 
 
@@ -25,7 +25,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=CACHE) as home:
         source = Path(home, "source")
         source.mkdir()
-        write_llama(source, layers=arguments.layers, hidden=4096, inner=14336, kv_heads=8)
+        write_weights(llama_config(layers=arguments.layers, hidden=4096, inner=14336, kv_heads=8), source)
         shutil.copy(checkpoint(HEADLINE_MODEL).path / "tokenizer.json", source)
         Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
         began = time.process_time()

@@ -6,8 +6,7 @@ from statistics import median
 from matplotlib.figure import Figure
 
 from benchmarks.models import HEADLINE_MODEL
-from benchmarks.targets import Result, lead
-from benchmarks.timing import fastest
+from benchmarks.timing import Result, fastest, lead
 
 OURS, PEER, INK = "#0b6e99", "#b4bcc2", "#30363b"
 

@@ -17,8 +17,7 @@ from benchmarks.cache import CACHE, CHECKOUT, built
 from benchmarks.chart import INK, OURS
 from benchmarks.models import HEADLINE_MODEL, checkpoint
 from benchmarks.scenarios.races import STANDARD
-from benchmarks.targets import ratio
-from benchmarks.timing import Row, race
+from benchmarks.timing import Row, race, ratio
 from stillshape.resources import usable_cores
 
 PAGE = CHECKOUT / "docs" / "compression.md"

@@ -17,8 +17,7 @@ from benchmarks.models import LARGE_MODEL, Checkpoint, checkpoint
 from benchmarks.peer_quality import peer_quality
 from benchmarks.peers import llama_cpp
 from benchmarks.scenarios.footprint import in_fresh_process
-from benchmarks.targets import ratio
-from benchmarks.timing import Row, Workload, fastest, race
+from benchmarks.timing import Row, Workload, fastest, race, ratio
 from benchmarks.traffic import bytes_per_token
 from stillshape.folder import open_folder
 from stillshape.resources import usable_cores

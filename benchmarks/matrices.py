@@ -12,7 +12,7 @@ from statistics import median
 import numpy as np
 
 from benchmarks import machine, report
-from benchmarks.targets import ratio
+from benchmarks.timing import ratio
 from stillshape import kernel_library
 from stillshape.graph_tools.weights.encodings import ENCODINGS
 from stillshape.resources import usable_cores

@@ -12,7 +12,6 @@ from benchmarks.contender import Contender
 from benchmarks.models import Checkpoint
 
 RUNTIME, BASELINE = "Stillshape", "Baseline"
-DENSE = "SmolLM2-360M"  # ends the label of our dense model, where it runs beside a mixture
 
 
 def contender(source: Checkpoint, precision: str) -> Contender:

@@ -15,8 +15,7 @@ from benchmarks.contender import Contender
 from benchmarks.models import checkpoint
 from benchmarks.peers.optimum import REQUIREMENTS
 from benchmarks.report import replace_results, table
-from benchmarks.targets import ratio
-from benchmarks.timing import Workload, fastest, race
+from benchmarks.timing import Workload, fastest, race, ratio
 
 SEQUENCE_LENGTH = 128
 TARGETS = {"Stillshape onnxruntime float32": 1.0, "Stillshape onnxruntime int8": 2.0}  # decode, times optimum's

@@ -19,7 +19,7 @@ from safetensors.numpy import load_file, save_file
 import stillshape
 from benchmarks import machine, random_models, report
 from benchmarks.cache import CACHE, BenchmarkError, built
-from benchmarks.targets import ratio
+from benchmarks.timing import ratio
 from stillshape.folder import Manifest, ModelFolder, write_manifest
 from stillshape.graph_tools.checkpoint.reader import Checkpoint
 from stillshape.graph_tools.compression.recipe import Recipe

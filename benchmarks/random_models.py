@@ -103,8 +103,17 @@ CONFIGS: dict[str, dict[str, Any]] = {
 _END_TOKEN = {"bos_token_id": 50256, "eos_token_id": 50256, "pad_token_id": None}  # GPT-2's, whose tokenizer they get
 
 
-def write_weights(config: dict[str, Any], folder: Path) -> None:
-    """A shard a layer, and config.json. transformers says which tensors there are."""
+def llama_config(*, layers: int, hidden: int, inner: int, kv_heads: int) -> dict[str, Any]:
+    sizes = {"num_hidden_layers": layers, "hidden_size": hidden, "intermediate_size": inner, "vocab_size": 50257}
+    heads = {"num_attention_heads": 32, "num_key_value_heads": kv_heads}
+    return {"model_type": "llama", "tie_word_embeddings": True, **sizes, **heads}
+
+
+def write_weights(config: dict[str, Any], folder: Path, zeros: float | str = 0) -> None:
+    """A shard a layer, and config.json. transformers says which tensors there are.
+
+    `zeros` is their share in the layers' matrices, or "2:4".
+    """
     import torch
     import transformers
     from safetensors.numpy import save_file
@@ -119,7 +128,13 @@ def write_weights(config: dict[str, Any], folder: Path) -> None:
     def noise(name: str) -> np.ndarray:
         if len(shapes[name]) == 1 and name.endswith("weight"):
             return np.ones(shapes[name], np.float16)
-        return np.resize(np.roll(pool, random.integers(pool.size)), shapes[name])
+        values = np.resize(np.roll(pool, random.integers(pool.size)), shapes[name])
+        if not zeros or ".layers." not in name:
+            return values
+        draws = random.random(values.shape, np.float32)
+        return values * (
+            (draws.reshape(-1, 4).argsort() < 2).reshape(values.shape) if zeros == "2:4" else draws >= zeros
+        )
 
     shards = [list(names) for _, names in itertools.groupby(shapes, lambda name: name.split(".")[:3])]
     weight_map: dict[str, str] = {}

@@ -5,9 +5,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from statistics import median
 
-from benchmarks import targets
 from benchmarks.cache import CHECKOUT, BenchmarkError, say
-from benchmarks.targets import Result
+from benchmarks.timing import Result, lead, ratio
 
 PAGE = CHECKOUT / "docs" / "benchmarks.md"
 BEGIN = "<!-- Written by `{}`, down to the closing mark. -->"
@@ -67,7 +66,8 @@ def _race(results: ByPrecision, kl: dict[str, float]) -> str:
             if kl:
                 rows[-1].append(f"{kl[row['label']]:.4f}" if row["label"] in kl else "")
         if workload["requests"] == 1 and workload["prompt_tokens"] <= 256:  # otherwise the cache is much of the traffic
-            share, bandwidth = targets.bandwidth_share(result), median(result["bandwidths"]) / 1e9
+            share = ratio(result["rows"][0]["decode"], result["bandwidths"]) * result["weights_bytes_per_token"]
+            bandwidth = median(result["bandwidths"]) / 1e9
             lines.append(f"Our {precision} decode reads weights at {share:.0%} of the measured {bandwidth:.1f} GB/s.")
         if turns := result.get("turns"):
             first, second = turns["seconds"]
@@ -103,7 +103,7 @@ def _speculation(results: ByPrecision) -> str:
             str(row["tokens"]),
             _speed(row["off"], 1),
             _speed(row["on"], 1),
-            f"{targets.ratio(row['on'], row['off']):.2f} x",
+            f"{ratio(row['on'], row['off']):.2f} x",
         ]
         for precision, result in results.items()
         for row in result["rows"]
@@ -116,9 +116,7 @@ def _few_rows(results: ByPrecision) -> str:
     cells = []
     for precision, result in results.items():
         one, *more = (row["seconds"] for row in result["rows"])
-        cells.append(
-            [precision, f"{median(one) * 1000:.1f} ms", *(f"{targets.ratio(each, one):.2f} x" for each in more)]
-        )
+        cells.append([precision, f"{median(one) * 1000:.1f} ms", *(f"{ratio(each, one):.2f} x" for each in more)])
     header = ["", "1 row", *(f"{row['rows']} rows" for row in first["rows"][1:])]
     return f"SmolLM2-1.7B after {first['context']} tokens, with logits for every row.\n\n{table(header, cells)}"
 
@@ -130,8 +128,8 @@ def _drafts(results: ByPrecision) -> str:
             + (f"temperature {row['temperature']}" if row["temperature"] else "greedy"),
             _speed(row["off"], 1),
             _speed(row["on"], 1),
-            f"{targets.ratio(row['on'], row['off']):.2f} x",
-            f"{targets.ratio(row['whole on'], row['whole off']):.2f} x",
+            f"{ratio(row['on'], row['off']):.2f} x",
+            f"{ratio(row['whole on'], row['whole off']):.2f} x",
         ]
         for precision, result in results.items()
         for row in result["rows"]
@@ -157,22 +155,14 @@ def _footprint(results: ByPrecision) -> str:
     return table(["", "Weights", *running, "Export", "Export peak"], rows)
 
 
-def ratios_table(by_precision: dict[str, list[targets.Check]]) -> str:
-    rows = [
-        [f"{precision} {check.what}", check.style.format(check.value)]
-        for precision, checks in by_precision.items()
-        for check in checks
-    ]
+def _leads(results: ByPrecision) -> str:
+    """Over the fastest of the others, which may be another for each speed."""
+    rows = []
+    for precision, result in results.items():
+        for speed in ("decode", "prefill") if len(result["rows"]) > 1 else ():
+            value, rival = lead(result["rows"], speed)
+            rows.append([f"{precision} {speed} against {rival['label']}", f"{value:.2f} x"])
     return table(["Stillshape", "Measured"], rows) if rows else ""
-
-
-def say_misses(by_precision: dict[str, list[targets.Check]]) -> None:
-    """Targets are for whoever runs the benchmark. The manual has the figures alone."""
-    for precision, checks in by_precision.items():
-        for check in checks:
-            if not check.met:
-                value, target = map(check.style.format, (check.value, check.target))
-                say(f"missed: {precision} {check.what} is {value}, against a target of {target}")
 
 
 def section(scenario: str, results: ByPrecision, kl: dict[str, float] | None = None) -> str:
@@ -187,10 +177,7 @@ def section(scenario: str, results: ByPrecision, kl: dict[str, float] | None = N
     body = special[scenario](results) if scenario in special else _race(results, kl or {})
     rounds = " and ".join(dict.fromkeys(str(result["rounds"]) for result in results.values()))
     command = f"`make bench ARGS={scenario}`" + ("." if scenario == "quality" else f", rounds: {rounds}.")
-    checks = {precision: targets.checks(scenario, precision, result) for precision, result in results.items()}
-    say_misses(checks)
-    leads = {precision: [each for each in found if " against " in each.what] for precision, found in checks.items()}
-    parts = [f"### {TITLES[scenario]}", command, body, "" if scenario in special else ratios_table(leads)]
+    parts = [f"### {TITLES[scenario]}", command, body, "" if scenario in special else _leads(results)]
     return "\n\n".join(filter(None, parts)) + "\n"
 
 

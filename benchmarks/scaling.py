@@ -5,15 +5,24 @@ path is the sum of those threads' work. Work is counted in multiplications.
 """
 
 import ctypes
+import re
 from collections.abc import Iterator
 from math import ceil
 from typing import NamedTuple
 
 from benchmarks import report
+from benchmarks.cache import CHECKOUT
 from stillshape import kernel_library
+from stillshape.graph_tools.weights.encodings import PANEL
 
-PANEL, SPAN, TILE_QUERIES = 16, 128, 24  # as in kernels/kernels.h
-ROW_PANELS, TILE_PANELS = 4, 2  # as with AVX-512
+
+def _kernel_sizes(header: str, *names: str) -> list[int]:
+    text = (CHECKOUT / "kernels" / header).read_text(encoding="utf-8")
+    return [int(re.findall(rf"\b{name} = (\d+)", text)[0]) for name in names]
+
+
+SPAN, TILE_QUERIES = _kernel_sizes("kernels.h", "SPAN", "TILE_QUERIES")
+ROW_PANELS, TILE_PANELS = _kernel_sizes("isa/x86_512.h", "ROW_PANELS", "TILE_PANELS")
 THREADS = (8, 32, 64)
 STEPS = {"decode at 2,048": (1, 2048), "prefill of 256": (256, 256)}  # rows, and positions once they are added
 
@@ -74,11 +83,11 @@ def table() -> str:
     cells = []
     for model, shape in MODELS.items():
         for step, (rows, context) in STEPS.items():
-            coarse, row = list(stages(shape, rows, context, 1)), [f"{model}, {step}"]
+            row = [f"{model}, {step}"]
             for threads in THREADS:
                 layer = list(stages(shape, rows, context, threads))
                 tasks = sum(stage.tasks for stage in layer)
-                row.append(f"{tasks:,} tasks, {speed_up(layer, threads):.1f} x ({speed_up(coarse, threads):.1f} x)")
+                row.append(f"{tasks:,} tasks, {speed_up(layer, threads):.1f} x")
             cells.append(row)
     return report.table(["One layer", *(f"{threads} threads" for threads in THREADS)], cells)
 

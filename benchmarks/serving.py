@@ -21,8 +21,7 @@ from benchmarks.contender import Worker
 from benchmarks.models import HEADLINE_MODEL, checkpoint
 from benchmarks.peers import llama_cpp
 from benchmarks.scenarios.races import STANDARD
-from benchmarks.targets import Check, ratio
-from benchmarks.timing import Workload
+from benchmarks.timing import Workload, ratio
 from stillshape.resources import usable_cores
 
 PAGE = CHECKOUT / "docs" / "serving.md"
@@ -99,7 +98,7 @@ def second_turn(url: str, seed: int) -> float:
     return first / stream(url, "/v1/chat/completions", 16, messages=messages, temperature=0)[0]
 
 
-def measure(precision: str, threads: int, rounds: int) -> list[Check]:
+def measure(precision: str, threads: int, rounds: int) -> dict[str, str]:
     contender, (program, gguf) = (
         ours.contender(checkpoint(HEADLINE_MODEL), precision),
         llama_cpp.server_paths(precision),
@@ -123,22 +122,26 @@ def measure(precision: str, threads: int, rounds: int) -> list[Check]:
     speed, wait = max(speeds[1:], key=median), min(waits[1:], key=median)
     total = f"total for eight clients, {median(speeds[0]):.0f} tokens/s against llama-server's {median(speed):.0f}"
     first = f"95th-percentile first token of those, {median(waits[0]):.1f} s against {median(wait):.1f} s"
-    return [
-        Check("decode of one streaming client, against the library", share, 0.9, "{:.0%}"),
-        Check(total, ratio(speeds[0], speed), 1.5, "{:.2f} x"),
-        Check(first, ratio(waits[0], wait), 1, "{:.2f} x", at_most=True),
-        Check("start of a first turn, over that of a second", sooner, 10, "{:.0f} x"),
-    ]
+    return {
+        "decode of one streaming client, against the library": f"{share:.0%}",
+        total: f"{ratio(speeds[0], speed):.2f} x",
+        first: f"{ratio(waits[0], wait):.2f} x",
+        "start of a first turn, over that of a second": f"{sooner:.0f} x",
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     rounds, threads = parser.parse_args().rounds, usable_cores()
-    checks = {precision: measure(precision, threads, rounds) for precision in ("int8", "int4")}
+    rows = [
+        [f"{precision} {what}", figure]
+        for precision in ("int8", "int4")
+        for what, figure in measure(precision, threads, rounds).items()
+    ]
+    table = report.table(["Stillshape", "Measured"], rows)
     heading = f"Measured with {threads} threads on {machine.cpu()}, rounds: {rounds}."
-    report.replace_results(PAGE, "python -m benchmarks.serving", f"{heading}\n\n{report.ratios_table(checks)}")
-    report.say_misses(checks)
+    report.replace_results(PAGE, "python -m benchmarks.serving", f"{heading}\n\n{table}")
 
 
 if __name__ == "__main__":

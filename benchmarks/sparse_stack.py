@@ -14,7 +14,7 @@ import onnxruntime
 from onnx import helper, numpy_helper
 
 from benchmarks import report
-from benchmarks.targets import Check, ratio
+from benchmarks.timing import ratio
 from stillshape import kernel_library
 from stillshape.graph_tools.fused.layout import OPERATOR_DOMAIN
 from stillshape.graph_tools.weights.encodings import BLOCK, EVEN
@@ -24,7 +24,7 @@ from stillshape.pipelines.engines import deepsparse, deepsparse_install
 from stillshape.pipelines.engines.deepsparse_process import WorkerProcess
 
 LAYERS, WIDTH, WEIGHT_STEP, INPUT_STEP = 16, 4096, 2.5e-4, 0.04
-TARGETS = {0: None, 0.5: 1.0, 0.7: 1.2}  # by share of zeros: our least speed for one row, times DeepSparse's
+SHARES_OF_ZEROS = 0, 0.5, 0.7
 
 Run = Callable[[], object]
 
@@ -91,7 +91,7 @@ def milliseconds(run: Run, repeats: int) -> float:
 def table(threads: int, rounds: int) -> str:
     deepsparse.require_available()
     random, cells = np.random.default_rng(0), []
-    for zeros, target in TARGETS.items():
+    for zeros in SHARES_OF_ZEROS:
         codes = random.integers(-127, 128, (WIDTH, WIDTH), np.int8) * (random.random((WIDTH, WIDTH)) >= zeros)
         cells.append([f"{zeros:.0%} zeros"])
         for rows, repeats in (1, 15), (64, 3):
@@ -99,9 +99,6 @@ def table(threads: int, rounds: int) -> str:
             with contextlib.closing(WorkerProcess(deepsparse_install.interpreter())) as worker:
                 runs = on_our_kernels(codes, x, threads), on_deepsparse(worker, codes, x, threads)
                 ours, theirs = zip(*([milliseconds(run, repeats) for run in runs] for _ in range(rounds)), strict=True)
-            cells[-1] += [f"{median(theirs):.1f} ms", f"{median(ours):.1f} ms ({(lead := ratio(theirs, ours)):.2f} x)"]
-            if rows == 1:
-                check = Check(f"at {zeros:.0%} zeros against DeepSparse", lead, target or 0, "{:.2f} x")
-                report.say_misses({"int8": [check]})
+            cells[-1] += [f"{median(theirs):.1f} ms", f"{median(ours):.1f} ms ({ratio(theirs, ours):.2f} x)"]
     header = ["Stack", "DeepSparse, 1 row", "Ours, 1 row", "DeepSparse, 64 rows", "Ours, 64 rows"]
     return report.table(header, cells)

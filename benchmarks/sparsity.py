@@ -12,27 +12,18 @@ import stillshape
 from benchmarks import machine, ours, report, sparse_stack
 from benchmarks.cache import CACHE, built
 from benchmarks.compression import PAGE
-from benchmarks.random_llama import write_llama
-from benchmarks.targets import Check, ratio
-from benchmarks.timing import Workload, race
+from benchmarks.random_models import llama_config, write_weights
+from benchmarks.timing import Workload, race, ratio
 from stillshape.pipelines.engines.native import kernel_name
 from stillshape.resources import usable_cores
 
-# (precision, share of zeros) -> the least decode speed that we aim for, times dense
-TARGETS = {
-    ("int8", 0): None,
-    ("int8", 0.5): 1.28,
-    ("int8", 0.7): 1.65,
-    ("int4", 0): None,
-    ("int4", "2:4"): 1.2,
-    ("int4", 0.7): 1.25,
-}
+FORMATS = ("int8", 0), ("int8", 0.5), ("int8", 0.7), ("int4", 0), ("int4", "2:4"), ("int4", 0.7)  # and their zeros
 
 
 def llama(precision: str, zeros: float | str) -> Path:
     def export(target: Path) -> None:
         with tempfile.TemporaryDirectory(dir=CACHE) as source:
-            write_llama(Path(source), layers=16, hidden=2048, inner=5632, kv_heads=4, zeros=zeros)
+            write_weights(llama_config(layers=16, hidden=2048, inner=5632, kv_heads=4), Path(source), zeros)
             stillshape.export(source, target, precision=precision, measure=False)
 
     return built(CACHE / "sparsity" / f"llama-{precision}-{zeros}", export)
@@ -43,13 +34,11 @@ def _label(precision: str, zeros: float | str) -> str:
 
 
 def llama_table(threads: int, rounds: int) -> str:
-    entrants = [ours.of_folder(llama(precision, zeros), _label(precision, zeros)) for precision, zeros in TARGETS]
-    rows = dict(zip(TARGETS, race(entrants, Workload(128, 32), threads, rounds), strict=True))
+    entrants = [ours.of_folder(llama(precision, zeros), _label(precision, zeros)) for precision, zeros in FORMATS]
+    rows = dict(zip(FORMATS, race(entrants, Workload(128, 32), threads, rounds), strict=True))
     cells = []
     for (precision, zeros), row in rows.items():
         prefill, decode = (ratio(row[speed], rows[precision, 0][speed]) for speed in ("prefill", "decode"))
-        check = Check(f"decode of {_label(precision, zeros)}", decode, TARGETS[precision, zeros] or 0, "{:.2f} x")
-        report.say_misses({precision: [check]})
         speeds = f"{median(row['prefill']):.0f} ({prefill:.2f} x)", f"{median(row['decode']):.1f} ({decode:.2f} x)"
         cells.append([_label(precision, zeros), f"{row['bytes_per_token'] / 1e6:.0f} MB", *speeds])
     return report.table(["Llama", "Read for a token", "Prefill, tokens/s", "Decode, tokens/s"], cells)

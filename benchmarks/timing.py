@@ -13,6 +13,7 @@ from benchmarks.contender import Contender, Worker
 from benchmarks.traffic import bytes_per_token
 
 Row = dict[str, Any]
+Result = dict[str, Any]  # of a scenario
 
 
 @dataclass(frozen=True)
@@ -76,3 +77,14 @@ def describe(worker: Worker) -> Row:
 
 def fastest(rows: Sequence[Row], speed: str) -> Row:
     return max(rows, key=lambda row: median(row[speed]))
+
+
+def ratio(ours: Sequence[float], theirs: Sequence[float]) -> float:
+    """The median of the ratios within each round, so that drift between rounds cancels."""
+    return median(a / b for a, b in zip(ours, theirs, strict=True))
+
+
+def lead(rows: Sequence[Row], speed: str) -> tuple[float, Row]:
+    """The first row over the fastest of the others."""
+    rival = fastest(rows[1:], speed)
+    return ratio(rows[0][speed], rival[speed]), rival

@@ -8,7 +8,8 @@ from benchmarks import ours
 from benchmarks.cache import BenchmarkError, say
 from benchmarks.contender import Contender, Worker
 from benchmarks.models import DRAFT_MODEL, LARGE_MODEL, checkpoint
-from benchmarks.scenarios.setting import Result, Scenario, Setting
+from benchmarks.scenarios.setting import Scenario, Setting
+from benchmarks.timing import Result
 
 MAX_NEW_TOKENS = 96
 QUESTIONS = (

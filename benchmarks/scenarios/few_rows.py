@@ -5,7 +5,8 @@ import time
 from benchmarks import ours
 from benchmarks.contender import Contender
 from benchmarks.models import LARGE_MODEL, checkpoint
-from benchmarks.scenarios.setting import Result, Scenario, Setting
+from benchmarks.scenarios.setting import Scenario, Setting
+from benchmarks.timing import Result
 from stillshape.folder import open_folder
 from stillshape.pipelines.engines import DEFAULT_ENGINE, open_engine
 from stillshape.pipelines.engines.protocol import EngineSettings, Segment

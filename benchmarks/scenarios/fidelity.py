@@ -6,7 +6,8 @@ from benchmarks import quality
 from benchmarks.contender import Contender, Worker
 from benchmarks.models import HEADLINE_MODEL, checkpoint
 from benchmarks.peer_quality import peer_quality
-from benchmarks.scenarios.setting import Result, Scenario, Setting, ours_and_best_peers
+from benchmarks.scenarios.setting import Scenario, Setting, ours_and_best_peers
+from benchmarks.timing import Result
 
 
 def _measure(contenders: list[Contender], setting: Setting) -> Result:

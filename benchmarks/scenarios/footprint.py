@@ -16,7 +16,8 @@ from benchmarks.cache import CACHE, BenchmarkError, child_environment
 from benchmarks.contender import WORKERS, Contender
 from benchmarks.models import HEADLINE_MODEL, checkpoint
 from benchmarks.scenarios.races import STANDARD
-from benchmarks.scenarios.setting import Result, Scenario, Setting
+from benchmarks.scenarios.setting import Scenario, Setting
+from benchmarks.timing import Result
 
 
 def in_fresh_process(

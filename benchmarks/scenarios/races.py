@@ -8,8 +8,8 @@ from benchmarks import ours, random_models
 from benchmarks.contender import Contender
 from benchmarks.models import HEADLINE_MODEL, MIXTURE_MODEL, checkpoint
 from benchmarks.peers import llama_cpp
-from benchmarks.scenarios.setting import Result, Scenario, Setting, ours_alone, ours_and_best_peers
-from benchmarks.timing import Workload, race
+from benchmarks.scenarios.setting import Scenario, Setting, ours_alone, ours_and_best_peers
+from benchmarks.timing import Result, Workload, race
 from stillshape.pipelines.engines.native import read_bandwidth
 
 STANDARD = Workload(prompt_tokens=256, new_tokens=64)
@@ -46,12 +46,6 @@ def _against_everyone(setting: Setting) -> list[Contender]:
     return ours_and_best_peers(setting) + builds
 
 
-def _mixture(setting: Setting) -> list[Contender]:
-    """A dense model of ours, which reads about as many weights for a token, shows what routing costs."""
-    (dense,) = ours_alone(setting)
-    return [*against_llama_cpp(setting, MIXTURE_MODEL), replace(dense, variant=f"{dense.variant}, {ours.DENSE}")]
-
-
 def _avx2_only(setting: Setting) -> list[Contender]:
     first, *peers = against_llama_cpp(setting, isa="avx2")
     return [replace(first, environment={"STILLSHAPE_ISA": "avx2"}), *peers]
@@ -84,7 +78,9 @@ AVX2 = Scenario("AVX2 forced on both sides", 5, _avx2_only, partial(measure, STA
 KERNELS = Scenario("each instruction set, and --baseline", 15, _each_instruction_set, partial(measure, STANDARD))
 LENGTH = Scenario("sequence_length 8192 against 512", 15, _two_lengths, partial(measure, STANDARD))
 LONG = Scenario("2,560 tokens of context", 1, _against_everyone, partial(measure, Workload(2560, 32)))
-MIXTURE = Scenario("Granite's mixture of experts", 7, _mixture, partial(measure, STANDARD))
+MIXTURE = Scenario(
+    "Granite's mixture of experts", 7, partial(against_llama_cpp, model=MIXTURE_MODEL), partial(measure, STANDARD)
+)
 PHI2 = Scenario(
     "random weights of Phi-2's size",
     2,

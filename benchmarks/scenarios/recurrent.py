@@ -5,8 +5,8 @@ from functools import partial
 from benchmarks import random_models
 from benchmarks.contender import Contender, Worker
 from benchmarks.scenarios import races
-from benchmarks.scenarios.setting import Result, Scenario, Setting
-from benchmarks.timing import Workload
+from benchmarks.scenarios.setting import Scenario, Setting
+from benchmarks.timing import Result, Workload
 
 FIRST_TURN = Workload(prompt_tokens=2000, new_tokens=32)
 QUESTION = Workload(prompt_tokens=32, new_tokens=2)

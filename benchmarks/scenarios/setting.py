@@ -3,16 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from benchmarks import ours
 from benchmarks.contender import Contender
 from benchmarks.models import HEADLINE_MODEL, checkpoint
 from benchmarks.peers import PEERS
 from benchmarks.peers.llama_cpp import Build
+from benchmarks.timing import Result
 from benchmarks.tuning import best
-
-Result = dict[str, Any]
 
 
 @dataclass(frozen=True)

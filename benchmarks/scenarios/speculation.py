@@ -6,7 +6,8 @@ from typing import Any
 
 from benchmarks.cache import BenchmarkError, say
 from benchmarks.contender import Contender, Worker
-from benchmarks.scenarios.setting import Result, Scenario, Setting, ours_alone
+from benchmarks.scenarios.setting import Scenario, Setting, ours_alone
+from benchmarks.timing import Result
 
 PROBLEMS = 4  # evenly spaced through the file, never picked
 MAX_NEW_TOKENS = 96

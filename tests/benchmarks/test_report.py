@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from benchmarks import report, targets
+from benchmarks import report
 from benchmarks.cache import BenchmarkError
 from benchmarks.scenarios import SCENARIOS
 
@@ -28,39 +28,13 @@ HEADLINE = {
 }
 
 
-@pytest.mark.parametrize(("precision", "decode_met"), [("int8", True), ("int4", False)])
-def test_each_speed_is_held_against_its_own_fastest_peer_round_by_round(precision, decode_met):
-    found = [(check.what, check.value, check.met) for check in targets.checks("headline", precision, HEADLINE)]
-    assert found == [
-        ("decode against good at decode", pytest.approx(1.6), decode_met),
-        ("prefill against good at prefill", pytest.approx(1.1), False),
-        ("decode, share of memory bandwidth", pytest.approx(0.8), True),
-    ]
+def test_each_speed_is_held_against_its_own_fastest_peer_round_by_round():
+    text = report.section("headline", {"int8": HEADLINE})
+    assert "| int8 decode against good at decode | 1.60 x |\n| int8 prefill against good at prefill | 1.10 x |" in text
+    assert "reads weights at 80% of the measured 40.0 GB/s" in text
 
 
-@pytest.mark.parametrize(
-    ("rival_decode", "expected"),
-    [([50, 100, 80], [(1.5, True), (1.2, False)]), ([80, 160, 170], [(1.5, False), (1.2, False), (0.85, False)])],
-)
-def test_vnni_has_its_own_targets_and_asks_for_bandwidth_only_without_a_lead(rival_decode, expected):
-    rows = [HEADLINE["rows"][0], row("rival", [300, 300, 300], rival_decode)]
-    found = targets.checks("headline", "int4", HEADLINE | {"cpu": "Some CPU (avx2, avx512_vnni)", "rows": rows})
-    assert [(check.target, check.met) for check in found] == expected
-
-
-def test_drafts_are_judged_by_one_greedy_client_and_by_their_worst_case():
-    speeds = [(20, 19), (15, 14), (11, 9), (10, 10)]
-    rows = [{"off": [10], "whole off": [10], "on": [on], "whole on": [whole]} for on, whole in speeds]
-    found = targets.checks("drafts", "int8", {"rows": rows})
-    assert [(check.value, check.met) for check in found] == [(2, True), (0.9, False)]
-
-
-def test_limits_are_missed_from_above():
-    result = {"rows": [{"kl": 0.13, "bytes": 228e6}]}
-    assert [check.met for check in targets.checks("quality", "int4", result)] == [False, True]
-
-
-def test_the_report_replaces_only_its_own_part_of_the_page(tmp_path, capsys):
+def test_the_report_replaces_only_its_own_part_of_the_page(tmp_path):
     (tmp_path / "headline-int8.json").write_text(json.dumps(HEADLINE))
     page = tmp_path / "page.md"
     page.write_text(f"before\n{BEGIN}\nstale\n{report.END}\nafter\n")
@@ -71,10 +45,6 @@ def test_the_report_replaces_only_its_own_part_of_the_page(tmp_path, capsys):
 
     assert page.read_text() == text
     assert text.startswith("before\n") and text.endswith("\nafter\n") and "stale" not in text
-    assert "| int8 prefill against good at prefill | 1.10 x |\n" in text and "missed" not in text
-    assert (
-        "missed: int8 prefill against good at prefill is 1.10 x, against a target of 1.20 x" in capsys.readouterr().err
-    )
     assert "Some CPU" in text and "Not in this run: `quality`" in text
     assert page.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
 
