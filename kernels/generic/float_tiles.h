@@ -50,7 +50,7 @@ static void multiply_floats(const Reader *readers, size_t count, const float *x,
   for (size_t p = 0; p < count; p += TILE_PANELS)
     for (size_t row = 0; row < rows; row += height) {
       const float *from = x + row * inputs;
-      float *to = sums + row * TILE_WIDTH + p * PANEL;
+      float *to = sums + panel_sums(p, rows) + row * TILE_WIDTH;
       switch (smaller(height, rows - row)) {
         case 1: any_float_tile(panels + p, from, inputs, to, 1, TILE_PANELS, layout); break;
         case 2: any_float_tile(panels + p, from, inputs, to, 2, TILE_PANELS, layout); break;

@@ -77,7 +77,13 @@ INLINE void read_sub_scales(const Encoding *encoding, const uint8_t *super_scale
     case NO_SUB_SCALES: EACH_VECTOR(at, count) save(to + at, scales[at % PANEL / LANES]); return;
     case SIGNED_BYTES: EACH_VECTOR(at, count) save(to + at, load_bytes(from + at) * scales[at % PANEL / LANES]); return;
     case FLOAT16S: EACH_VECTOR(at, count) save(to + at, load_halves(from + 2 * at)); return;
-    case FLOAT16_FOR_TWO: EACH_VECTOR(at, count) save(to + at, load_halves(from + 2 * (at / (2 * PANEL) * PANEL + at % PANEL))); return;
+    case FLOAT16_FOR_TWO: /* after an odd count there is room for one more */
+      for (size_t pair = 0; 2 * pair < count; pair++)
+        UNROLL for (size_t at = 0; at < PANEL; at += LANES) {
+          const Floats both = load_halves(from + 2 * (pair * PANEL + at));
+          save(to + 2 * pair * PANEL + at, both), save(to + (2 * pair + 1) * PANEL + at, both);
+        }
+      return;
     case EXPONENTS: EACH_VECTOR(at, count) save(to + at, power_of_two(widen_bytes(from + at))); return;
     case FLOAT8S: EACH_VECTOR(at, count) save(to + at, half_of_float8(widen_bytes(from + at))); return;
     case NIBBLES:

@@ -1,7 +1,7 @@
 /* One row times quantized panels. With nothing to reuse, codes go from memory straight into the products. */
 #pragma once
 
-#include "generic/sums.h"
+#include "generic/picked_rows.h"
 
 /* One block of P panels, whose products go side by side. */
 INLINE void dense_blocks(const Block *blocks, const InputBlock *x, float *restrict sums, const int P, const Layout layout) {
@@ -45,7 +45,10 @@ INLINE void dense_streams(const Strip *strip, float *restrict sums, const bool a
         UNROLL for (int p = 0; p < P; p++) prefetch_block(panels[p] + at, layout, alone ? LONE_STREAM_PREFETCH : STREAM_PREFETCH);
       Block blocks[ROW_PANELS];
       UNROLL for (int p = 0; p < P; p++) blocks[p] = (Block){panels[p] + at, headers + p, index, table};
-      dense_blocks(blocks, x, sums, P, layout);
+      if (TRAITS[layout].lines == PICKED_LINES)
+        UNROLL for (int p = 0; p < P; p++) picked_block(blocks + p, x, 1, sums + p * PANEL);
+      else
+        dense_blocks(blocks, x, sums, P, layout);
     }
   }
 }

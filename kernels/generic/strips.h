@@ -20,15 +20,12 @@ INLINE void multiply_in_layout(const Strip *strip, float *sums, const Layout lay
     return;
   }
 #endif
-  const bool is_picked = TRAITS[layout].lines == PICKED_LINES;
-  if (is_picked && strip->rows == 1)
-    multiply_picked(strip, 1, sums);
-  else if (is_picked && strip->rows <= MOST_PICKED_ROWS)
-    multiply_picked(strip, strip->rows, sums);
-  else if (strip->rows == 1 && strip->panels == ROW_PANELS)
+  if (strip->rows == 1 && strip->panels == ROW_PANELS)
     multiply_single_row(strip, sums, false, layout);
   else if (strip->rows == 1 && strip->panels == 1 && reads_one_stream(layout))
     multiply_single_row(strip, sums, true, layout);
+  else if (TRAITS[layout].lines == PICKED_LINES && strip->rows <= MOST_PICKED_ROWS)
+    multiply_picked(strip, strip->rows, sums);
   else
     multiply_tiles(strip, sums, layout);
 }

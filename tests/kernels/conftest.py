@@ -31,7 +31,7 @@ def pytest_generate_tests(metafunc):
         multiplies = metafunc.module.__name__.endswith(("test_linear", "test_encodings", "test_experts"))
         emulated = [name for name in EMULATED if multiplies or "Zen" not in name]
         repeated = [f"{name} emulated" for name in USABLE]  # this processor runs those itself
-        cases = [pytest.param(name, marks=pytest.mark.slow if name in repeated else ()) for name in emulated]
+        cases = [pytest.param(name, marks=pytest.mark.full if name in repeated else ()) for name in emulated]
         metafunc.parametrize("kernel_set", [*USABLE, *cases, *HOSTED], scope="module")
 
 

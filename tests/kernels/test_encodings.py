@@ -73,21 +73,28 @@ def test_every_size_of_tile_gives_the_same_bits(run, name):
         assert np.array_equal(linear(run, x[-rows:], *matrix), whole[-rows:])
 
 
+def any_weights(name, outputs, inputs):
+    if name in QUANTIZED:
+        return packed(random_codes(name, outputs, inputs))[0]
+    return pack(normal(1, outputs, inputs), ENCODINGS[name])
+
+
+@pytest.mark.parametrize(("name", "gate_name"), itertools.permutations(["float16", "int4", "two_of_four"], 2))
+def test_a_gate_of_any_kind_takes_the_strips_of_its_matrix(run, name, gate_name):
+    weights, gate, x = any_weights(name, 200, 64), any_weights(gate_name, 200, 64), normal(0, 9, 64)
+    expected = np.maximum(linear(run, x, gate, 200, gate_name), 0) * linear(run, x, weights, 200, name)
+    for rows in 1, 2, 3, 5, 6:
+        gated = linear(run, x[:rows], weights, 200, name, {"gate_encoding": gate_name, "activation": "relu"}, gate=gate)
+        assert np.array_equal(gated, expected[:rows])
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_parts_and_gates_give_the_bits_of_matrices_apart(run, seed):
     random = np.random.default_rng(seed)
     names, counts = random.choice([*ENCODINGS], 4, replace=False).tolist(), random.integers(1, 90, 4).tolist()
     rows, inputs = (1, 2, 7, 140)[seed % 4], int(random.integers(1, 400))
 
-    def weights(name, count):
-        is_quantized = name in QUANTIZED
-        return (
-            packed(random_codes(name, count, inputs))[0]
-            if is_quantized
-            else pack(normal(1, count, inputs), ENCODINGS[name])
-        )
-
-    x, parts = normal(0, rows, inputs), list(map(weights, names, counts))
+    x, parts = normal(0, rows, inputs), [any_weights(*each, inputs) for each in zip(names, counts, strict=True)]
     apart = np.hstack([linear(run, x, *each) for each in zip(parts, counts, names, strict=True)])
     attributes = {"parts": 4, "expected_threads": 8} | {f"encoding.{index}": names[index] for index in (1, 2, 3)}
     attributes |= {f"start.{index}": sum(counts[:index]) for index in (1, 2, 3)}
@@ -95,7 +102,7 @@ def test_parts_and_gates_give_the_bits_of_matrices_apart(run, seed):
     whole = linear(run, x, np.concatenate(parts), sum(counts), names[0], attributes, 3, **given)
     assert np.array_equal(whole, (apart + given["bias"]) * given["times"] + given["residual"])
 
-    gate = weights(names[1], counts[0])
+    gate = any_weights(names[1], counts[0], inputs)
     gated = linear(run, x, parts[0], counts[0], names[0], {"gate_encoding": names[1], "activation": "relu"}, gate=gate)
     assert np.array_equal(gated, np.maximum(linear(run, x, gate, counts[0], names[1]), 0) * apart[:, : counts[0]])
 
