@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import tokenizers
 
 from stillshape.errors import StillshapeError
+from stillshape.pipelines.first_use import delaying_forks
 
 _WINDOW = 1 << 15  # characters
 _MARGIN = 1 << 9  # at a window's edges, tokens are not trusted. Windows overlap by four of these
@@ -17,7 +18,8 @@ _WHITESPACE = re.compile(r"\s*")
 class _Window:
     def __init__(self, backend: tokenizers.Tokenizer, text: str, start: int, size: int) -> None:
         self.start, self.end = start, min(start + size, len(text))
-        (encoding,) = backend.encode_batch([text[start : self.end]], add_special_tokens=False)
+        with delaying_forks():
+            (encoding,) = backend.encode_batch([text[start : self.end]], add_special_tokens=False)
         self.ids: list[int] = encoding.ids
         self.words = [word or 0 for word in encoding.word_ids]
         self.token_starts = [start + first for first, _ in encoding.offsets]
@@ -70,7 +72,9 @@ def encode_in_pieces(
     if is_whole:
         check_uncut(0, len(text))
     if is_whole and token_ends is None:
-        yield backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        with delaying_forks():
+            (encoding,) = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        yield encoding.ids
         return
     before, after = added_around(backend) if add_special_tokens else ([], [])
     yield before

@@ -133,6 +133,29 @@ def test_a_child_forked_during_the_first_constrained_call_can_make_its_own(folde
     assert (done.stdout, done.stderr) == ("{0}\n", "")
 
 
+FORKS_BESIDE_NATIVE_CODE = """
+import os, threading, time
+from stillshape.pipelines.first_use import delaying_forks
+inside, finished = threading.Barrier(3), []
+def work():
+    with delaying_forks():
+        inside.wait()
+        time.sleep(0.05)
+        finished.append(True)
+for _ in range(2):
+    threading.Thread(target=work).start()
+inside.wait()
+if not (child := os.fork()):
+    with delaying_forks():
+        os._exit(len(finished))
+print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+"""
+
+
+def test_a_fork_waits_for_every_thread_that_is_in_the_tokenizer():
+    assert run_python("-W", "ignore::DeprecationWarning", "-c", FORKS_BESIDE_NATIVE_CODE, timeout=60).stdout == "2\n"
+
+
 CLOSES_ON_A_SIGNAL = """
 import signal, sys, stillshape
 for delay in range(1, 30):
