@@ -58,7 +58,7 @@ class LowRankFactor:
         # The last term keeps D positive where the directions hold all of a loud input.
         self.energy, self.order = squares + (_QUIET_SHARE + 16 / len(x)) * typical + 1e-4 * squares, order
         evened = x / np.sqrt(squares + typical)
-        tokens = np.linalg.eigh(evened @ evened.T)[1][:, -min(_DIRECTIONS, -(-len(x) // 8)) :]
+        tokens = _leading_vectors(evened, min(_DIRECTIONS, -(-len(x) // 8)))
         self._left = np.ascontiguousarray((x.T @ tokens)[order] / np.float32(len(x) ** 0.5))
         self._right, self._spans = np.empty_like(self._left), {}
         # Of U U^T, what the columns after the span in hand cannot make up for is U inner U^T.
@@ -82,3 +82,10 @@ class LowRankFactor:
 
     def passed_on(self, memory: Floats, span: slice) -> Floats:
         return np.asarray(self._right[span] @ memory)
+
+
+def _leading_vectors(x: Floats, count: int) -> Floats:
+    """The first left singular vectors. The work is cubic in the shorter side only: a matrix by heads has many rows."""
+    if len(x) > x.shape[1]:
+        return np.asarray(np.linalg.qr(x @ np.linalg.eigh(x.T @ x)[1][:, : -count - 1 : -1])[0])
+    return np.asarray(np.linalg.eigh(x @ x.T)[1][:, -count:])

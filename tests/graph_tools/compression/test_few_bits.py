@@ -7,7 +7,7 @@ import torch
 import stillshape
 from stillshape import StillshapeError, TextGenerationPipeline
 from tests.graph_tools.compression.test_export import divergence
-from tests.support.marks import slow_except
+from tests.support.marks import full_except
 from tests.support.tiny import ARCHITECTURES, build_model, random_ids, save_checkpoint
 from tests.support.weights import manifest_of, relative_error, stored_matrix
 
@@ -32,13 +32,13 @@ def wide(tmp_path_factory):
     return save_checkpoint(model, tmp_path_factory.mktemp("wide")), model
 
 
-@pytest.mark.parametrize("name", slow_except(["gpt2", "qwen3_moe"], [*ARCHITECTURES]))
+@pytest.mark.parametrize("name", full_except(["gpt2", "qwen3_moe"], ["deepseek_v3", "nemotron_h"], [*ARCHITECTURES]))
 def test_each_bit_fewer_is_smaller_and_loses_more(tmp_path, name):
     source = save_checkpoint(model := gentle(name), tmp_path / "source")
     folders = [export(source, tmp_path / each, precision=each) for each in ("int4", "int3", "int2")]
     sizes = [stillshape.inspect(folder)["weights_bytes"] for folder in folders]
     losses = [divergence(folder, model, random_ids(60)) for folder in folders]
-    assert sizes[0] > sizes[1] > sizes[2] and losses[0] < losses[1] < losses[2] < 0.2
+    assert sizes[0] > sizes[1] > sizes[2] and 1.5 * losses[0] < losses[1] < losses[2] / 1.5 < 0.3
 
 
 @pytest.mark.parametrize("is_calibrated", [False, pytest.param(True, marks=pytest.mark.slow)])

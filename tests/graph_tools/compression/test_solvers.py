@@ -61,7 +61,7 @@ def test_products_and_their_factor_match_numpy(tokens, width):
     assert not np.tril(upper, -1).any()
 
 
-@pytest.mark.parametrize(("tokens", "width"), [(1, 1), (5, 128), (300, 300)])
+@pytest.mark.parametrize(("tokens", "width"), [(1, 1), (5, 128), (300, 300), (400, 50)])
 def test_a_low_rank_factor_is_the_factor_of_its_few_directions(tokens, width):
     """The inputs have so few directions that none is left out."""
     random = np.random.default_rng(width)
