@@ -93,17 +93,8 @@ def growth(counts: list[int]) -> str:
                     (index, " ".join(words[index * 19 % 200_000 : index * 19 % 200_000 + 8])) for index in range(count)
                 )
                 csv.writer(file).writerows([("id", "text"), *rows])
-            command = [
-                sys.executable,
-                "-m",
-                "stillshape",
-                "embed",
-                MODELS["MiniLM"],
-                "--input",
-                "rows.csv",
-                "--output",
-                "out.parquet",
-            ]
+            files = "--input", "rows.csv", "--column", "text", "--output", "out.parquet"
+            command = sys.executable, "-m", "stillshape", "embed", MODELS["MiniLM"], *files
             began, process = time.perf_counter(), subprocess.Popen(command, cwd=folder)
             _, status, usage = os.wait4(process.pid, 0)
             if status:

@@ -82,6 +82,7 @@ def mutate_manifest(chance, folder, manifest):
     details = manifest["details"]
     tensor = chance.choice(list(details["tensors"].values()))
     layers = details["architecture"]["layers"]
+    layers = layers if isinstance(layers, list) else [details["architecture"]]  # formats 1 to 5 have a count
     parts = [part for layer in layers for part in (layer, *layer.values()) if isinstance(part, dict)]
     described = chance.choice(parts)
     node = chance.choice([manifest, details["architecture"], described, tensor, details["tensors"]])

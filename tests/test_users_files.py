@@ -106,7 +106,7 @@ def test_an_edit_to_an_export_of_the_release_is_kept(tiny, tmp_path, capsys, nam
 @pytest.mark.parametrize("exchanges", [True, False])
 def test_files_beside_the_output_are_not_mistaken_for_an_exports_own(tiny, tmp_path, monkeypatch, exchanges):
     if not exchanges:
-        monkeypatch.setattr("stillshape.publishing._RENAME_EXCHANGE", -1)
+        monkeypatch.setattr("stillshape.system._RENAME_EXCHANGE", -1)
     for name in ".out.lock", ".out.partial/notes", ".out.replaced/notes", ".out.progress/notes":
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text("mine")

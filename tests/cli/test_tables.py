@@ -16,6 +16,7 @@ from stillshape.pipelines.commands.batch_lines import BatchSettings, open_lines
 from stillshape.pipelines.commands.tables import RowTemplate
 from stillshape.pipelines.opening.loaded_model import LoadedModel
 from tests.support.exports import run_stillshape
+from tests.support.marks import full_except
 
 PIECES = ["an old", ",", ";", "\t", "|", '"', "\n", " ", "é", "終", "{text}", "NA", "007", "=1"]
 TEXTS = ["an old", 'a "b", c', "two\nlines", "{stop} <|endoftext|>"]
@@ -178,8 +179,7 @@ def test_an_input_that_changes_under_a_run_spoils_no_answer(tiny, tmp_path, monk
     assert [each["text"] for each in run(tiny("llama").folder, source)][29:32] == ["row 29", "new 30", "row 31"]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", ["csv", "jsonl"])
+@pytest.mark.parametrize("kind", full_except([], ["csv"], ["csv", "jsonl"]))
 def test_memory_does_not_grow_with_the_rows(tiny, tmp_path, kind):
     peaks = []
     for count in 10, 600, 2400:

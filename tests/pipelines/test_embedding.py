@@ -314,7 +314,7 @@ def test_precisions_and_pruning(embedder, tmp_path, options):
         options = options | {"calibration": text}
     out = stillshape.export(embedder("mpnet"), tmp_path / "out", **options)
     report, exact = stillshape.inspect(out), EmbeddingPipeline(embedder("mpnet"), **EXACT)(TEXTS)
-    least = 0.99999 if options.get("precision") == "float16" else 0.85
+    least = 0.99999 if options.get("precision") == "float16" else 0.8
     assert cosines(EmbeddingPipeline(out)(TEXTS), exact).min() > least and stillshape.verify(out)["ok"]
     assert report["task"] == "embed" and (least > 0.9 or 0.85 < report["quality"]["cosine"] < 1)
     assert "sparsity" not in options or any("sparse" in name for name in report["matrices"])

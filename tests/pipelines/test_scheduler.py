@@ -54,7 +54,7 @@ class Bench(Engine):
         assert sum(len(segment.token_ids) for _, segment in step) <= self.capacity.rows
         assert sum(segment.logit_rows for _, segment in step) <= self.capacity.logit_rows
         self.scheduler.cache.record([segment for _, segment in step])
-        for request, (slot, start, token_ids, wanted, _) in step:
+        for request, (slot, start, token_ids, wanted, *_) in step:
             assert start == self.resume_point(slot, start)
             self.write(slot, start, token_ids)
             assert self.caches[slot] == request.token_ids[: start + len(token_ids)]

@@ -25,7 +25,7 @@ def say(request, tmp_path_factory):
 
             def call(**more):
                 def spell(segments, logits):
-                    ((_, start, token_ids, wanted, _),) = segments
+                    ((_, start, token_ids, wanted, *_),) = segments
                     if wanted and start + len(token_ids) >= prompt_tokens:
                         logits[-1, script[start + len(token_ids) - prompt_tokens]] = 30
                     return logits

@@ -130,7 +130,7 @@ def configured(**changes):
         *((cut("model.safetensors", size), "model.safetensors is truncated") for size in (0, 5, 200, 90000)),
         (cut("config.json", 40), "config.json is truncated"),
         (cut("tokenizer.json", 400), "tokenizer .* is truncated"),
-        (configured(model_type="bert", architectures=["BertForMaskedLM"]), "an encoder"),
+        (configured(model_type="bert", architectures=["BertForMaskedLM"]), "an embedder. Use EmbeddingPipeline"),
         (configured(model_type="t5", architectures=["T5Model"], is_encoder_decoder=True), "encoder-decoder"),
         (configured(model_type="mine", auto_map={"AutoModelForCausalLM": "m.M"}), "remote code"),
         (configured(architectures=["LlamaForSequenceClassification"]), "not trained to generate"),
