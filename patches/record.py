@@ -9,6 +9,7 @@ from stillshape.patches.config import MOST_LAYERS
 
 _KINDS: dict[str, Any] = {name: kind for name, kind in vars(layers).items() if dataclasses.is_dataclass(kind)}
 _IMPLIED_KINDS: dict[str, Any] = {"layers": "Layer", "predictor": "Layer", "rotary": "Rotary"}  # by field
+_PLAIN_TYPES: dict[object, Any] = {str: str, int: float | int, float: float | int}  # what each accepts
 _PLAIN_FIELDS = (
     *("intermediate", "heads", "kv_heads", "head_size", "qk_norm", "rotary"),
     *("attention_scales", "windows", "window_rotary", "own_layers"),
@@ -31,18 +32,23 @@ def to_json(value: Any) -> Any:
 
 
 def from_json(record: dict[str, Any]) -> Architecture:
-    return Architecture(**_read_fields(record if isinstance(record["layers"], list) else _upgraded(record)))
+    model: Architecture = _build(Architecture, record if isinstance(record["layers"], list) else _upgraded(record))
+    return model
 
 
-def _read_fields(record: dict[str, Any]) -> dict[str, Any]:
-    return {name: _read(name, value) for name, value in record.items() if name != "kind"}
+def _build(kind: Any, record: dict[str, Any]) -> Any:
+    built = kind(**{name: _read(name, value) for name, value in record.items() if name != "kind"})
+    for field in dataclasses.fields(built):
+        if field.type in _PLAIN_TYPES and not isinstance(getattr(built, field.name), _PLAIN_TYPES[field.type]):
+            raise TypeError(f"{field.name} has a value of the wrong kind")
+    return built
 
 
 def _read(field: str, value: Any) -> Any:
     if isinstance(value, list | tuple):
         return tuple(_read(field, each) for each in value)
     if isinstance(value, dict):
-        return _KINDS[_IMPLIED_KINDS.get(field) or value["kind"]](**_read_fields(value))
+        return _build(_KINDS[_IMPLIED_KINDS.get(field) or value["kind"]], value)
     return value
 
 

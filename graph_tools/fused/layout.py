@@ -55,8 +55,8 @@ class FusedLayout:
             sizes += [tensor.offset + 1, tensor.length, *tensor.shape, *(rows for _, rows in tensor.parts or ())]
         if not all(type(size) is int and size > 0 for size in sizes) or len(model.layers) > len(self.tensors):
             raise ValueError("a size is out of range")
-        if not isinstance(model.name, str):
-            raise ValueError("the architecture's name is not text")
+        if all(model.hidden not in tensor.shape for tensor in self.tensors.values()):
+            raise ValueError("no tensor has the hidden size")
         if model.vocabulary != vocabulary:
             raise ValueError("it gives two sizes for the vocabulary")
 

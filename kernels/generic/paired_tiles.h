@@ -5,10 +5,10 @@
  * A "quad" is a vector for two outputs and two rows: o0 r0, o0 r1, o1 r0, o1 r1. */
 #pragma once
 
-#include "generic/picked_rows.h"
+#include "generic/sums.h"
 
-/* Fewer rows would not repay the unpacking, or go to picked_rows.h. */
-INLINE bool pairs_rows(size_t rows, Layout layout) { return rows > (TRAITS[layout].lines == PICKED_LINES ? MOST_PICKED_ROWS : 3); }
+/* Fewer would not repay the unpacking. It cannot depend on the layout, since a gate may share its matrix's inputs. */
+INLINE bool pairs_rows(size_t rows) { return rows >= 4; }
 
 enum { OUTPUT_PAIRS = PANEL / 2, EIGHTS = BLOCK / 8 };
 

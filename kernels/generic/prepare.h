@@ -55,7 +55,7 @@ static void save_piece(const Linear *job, Layout layout, void *prepared, size_t 
   for (size_t i = 0; i < PIECE_BLOCKS && row + ROWS_AHEAD < band.first + band.rows; i++)
     prefetch_to_write((uintptr_t)blocks + (i * band.rows + ROWS_AHEAD) * input_bytes(layout));
 #ifdef PAIRED_TILES
-  if (pairs_rows(band.rows, layout) && row - band.first < band.rows / 2 * 2) {
+  if (pairs_rows(band.rows) && row - band.first < band.rows / 2 * 2) {
     quantize_in_pair(values, divide_up(count, BLOCK), blocks, row - band.first, band.rows, layout);
     return;
   }

@@ -15,7 +15,7 @@
 
 INLINE void multiply_in_layout(const Strip *strip, float *sums, const Layout layout) {
 #ifdef PAIRED_TILES
-  if (pairs_rows(strip->rows, layout)) {
+  if (pairs_rows(strip->rows)) {
     multiply_paired(strip, sums, layout);
     return;
   }

@@ -79,7 +79,7 @@ def any_weights(name, outputs, inputs):
     return pack(normal(1, outputs, inputs), ENCODINGS[name])
 
 
-@pytest.mark.parametrize(("name", "gate_name"), itertools.permutations(["float16", "int4", "two_of_four"], 2))
+@pytest.mark.parametrize(("name", "gate_name"), [*itertools.permutations(["float16", "int4", "two_of_four"], 2)])
 def test_a_gate_of_any_kind_takes_the_strips_of_its_matrix(run, name, gate_name):
     weights, gate, x = any_weights(name, 200, 64), any_weights(gate_name, 200, 64), normal(0, 9, 64)
     expected = np.maximum(linear(run, x, gate, 200, gate_name), 0) * linear(run, x, weights, 200, name)
