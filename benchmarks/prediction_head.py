@@ -2,6 +2,9 @@
 
 The model has Qwen3.5-4B's sizes, in int4, with noise for weights. Its head runs in full, and its guess is then replaced
 by one that is right with a fixed chance. So the costs are real, and the acceptance is not.
+
+Noise would write every token equally often, and no shortlist suits that. So the model is made to write Wikipedia's
+text, and to find other tokens of it plausible. The ids are GPT-2's, doubled: English has about 100,000 of Qwen's.
 """
 
 import argparse
@@ -15,10 +18,13 @@ from unittest import mock
 
 import numpy as np
 from safetensors.numpy import load_file, save_file
+from tokenizers import Tokenizer
 
 import stillshape
 from benchmarks import machine, random_models, report
 from benchmarks.cache import CACHE, BenchmarkError, built
+from benchmarks.models import download
+from benchmarks.texts import WIKIPEDIA
 from benchmarks.timing import ratio
 from stillshape.folder import Manifest, ModelFolder, write_manifest
 from stillshape.graph_tools.checkpoint.reader import Checkpoint
@@ -36,7 +42,7 @@ _CONFIG = random_models.CONFIGS[random_models.QWEN3_5] | {
     **{"hidden_size": _HIDDEN, "intermediate_size": 9216, "num_hidden_layers": _PERIOD},
     **{"num_attention_heads": 16, "num_key_value_heads": 4, "linear_num_value_heads": 32},
 }
-_PROMPT_TOKENS = 256
+_PROMPT_TOKENS, _PLAUSIBLE_TOKENS = 128, 32
 _CHANCES = (0.7, 0.0)
 
 
@@ -89,30 +95,41 @@ def _write_model(target: Path) -> None:
 
 
 class _Simulated:
-    """A pipeline whose head is right with this chance, wherever `text` says what the model will write."""
+    """A pipeline that writes `text`, and whose head is right with this chance."""
 
     def __init__(self, folder: Path, chance: float) -> None:
         self.pipe = stillshape.TextGenerationPipeline(folder, sequence_length=2048, slots=1, reuse_prefix=False)
         self.text: list[int] = []
         head, draw = self.pipe._loop._running[1].proposer.model, random.Random(0).random
-        read = head.read
+        read, step = head.read, head._engine.step
 
         def guess(tokens, panels):
             logits = read(tokens, panels)
             for slot, row in logits.items():
-                right = self.text[min(head._going[slot].start + 1, len(self.text) - 1)]
-                row[right ^ (draw() >= chance)] = row.max() + 30
+                row[self.text[head._going[slot].start + 1] ^ (draw() >= chance)] = row.max() + 30
             return logits
 
-        head.read = guess
+        def write(segments):
+            logits, (segment,) = step(segments), segments
+            for position, row in enumerate(logits, segment.start + len(segment.token_ids) + 1 - len(logits)):
+                row[random.Random(position).choices(self.text, k=_PLAUSIBLE_TOKENS)] = row.max() + 30
+                row[self.text[position]] = row.max() + 1
+            return logits
 
-    def speeds(self, prompt: list[int], count: int, *, speculate: bool) -> tuple[float, float]:
+        head.read, head._engine.step = guess, write
+
+    def speeds(self, text: list[int], count: int, *, speculate: bool) -> tuple[float, float]:
         """Prefill and decode."""
+        self.text, prompt = text, text[:_PROMPT_TOKENS]
         (generation,) = self.pipe(prompt, num_tokens_to_generate=count, speculate=speculate).generations
-        if speculate and self.text != prompt + list(generation.token_ids):
-            raise BenchmarkError("drafts changed the text")
-        self.text = prompt + list(generation.token_ids)
+        if list(generation.token_ids) != text[_PROMPT_TOKENS:][:count]:
+            raise BenchmarkError("the model did not write the text")
         return len(prompt) / generation.timings.prompt_seconds, (count - 1) / generation.timings.generation_seconds
+
+
+def _wikipedia_ids() -> list[int]:
+    tokenizer = Tokenizer.from_file(str(download("openai-community/gpt2", ["tokenizer.json"]) / "tokenizer.json"))
+    return [2 * token_id for token_id in tokenizer.encode(WIKIPEDIA.read_text(encoding="utf-8")[:200_000]).ids]
 
 
 def main() -> None:
@@ -121,13 +138,14 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=128, help="to generate")
     arguments, rows = parser.parse_args(), []
     folder = built(CACHE / "models" / "random-qwen3.5-4b-int4", _write_model)
-    with mock.patch.object(PromptLookup, "draft", return_value=[]):  # noise repeats itself
+    ids = _wikipedia_ids()
+    with mock.patch.object(PromptLookup, "draft", return_value=[]):  # so that the gain is the head's alone
         for chance in _CHANCES if arguments.rounds else ():
             model, turns = _Simulated(folder, chance), []
-            model.speeds([1000] * 8, 4, speculate=False)
+            model.speeds(ids, 24, speculate=True)  # the policy learns what steps cost
             for number in range(arguments.rounds):
-                prompt = random.Random(number).choices(range(1000, 30000), k=_PROMPT_TOKENS)
-                turns.append([model.speeds(prompt, arguments.tokens, speculate=each) for each in (False, True)])
+                text = ids[1000 * (number + 1) :]
+                turns.append([model.speeds(text, arguments.tokens, speculate=each) for each in (False, True)])
             model.pipe.close()
             cells = [
                 f"{median(on):.1f} / {median(off):.1f} = {ratio(on, off):.3f} x"

@@ -29,6 +29,7 @@ COMMON_FLAGS = [
 ]
 ISA_FLAGS = {
     "native": ["-DGGML_NATIVE=ON"],
+    "no-amx": ["-DGGML_NATIVE=ON", *(f"-DCMAKE_{name}_FLAGS=-mno-amx-tile -mno-amx-int8" for name in ("C", "CXX"))],
     "avx2": ["-DGGML_NATIVE=OFF", *(f"-DGGML_{name}=ON" for name in ("SSE42", "AVX", "AVX2", "BMI2", "FMA", "F16C"))],
 }
 
