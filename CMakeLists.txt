@@ -17,7 +17,11 @@ endif()
 option(STILLSHAPE_WERROR "Treat compiler warnings as errors" OFF)
 
 file(GLOB sources CONFIGURE_DEPENDS kernels/*.c kernels/operators/*.c kernels/isa/*.c)
-add_library(stillshape_kernels MODULE ${sources})
+if(APPLE)
+  add_library(stillshape_kernels SHARED ${sources})  # zig cannot link a bundle
+else()
+  add_library(stillshape_kernels MODULE ${sources})
+endif()
 set_target_properties(stillshape_kernels PROPERTIES C_STANDARD 11 C_VISIBILITY_PRESET hidden SUFFIX ".so")
 if(WIN32)
   if(CMAKE_C_COMPILER_ID STREQUAL "GNU")

@@ -24,7 +24,10 @@ def main() -> None:
     print(f"With {threads} threads on {machine.cpu()}.\n\n{report.table(['Model', 'Tokens', 'Prefill', 'Decode'], [])}")
     for name in arguments.models:
         file = random_gguf(name)
-        contenders = [ours.of_folder(Path(stillshape.inspect(file, slots=1)["path"]), "Q4_0"), *llama_cpp.on_file(file, isa)]
+        contenders = [
+            ours.of_folder(Path(stillshape.inspect(file, slots=1)["path"]), "Q4_0"),
+            *llama_cpp.on_file(file, isa),
+        ]
         for tokens in arguments.tokens if arguments.rounds else ():
             own, *peers = race(contenders, Workload(tokens, _NEW_TOKENS), threads, arguments.rounds)
             cells = (speed_cell(own, peers, speed) for speed in ("prefill", "decode"))

@@ -23,7 +23,7 @@ else()
 endif()
 set(CMAKE_C_COMPILER "${zig}" cc -target ${target})
 set(ARM_TARGET -mcpu=generic+v8_2a) # zig's spelling
-set(CMAKE_RC_COMPILER "${zig}" rc)
+set(CMAKE_RC_COMPILER "${zig}") # CMake wants one for Windows, and nothing uses it
 set(CMAKE_C_FLAGS_INIT -g0)
 set(CMAKE_MODULE_LINKER_FLAGS_INIT -s)
 set(CMAKE_LINK_DEPENDS_USE_LINKER OFF)

@@ -15,7 +15,8 @@ from stillshape.errors import StillshapeError
 from stillshape.pipelines.engines.deepsparse_install import OFFLINE
 
 _WORKER = Path(__file__).with_name("deepsparse_worker.py")
-_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT, signal.SIGTRAP)
+# By name, since Windows lacks some, and imports this before it is told that DeepSparse needs Linux.
+_CRASHES = [each for each in signal.Signals if each.name[3:] in ("SEGV", "BUS", "ILL", "FPE", "ABRT", "TRAP")]
 
 
 class WorkerProcess:

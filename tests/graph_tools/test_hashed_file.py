@@ -2,6 +2,7 @@ import errno
 import hashlib
 import io
 import os
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -60,7 +61,7 @@ def test_a_failed_flush_is_raised_even_if_later_ones_succeed(tmp_path, monkeypat
             file.write(memoryview(bytes(5000)))
 
 
-@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
 @pytest.mark.parametrize("pieces", [1, 100])
 @pytest.mark.parametrize("size", [10, 100_000])
 def test_a_full_disk_is_raised(tmp_path, pieces, size):

@@ -19,6 +19,15 @@ pytestmark = pytest.mark.cross
 
 HOME = CHECKOUT / "build" / "arm-python"
 PLATFORMS = [f"manylinux{version}_aarch64" for version in ("2014", "_2_17", "_2_24", "_2_26", "_2_27", "_2_28")]
+PROCESSOR = """processor : {}
+Features : fp asimd
+CPU implementer : 0x41
+CPU architecture: 8
+CPU variant : 0x3
+CPU part : 0xd0c
+CPU revision : 1
+
+"""
 PROGRAM = """
 import json, sys, stillshape
 from stillshape.pipelines.engines import native
@@ -43,7 +52,12 @@ def arm_python():
         foreign_python.install(packages, PLATFORMS, wheel)
         (HOME / "ready").touch()
     foreign_python.install(packages, PLATFORMS, "--no-deps", wheel)
-    return require_program("qemu-aarch64"), "-L", "/usr/aarch64-linux-gnu", HOME / "bin" / "python3.12"
+    # qemu looks for files under this root first. ONNX Runtime crashes on reading an x86 machine's list of processors.
+    (HOME / "root" / "proc").mkdir(parents=True, exist_ok=True)
+    (HOME / "root" / "proc" / "cpuinfo").write_text("".join(map(PROCESSOR.format, range(os.cpu_count()))))
+    if not (libraries := HOME / "root" / "lib").exists():
+        libraries.symlink_to("/usr/aarch64-linux-gnu/lib")
+    return require_program("qemu-aarch64"), "-L", HOME / "root", HOME / "bin" / "python3.12"
 
 
 @pytest.mark.parametrize("kernels", ARM_CORES)

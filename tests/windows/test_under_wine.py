@@ -61,11 +61,16 @@ def test_the_tests_that_need_no_torch(python, tmp_path):
 
 
 def test_the_readme_and_the_same_logits_as_on_linux(python, pipe, tmp_path):
-    (tmp_path / "readme.py").write_text(
-        f"{blocks('README.md', 'python')[0]}\nimport numpy\nnumpy.save('logits', pipe.logits('An old owl'))"
-    )
+    (tmp_path / "readme.py").write_text(f"""{blocks("README.md", "python")[0]}
+import numpy
+exact = TextGenerationPipeline({MODEL!r}, precision="float32", sequence_length=16)
+numpy.save("logits", [each.logits("An old owl") for each in (pipe, exact)])
+""")
     assert re.match(r"def hello_world\(\):\s+print\(.Hello", python("readme.py"))
-    assert_logits_close(np.load(tmp_path / "logits.npy"), pipe.logits("An old owl"), 0.02)
+    rounded, exact = np.load(tmp_path / "logits.npy")
+    expected = TextGenerationPipeline(MODEL, precision="float32", sequence_length=16).logits("An old owl")
+    assert_logits_close(exact, expected, 1e-4)
+    assert_logits_close(rounded, pipe.logits("An old owl"), 0.05)  # a last bit can make an input round the other way
 
 
 def test_a_gguf_file_in_a_folder_of_another_script(python, tmp_path):
