@@ -34,20 +34,44 @@ static bool has_avx_vnni(void) {
 }
 #endif
 
+#if defined(__x86_64__)
+typedef struct {
+  bool avx2, avx512, vnni, vbmi2; /* each with what our kernels take for granted beside it */
+} Features;
+
+#ifdef _WIN32
+#include <cpuid.h>
+
+/* With zig's runtime, __builtin_cpu_supports can report nothing on a processor that has everything. */
+static Features find_features(void) {
+  unsigned a, b, c, d, basic, saved;
+  if (!__get_cpuid(1, &a, &b, &basic, &d) || !(basic & bit_OSXSAVE) || !__get_cpuid_count(7, 0, &a, &b, &c, &d)) return (Features){0};
+  __asm__("xgetbv" : "=a"(saved), "=d"(d) : "c"(0)); /* the registers that the system keeps for each thread */
+  const bool avx2 = (saved & 0x06) == 0x06 && (basic & bit_FMA) && (b & bit_AVX2) && (b & bit_BMI2);
+  const bool avx512 = avx2 && (saved & 0xE0) == 0xE0 && (b & bit_AVX512BW) && (b & bit_AVX512VL);
+  return (Features){avx2, avx512, c & bit_AVX512VNNI, c & bit_AVX512VBMI2};
+}
+#else
+static Features find_features(void) {
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2");
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
+  return (Features){avx2, avx512, __builtin_cpu_supports("avx512vnni"), __builtin_cpu_supports("avx512vbmi2")};
+}
+#endif
+#endif
+
 /* Best first. */
 static size_t list_usable(const Kernels *usable[MOST_SETS]) {
   size_t count = 0;
 #if defined(__x86_64__)
   __builtin_cpu_init();
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2");
-  const bool avx512 = avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
-  if (avx512 && __builtin_cpu_supports("avx512vnni"))
-    usable[count++] = __builtin_cpu_supports("avx512vbmi2") ? &avx512_vbmi2_kernels : &avx512_kernels;
-  if (avx512) usable[count++] = &avx512bw_kernels;
+  const Features has = find_features();
+  if (has.avx512 && has.vnni) usable[count++] = has.vbmi2 ? &avx512_vbmi2_kernels : &avx512_kernels;
+  if (has.avx512) usable[count++] = &avx512bw_kernels;
 #ifdef WITH_AVX_VNNI
-  if (avx2 && has_avx_vnni()) usable[count++] = &avx_vnni_kernels;
+  if (has.avx2 && has_avx_vnni()) usable[count++] = &avx_vnni_kernels;
 #endif
-  if (avx2) usable[count++] = &avx2_kernels;
+  if (has.avx2) usable[count++] = &avx2_kernels;
 #elif defined(__aarch64__) && (defined(__linux__) || defined(__APPLE__))
   if (has_dot_products() && has_i8mm()) usable[count++] = &neon_i8mm_kernels;
   if (has_dot_products()) usable[count++] = &neon_kernels;

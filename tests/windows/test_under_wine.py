@@ -11,6 +11,7 @@ from huggingface_hub import constants
 
 import stillshape
 from stillshape import TextGenerationPipeline
+from stillshape.pipelines.engines import native
 from tests.graph_tools.checkpoint.gguf_samples.make import HERE
 from tests.server.harness import HELLO, Endpoint
 from tests.support.encoders import save_encoder
@@ -51,6 +52,16 @@ def python(variables, tmp_path):
         return done.stderr if fails else done.stdout
 
     return run
+
+
+def test_it_finds_the_kernels_that_linux_finds(python):
+    program = "from stillshape.pipelines.engines import native; print(*native.usable_kernels())"
+    assert python("-c", program).split() == list(native.usable_kernels())
+
+
+def test_a_legacy_console_takes_any_text(python, variables, tiny):
+    arguments = "-m", "stillshape", "inspect", wine.windows_path(tiny("llama").folder)
+    assert "llama" in python(*arguments, variables=variables | {"PYTHONIOENCODING": "cp437"})  # it prints ODD_NAME
 
 
 def test_the_tests_that_need_no_torch(python, tmp_path):
