@@ -23,16 +23,15 @@ def publishing(destination: Path, sources: Iterable[Path]) -> Iterator[Path]:
     An earlier export there is replaced, provided that nothing in it was added or edited. The result is readable only
     by those who can read both `sources` and what it replaces.
     """
+    sources = list(sources)
     with _turn_to_write(destination := destination.resolve()):
         if _replaceable_export(destination) and held_files(destination):
             raise StillshapeError(
                 f"{destination} {_IN_USE} Nothing was changed. Stop that program, or give a new folder."
             )
         # Windows has no mode to widen afterwards. There a copy of a local model stays private.
-        with _staging(destination, is_private=bool(sources := list(sources)) or not system.IS_WINDOWS) as (
-            staging,
-            usual_mode,
-        ):
+        is_private = bool(sources) or not system.IS_WINDOWS
+        with _staging(destination, is_private=is_private) as (staging, usual_mode):
             yield staging
             if earlier := _replaceable_export(destination):  # again, since the export took time
                 _keep_what_may_be_edited(earlier, open_folder(staging))
@@ -137,9 +136,10 @@ def _flush(folder: Path) -> None:
 def _move_into_place(staging: Path, destination: Path) -> None:
     """Afterwards `staging` is gone or holds the replaced export."""
     if not destination.exists():
-        return system.rename(staging, destination)
+        system.rename(staging, destination)
+        return
     if system.exchange(staging, destination):
-        return None
+        return
     # No atomic exchange here: for a moment the folder is absent, but it is never half-written.
     replaced = _beside(destination, "replaced")
     shutil.rmtree(replaced, ignore_errors=True)
@@ -154,4 +154,4 @@ def _move_into_place(staging: Path, destination: Path) -> None:
     except OSError:
         system.rename(replaced, destination)
         raise
-    return system.rename(replaced, staging)
+    system.rename(replaced, staging)

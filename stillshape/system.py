@@ -1,4 +1,4 @@
-"""All that Windows, macOS and Linux do differently, apart from counting cores, which resources.py does."""
+"""All that Windows, macOS and Linux do differently, apart from counting cores, which cores.py does."""
 
 import contextlib
 import ctypes
@@ -54,7 +54,7 @@ def rename(source: Path, target: Path) -> None:
 
 def exchange(first: Path, second: Path) -> bool:
     """Swaps two folders in one step. False where that cannot be done."""
-    swap = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" and not IS_WINDOWS else None
+    swap = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
     return bool(swap and swap(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0)
 
 
