@@ -6,6 +6,7 @@
  *   MANY_REGISTERS            whether there are 32 vector registers
  *   DIRECT_TILES              optional: direct_tiles.h in place of held_tiles.h, where a panel is two vectors
  *   PAIRED_TILES              optional: paired_tiles.h for many rows, with Arm's i8mm
+ *   K_QUANT_ROWS              optional: k_quant_row.h for one row of Q4_K or Q5_K, on Arm
  *   SHIFTS_BYTES              optional: a shift of bytes is one instruction
  *   WIDENS_PANELS             optional, with widen_in_panel: one vector of 16 signed bytes, where widening all shares work
  *   SPLITS_PAIRS              optional, with multiply_add_pairs_twice: for two vectors, where parting their int16 shares work

@@ -29,8 +29,9 @@ INLINE void picked_block(const Block *block, const InputBlock *x, size_t rows, f
   }
 }
 
-INLINE void multiply_picked(const Strip *strip, const size_t rows, float *sums) {
+INLINE void multiply_picked(const Strip *strip, float *sums) {
   const Layout layout = TWO_OF_FOUR;
+  const size_t rows = strip->rows;
   const InputBlock *x = strip->x;
   Header headers[ROW_PANELS];
   for (size_t done = 0, count; done < strip->depth; done += count) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "generic/vector.h"
+#include "processor.h"
 
 /* Bytes by which prefetches lead the reads: for one row, which reads several streams, for a tile, with one or two, and where
  * the processor reads_one_stream. */
@@ -27,7 +28,7 @@ INLINE Reader open_panel(const Matrix *matrix, size_t panel, size_t inputs) {
 /* AMD's processors follow one row's dense streams faster by themselves: prefetching slows them by up to a fifth. */
 INLINE bool follows_streams_alone(void) {
 #if defined(__x86_64__)
-  return __builtin_cpu_is("amd");
+  return has_trait(IS_AMD);
 #else
   return false;
 #endif
@@ -37,10 +38,7 @@ INLINE bool follows_streams_alone(void) {
  * tenth if sparse, and by a fifth with narrow codes, which its own prefetcher falls behind. Zen 4 does so for the last alone. */
 INLINE bool reads_one_stream(Layout layout) {
   if (LANES < 16 || !follows_streams_alone() || !is_quantized(layout)) return false;
-#ifdef WITH_AVX_VNNI /* older compilers have no name for Zen 4's family */
-  if (!__builtin_cpu_is("amdfam19h")) return true;
-#endif
-  return code_bits(layout) < 8 && !is_sparse(layout);
+  return has_trait(IS_ZEN_5_OR_LATER) || (code_bits(layout) < 8 && !is_sparse(layout));
 }
 
 /* A sparse block has at most 3/4 of the dense size on average. Skipping any of its lines is worse than fetching none. */

@@ -12,6 +12,9 @@
 #ifdef PAIRED_TILES
 #include "generic/paired_tiles.h"
 #endif
+#ifdef K_QUANT_ROWS
+#include "generic/k_quant_row.h"
+#endif
 
 INLINE void multiply_in_layout(const Strip *strip, float *sums, const Layout layout) {
 #ifdef PAIRED_TILES
@@ -20,12 +23,18 @@ INLINE void multiply_in_layout(const Strip *strip, float *sums, const Layout lay
     return;
   }
 #endif
+#ifdef K_QUANT_ROWS
+  if (is_k_quant_row(strip, layout)) {
+    multiply_k_quant_row(strip, sums, layout);
+    return;
+  }
+#endif
   if (strip->rows == 1 && strip->panels == ROW_PANELS)
     multiply_single_row(strip, sums, false, layout);
   else if (strip->rows == 1 && strip->panels == 1 && reads_one_stream(layout))
     multiply_single_row(strip, sums, true, layout);
   else if (TRAITS[layout].lines == PICKED_LINES && strip->rows <= MOST_PICKED_ROWS)
-    multiply_picked(strip, strip->rows, sums);
+    multiply_picked(strip, sums);
   else
     multiply_tiles(strip, sums, layout);
 }

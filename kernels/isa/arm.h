@@ -8,6 +8,7 @@ enum { LANES = 4, TILE_ROWS = 2, FLOAT_ROWS = 6, TILE_PANELS = 1, ROW_PANELS = 2
 #define SHIFTS_BYTES
 #define WIDENS_PANELS
 #define SPLITS_PAIRS
+#define K_QUANT_ROWS
 
 #include "generic/types.h"
 #include "isa/plain_spreader.h"

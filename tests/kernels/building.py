@@ -29,7 +29,7 @@ def require_program(name):
 
 
 def compile_kernels(target, *flags, compiler="cc", extra=(), without=(), instead=None):
-    """The instruction sets in `without` are left out, and the one named `instead` runs in their place."""
+    """The files in `without` are left out. Where they are instruction sets, the one named `instead` runs."""
     aliases = [f"-D{name}_kernels={instead}_kernels" for name in without]
     sources = [path for path in KERNELS.rglob("*.c") if path.stem not in without]
     command = [require_program(compiler), "-O1", "-ffp-contract=off", "-fvisibility=hidden", "-I", KERNELS, *flags]
@@ -49,8 +49,8 @@ def emulated_library():
 
     It takes most of a minute, so workers share one build, which is kept until a source or the compiler changes.
     """
-    header = Path(__file__).with_name("emulated_avx512.h")
-    inputs = [path.read_bytes() for path in (*sorted(KERNELS.rglob("*.[ch]")), header, Path(__file__))]
+    header, processor = (Path(__file__).with_name(name) for name in ("emulated_avx512.h", "emulated_processor.c"))
+    inputs = [path.read_bytes() for path in (*sorted(KERNELS.rglob("*.[ch]")), header, processor, Path(__file__))]
     inputs.append(subprocess.check_output([require_program("cc"), "--version"]))
     library = BUILDS / f"{hashlib.sha256(b''.join(inputs)).hexdigest()[:20]}.so"
     BUILDS.mkdir(parents=True, exist_ok=True)
@@ -59,7 +59,8 @@ def emulated_library():
             for stale in BUILDS.iterdir():
                 stale.unlink()
             flags = ["-shared", "-fPIC", *AVX2, "-Wno-psabi", "-include", header, "-DUNROLL="]
-            compile_kernels(BUILDS / "partial", *flags, without=("avx2", "portable"), instead="avx512").rename(library)
+            others = {"extra": [processor], "without": ("avx2", "portable", "processor"), "instead": "avx512"}
+            compile_kernels(BUILDS / "partial", *flags, **others).rename(library)
     return library
 
 

@@ -8,14 +8,14 @@ from tests.kernels import building
 from tests.support.operators import OTHER_BUILD, run_operator
 
 USABLE = native.usable_kernels()
-# What tests/kernels/emulated_avx512.h is told, by the name of each emulated processor.
+# What tests/kernels/emulated_processor.c is told, by the name of each emulated processor.
 EMULATED = {
     "avx512 emulated": {},
     "avx512 emulated without VBMI2": {"STILLSHAPE_TEST_WITHOUT_VBMI2": "1"},
     "avx512bw emulated": {},
     "avx_vnni emulated": {},
-    "avx512 emulated as Zen 4": {"STILLSHAPE_TEST_PROCESSOR": "amd amdfam19h"},
-    "avx512 emulated as Zen 5": {"STILLSHAPE_TEST_PROCESSOR": "amd"},
+    "avx512 emulated as Zen 4": {"STILLSHAPE_TEST_PROCESSOR": "Zen 4"},
+    "avx512 emulated as Zen 5": {"STILLSHAPE_TEST_PROCESSOR": "Zen 5"},
 }
 if "avx2" not in USABLE or OTHER_BUILD or system.IS_WINDOWS:  # which has no compiler to build them
     EMULATED = {}

@@ -1,10 +1,8 @@
 /* Lets the AVX-512 and VNNI kernels run on AVX2 alone. The compiler splits their generic vectors by itself; the few
  * intrinsics that they name are replaced here by loops that follow Intel's descriptions. */
-#include <cpuid.h>
 #include <immintrin.h>
 #include <math.h>
 #include <stdint.h>
-#include <stdlib.h>
 #include <string.h>
 
 #define EMULATED static inline __attribute__((always_inline))
@@ -115,21 +113,6 @@ EMULATED __m512i emulated_expand(__m512i source, uint64_t mask, __m512i a) {
 #define _mm512_mask_expand_epi8 emulated_expand
 #define SETTLE(vector) (void)0
 #define WITH_AVX_VNNI
-#define __get_cpuid_count(leaf, subleaf, a, b, c, d) (*(a) = *(b) = *(c) = *(d) = UINT32_MAX)
-
-/* The kernels read weights in other ways on AMD's processors. The test says which one this is, whatever it runs on:
- * STILLSHAPE_TEST_PROCESSOR lists the names that hold. The kernels ask before every strip, so it is read with the features. */
-typedef struct { int amd, amdfam19h; } Processor;
-__attribute__((weak)) Processor emulated_processor;
-
-static int emulated_supports(const char *feature) {
-  const char *names = getenv("STILLSHAPE_TEST_PROCESSOR");
-  emulated_processor.amd = names && strstr(names, "amd");
-  emulated_processor.amdfam19h = names && strstr(names, "amdfam19h");
-  return strcmp(feature, "avx512vbmi2") || !getenv("STILLSHAPE_TEST_WITHOUT_VBMI2");
-}
-#define __builtin_cpu_supports emulated_supports
-#define __builtin_cpu_is(name) (strcmp(name, "amd") ? emulated_processor.amdfam19h : emulated_processor.amd)
 
 /* Only the one-stream kernels prefetch with no locality, so this count tells a test whether they ran. */
 __attribute__((weak, visibility("default"))) size_t one_stream_prefetches;

@@ -66,11 +66,13 @@ def test_no_sum_overflows(run, name):
 
 @pytest.mark.parametrize("name", [*QUANTIZED, "sparse_int8", "sparse_int4"])
 def test_every_size_of_tile_gives_the_same_bits(run, name):
-    x, matrix = normal(0, 14, 300), packed(random_codes(name.removeprefix("sparse_"), 100, 300), "sparse" in name)
-    assert matrix[-1] == name
-    whole = linear(run, x, *matrix)
-    for rows in 1, 2, 3, 4, 5, 7, 9:
-        assert np.array_equal(linear(run, x[-rows:], *matrix), whole[-rows:])
+    for inputs, sizes in (300, (1, 2, 3, 4, 5, 7, 9)), (512, (1,)):  # whole superblocks have a kernel of their own
+        x = normal(0, 14, inputs)
+        matrix = packed(random_codes(name.removeprefix("sparse_"), 100, inputs), "sparse" in name)
+        assert matrix[-1] == name
+        whole = linear(run, x, *matrix)
+        for rows in sizes:
+            assert np.array_equal(linear(run, x[-rows:], *matrix), whole[-rows:])
 
 
 def any_weights(name, outputs, inputs):
