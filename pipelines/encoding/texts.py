@@ -11,7 +11,7 @@ import tokenizers
 from stillshape.errors import StillshapeError
 from stillshape.folder import Manifest
 from stillshape.graph_tools.pooling import Pooling
-from stillshape.pipelines.first_use import delaying_forks
+from stillshape.pipelines.text.long_text import encode_texts
 from stillshape.pipelines.text.tokenizer import Tokenizer, check_text
 
 _TOKENIZED_AT_ONCE = 256  # texts
@@ -112,8 +112,7 @@ class TextReader:
         parts = [text[-characters:] if self._pooling.cuts_start else text[:characters] for text in texts]
         if len(parts) == 1 and len(parts[0]) < _TOKENIZED_AT_ONCE:  # quicker than waking the tokenizer's threads
             return [self._backend.encode(parts[0], add_special_tokens=False).ids]
-        with delaying_forks():
-            found = [each.ids for each in self._backend.encode_batch_fast(parts, add_special_tokens=False)]
+        found = [each.ids for each in encode_texts(self._backend, parts, add_special_tokens=False)]
         return [
             self._encode([text], 4 * characters)[0] if len(text) > characters and len(ids) < enough else ids
             for text, ids in zip(texts, found, strict=True)

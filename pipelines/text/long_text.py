@@ -15,11 +15,19 @@ _STARTS_TRIED = 8
 _WHITESPACE = re.compile(r"\s*")
 
 
+def encode_texts(
+    backend: tokenizers.Tokenizer, texts: list[str], *, add_special_tokens: bool, with_offsets: bool = False
+) -> list[tokenizers.Encoding]:
+    """Other threads run meanwhile, so a fork must wait: a child would inherit the tokenizer's locks."""
+    encode = backend.encode_batch if with_offsets else backend.encode_batch_fast
+    with delaying_forks():
+        return list(encode(texts, add_special_tokens=add_special_tokens))
+
+
 class _Window:
     def __init__(self, backend: tokenizers.Tokenizer, text: str, start: int, size: int) -> None:
         self.start, self.end = start, min(start + size, len(text))
-        with delaying_forks():
-            (encoding,) = backend.encode_batch([text[start : self.end]], add_special_tokens=False)
+        (encoding,) = encode_texts(backend, [text[start : self.end]], add_special_tokens=False, with_offsets=True)
         self.ids: list[int] = encoding.ids
         self.words = [word or 0 for word in encoding.word_ids]
         self.token_starts = [start + first for first, _ in encoding.offsets]
@@ -72,8 +80,7 @@ def encode_in_pieces(
     if is_whole:
         check_uncut(0, len(text))
     if is_whole and token_ends is None:
-        with delaying_forks():
-            (encoding,) = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        (encoding,) = encode_texts(backend, [text], add_special_tokens=add_special_tokens)
         yield encoding.ids
         return
     before, after = added_around(backend) if add_special_tokens else ([], [])

@@ -11,6 +11,7 @@ import tokenizers
 from stillshape.errors import StillshapeError
 from stillshape.files import read_json, read_text
 from stillshape.folder import CHAT_TEMPLATE_FILE, TOKENIZER_CONFIG_FILE, TOKENIZER_FILE, ModelFolder
+from stillshape.pipelines.first_use import delaying_forks
 from stillshape.pipelines.text.long_text import encode_in_pieces
 
 Pieces = Iterator[list[int]]  # they join to a text's token ids
@@ -62,8 +63,8 @@ class Tokenizer:
     def decode(self, token_ids: Iterable[int], *, skip_special_tokens: bool = False) -> str:
         backend = self.require_backend()
         checked = check_token_ids(token_ids, max(self._manifest.vocabulary, backend.get_vocab_size()))
-        # Unlike `decode`, this lets other threads run meanwhile.
-        return str(backend.decode_batch([checked], skip_special_tokens=skip_special_tokens)[0])
+        with delaying_forks():  # unlike `decode`, this lets other threads run meanwhile
+            return str(backend.decode_batch([checked], skip_special_tokens=skip_special_tokens)[0])
 
     def encode_in_pieces(self, text: str, add_special_tokens: bool) -> Pieces:
         return encode_in_pieces(self.require_backend(), check_text(text), add_special_tokens, self.most_uncut_bytes)

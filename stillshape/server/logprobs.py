@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from stillshape.pipelines.results import Token, TokenLogprob
 from stillshape.pipelines.scheduling.requests import GenerationRequest
+from stillshape.pipelines.text.long_text import encode_texts
 from stillshape.pipelines.text.output import Detokenizer
 from stillshape.pipelines.text.prompts import Prompt
 from stillshape.pipelines.text.tokenizer import Tokenizer
@@ -136,7 +137,7 @@ def place_prompt(tokenizer: Tokenizer, prompt: Prompt) -> list[Placed]:
         placed = [each for pair in zip(prompt.token_ids, texts, strict=True) for each in offsets.push(*pair)]
         return placed + offsets.finish()
     # Decoding may not give the client's text back: a tokenizer may add a space, or normalize.
-    (encoding,) = tokenizer.require_backend().encode_batch([prompt.text])
+    (encoding,) = encode_texts(tokenizer.require_backend(), [prompt.text], add_special_tokens=True, with_offsets=True)
     placed, covered = [], 0
     followers = [*encoding.offsets[1:], (0, 0)]  # a token that the tokenizer added is at (0, 0)
     for token_id, (start, end), (next_start, next_end) in zip(encoding.ids, encoding.offsets, followers, strict=True):

@@ -1,6 +1,7 @@
 """Interruptions, threads, forks and long lives."""
 
 import gc
+import re
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,7 @@ import pytest
 
 import stillshape
 from stillshape import StillshapeError, TextGenerationPipeline
-from tests.support.exports import run_python
+from tests.support.exports import CHECKOUT, run_python
 from tests.support.tiny import random_ids
 
 PROMPTS = [random_ids(40) + random_ids(count, count) for count in range(12)]
@@ -154,6 +155,12 @@ print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
 
 def test_a_fork_waits_for_every_thread_that_is_in_the_tokenizer():
     assert run_python("-W", "ignore::DeprecationWarning", "-c", FORKS_BESIDE_NATIVE_CODE, timeout=60).stdout == "2\n"
+
+
+def test_the_tokenizer_lets_other_threads_run_only_behind_that_guard():
+    sources = (path for folder in ("pipelines", "stillshape/server") for path in (CHECKOUT / folder).rglob("*.py"))
+    texts = [text for path in sources if re.search(r"code_batch", text := path.read_text(encoding="utf-8"))]
+    assert texts and all("with delaying_forks():" in text for text in texts)
 
 
 CLOSES_ON_A_SIGNAL = """
