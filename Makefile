@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find kernels -type f)
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: demo test test-slow test-full lint bench wheel wheel-windows wheel-linux-arm wheel-macos test-windows test-arm
+.PHONY: demo test test-slow test-full lint bench figures wheel wheel-windows wheel-linux-arm wheel-macos test-windows test-arm
 
 demo: $(VENV)/.runtime
 	$(BIN)/stillshape generate $(DEMO_MODEL) "def hello_world():" --max-new-tokens 48 --stats
@@ -27,6 +27,9 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.compare $(ARGS)
+
+figures: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.figures $(ARGS)
 
 # For the processor and the oldest glibc that this machine can build for. Instruction sets are chosen at run time.
 wheel: $(VENV)/.wheel

@@ -11,13 +11,12 @@ from statistics import median
 import numpy as np
 
 import stillshape
-from benchmarks import machine, quality, report
+from benchmarks import machine, quality, report, traffic
 from benchmarks.models import checkpoint
 from benchmarks.random_models import QWEN3_LAYERS
 from benchmarks.timing import ratio
 from stillshape.folder import open_folder
 from stillshape.graph_tools.fused.layout import FusedLayout
-from stillshape.pipelines.engines.cache_layout import plan_places
 from stillshape.resources import usable_cores
 
 PRECISIONS = ("int16", "int8")
@@ -46,7 +45,7 @@ def speed_table(tokens: int, rounds: int) -> str:
                 decode[precision].append((_NEW_TOKENS - 1) / answer.timings.generation_seconds)
     cells = []
     for each in PRECISIONS:
-        cached = tokens * sum(place.position_bytes for place in plan_places(layout.architecture, tokens, 1, each))
+        cached = traffic.cache_bytes(folder, tokens, each)
         read = f"{layout.bytes_per_token / 1e6:.0f} + {cached / 1e6:.0f} MB"
         prefill = f"{tokens / seconds[each]:.0f} ({seconds['int16'] / seconds[each]:.2f} x)"
         cells.append(

@@ -10,7 +10,7 @@ from pathlib import Path
 import stillshape
 from benchmarks import quality
 from benchmarks.cache import CACHE
-from benchmarks.models import HEADLINE_MODEL, checkpoint
+from benchmarks.models import SMALL_MODEL, checkpoint
 from benchmarks.random_models import llama_config, write_weights
 from benchmarks.workers.footprint import status_bytes
 
@@ -26,7 +26,7 @@ def main() -> None:
         source = Path(home, "source")
         source.mkdir()
         write_weights(llama_config(layers=arguments.layers, hidden=4096, inner=14336, kv_heads=8), source)
-        shutil.copy(checkpoint(HEADLINE_MODEL).path / "tokenizer.json", source)
+        shutil.copy(checkpoint(SMALL_MODEL).path / "tokenizer.json", source)
         Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
         began = time.process_time()
         stillshape.export(

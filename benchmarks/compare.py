@@ -1,10 +1,9 @@
 """Stillshape beside its peers: python -m benchmarks.compare [STEP ...]
 
-With no step, every scenario runs and then the report is written. Peers are installed and models converted on first use.
+With no step, every scenario runs. Peers are installed and models converted on first use.
 """
 
 import argparse
-import json
 import shutil
 import sys
 import time
@@ -12,15 +11,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks import machine, quality, report
-from benchmarks.cache import CACHE, BenchmarkError, say
-from benchmarks.peers import PEERS, llama_cpp
+from benchmarks.cache import BenchmarkError, say
+from benchmarks.peers import NAMES, llama_cpp
 from benchmarks.scenarios import SCENARIOS
-from benchmarks.scenarios.setting import Setting
+from benchmarks.scenarios.setting import PRECISIONS, Setting
+from benchmarks.timing import Result
 from stillshape import StillshapeError
 from stillshape.resources import usable_cores
-
-RESULTS = CACHE / "results"
-PRECISIONS = ("int8", "int4")
 
 
 def _positive(text: str) -> int:
@@ -31,8 +28,8 @@ def _positive(text: str) -> int:
 
 def _peers(text: str) -> tuple[str, ...]:
     names = () if text == "none" else tuple(dict.fromkeys(text.split(",")))
-    if unknown := set(names) - set(PEERS):
-        raise argparse.ArgumentTypeError(f"unknown peer {min(unknown)!r}; choose from {', '.join(PEERS)}, or none")
+    if unknown := set(names) - set(NAMES):
+        raise argparse.ArgumentTypeError(f"unknown peer {min(unknown)!r}; choose from {', '.join(NAMES)}, or none")
     return names
 
 
@@ -49,14 +46,8 @@ def _python(text: str) -> Path:
     return Path(found).absolute()
 
 
-def _saves(arguments: argparse.Namespace) -> bool:
-    """A ratio against other peers must not pass for one against the usual ones."""
-    return arguments.peers is None and not arguments.llama_cpp and not arguments.prepare
-
-
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     steps = {name: scenario.summary for name, scenario in SCENARIOS.items()}
-    steps["report"] = "write the saved results into docs/benchmarks.md"
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks.compare",
         description=__doc__,
@@ -64,17 +55,18 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("steps", nargs="*", metavar="STEP")
-    parser.add_argument("--precision", choices=PRECISIONS, help="default: both")
-    parser.add_argument("--peers", type=_peers, help=f"none, or some of {','.join(PEERS)}; such a run is not saved")
+    parser.add_argument("--precision", choices=PRECISIONS, help="default: both. The headline has its own")
+    parser.add_argument("--peers", type=_peers, help=f"none, or some of {','.join(NAMES)}")
     parser.add_argument(
         "--llama-cpp",
         type=_build,
         action="append",
         default=[],
         metavar="'FOLDER [FLAG ...]'",
-        help="also race this build of llama.cpp or of a fork; may be repeated; such a run is not saved",
+        help="also race this build of llama.cpp or of a fork; may be repeated",
     )
     parser.add_argument("--baseline", type=_python, metavar="PYTHON", help="another Stillshape for the kernels step")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="draws the headline there")
     parser.add_argument("--rounds", type=_positive, help="default: the scenario's own")
     parser.add_argument("--threads", type=_positive, default=usable_cores())
     parser.add_argument("--prepare", action="store_true", help="install, convert and tune, and measure nothing")
@@ -87,10 +79,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         missing = {
             "quality": None if arguments.text.is_file() else "it needs --text",
             "speculation": None if arguments.humaneval.is_file() else "it needs --humaneval",
-            "avx2": None if "avx2" in machine.vector_features() else "this CPU has no AVX2",
             "footprint": None if sys.platform == "linux" else "it needs Linux",
             "large": None if sys.platform == "linux" else "it needs Linux",
-            "report": None if _saves(arguments) else "this run saves nothing",
         }
         for step, reason in missing.items():
             if reason:
@@ -99,9 +89,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     return arguments
 
 
-def run_scenario(name: str, precision: str, arguments: argparse.Namespace) -> None:
+def run_scenario(name: str, precision: str, arguments: argparse.Namespace) -> Result:
     scenario = SCENARIOS[name]
-    peers = tuple(PEERS) if arguments.peers is None else arguments.peers
+    peers = NAMES if arguments.peers is None else arguments.peers
     rounds = arguments.rounds or scenario.rounds
     setting = Setting(
         precision,
@@ -115,27 +105,34 @@ def run_scenario(name: str, precision: str, arguments: argparse.Namespace) -> No
     )
     contenders = scenario.contenders(setting)
     if arguments.prepare:
-        return
+        return {}
     start = time.monotonic()
     result = {"cpu": machine.cpu(), "threads": setting.threads, "rounds": rounds} | scenario.measure(
         contenders, setting
     )
     say(f"{name} {precision} took {time.monotonic() - start:.0f} s")
-    print(report.section(name, {precision: result}), flush=True)
-    if _saves(arguments):
-        RESULTS.mkdir(parents=True, exist_ok=True)
-        (RESULTS / f"{name}-{precision}.json").write_text(json.dumps(result, indent=1))
+    return result
+
+
+def run_step(name: str, arguments: argparse.Namespace) -> None:
+    precisions = SCENARIOS[name].precisions
+    if arguments.precision in precisions:
+        precisions = (arguments.precision,)
+    results = {precision: run_scenario(name, precision, arguments) for precision in precisions}
+    if arguments.prepare:
+        return
+    print(report.section(name, results), flush=True)
+    if arguments.chart and name == "headline":
+        from benchmarks.chart import draw
+
+        draw(results, arguments.chart)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     arguments = parse(argv)
     try:
         for step in arguments.steps:
-            if step == "report":
-                report.write(RESULTS)
-                continue
-            for precision in [arguments.precision] if arguments.precision else PRECISIONS:
-                run_scenario(step, precision, arguments)
+            run_step(step, arguments)
     except (BenchmarkError, StillshapeError) as error:
         sys.exit(f"error: {error}")
 

@@ -1,4 +1,4 @@
-"""Quality against speed for every format, into docs/compression.md: python -m benchmarks.compression"""
+"""Quality against speed for every format: python -m benchmarks.compression"""
 
 import argparse
 import json
@@ -13,14 +13,13 @@ from matplotlib.figure import Figure
 
 import stillshape
 from benchmarks import machine, ours, quality, report, texts
-from benchmarks.cache import CACHE, CHECKOUT, built
+from benchmarks.cache import CACHE, built
 from benchmarks.chart import INK, OURS
-from benchmarks.models import HEADLINE_MODEL, checkpoint
+from benchmarks.models import SMALL_MODEL, checkpoint
 from benchmarks.scenarios.races import STANDARD
 from benchmarks.timing import Row, race, ratio
 from stillshape.resources import usable_cores
 
-PAGE = CHECKOUT / "docs" / "compression.md"
 GPT2 = "openai-community/gpt2"
 # name -> export options. Those with `sparsity` or `bits` are calibrated on the file.
 FORMATS: dict[str, dict[str, Any]] = {
@@ -37,7 +36,7 @@ FORMATS: dict[str, dict[str, Any]] = {
 }
 CHOSEN = {
     GPT2: [name for name in FORMATS if name not in ("float16", "int4, a file, 5.9 bits")],
-    HEADLINE_MODEL: [name for name in FORMATS if name != "int4, 50% zeros"],
+    SMALL_MODEL: [name for name in FORMATS if name != "int4, 50% zeros"],
 }
 
 
@@ -103,6 +102,7 @@ def main() -> None:
     parser.add_argument("--text", type=Path, default=quality.DEFAULT_TEXT, help="WikiText-2's test set")
     parser.add_argument("--calibration", type=Path, default=quality.DEFAULT_CALIBRATION)
     parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--chart", type=Path, metavar="FILE")
     arguments, threads, results = parser.parse_args(), usable_cores(), {}
     for model, names in CHOSEN.items():
         folders, scores = zip(
@@ -110,10 +110,10 @@ def main() -> None:
         )
         rows = race(list(map(ours.of_folder, folders, names)), STANDARD, threads, arguments.rounds)
         results[model] = [row | score | {"name": name} for row, score, name in zip(rows, scores, names, strict=True)]
-    draw(results, PAGE.with_suffix(".png"))
-    chart = f"![KL against decode speed, from the table above]({PAGE.stem}.png)"
+    if arguments.chart:
+        draw(results, arguments.chart)
     heading = f"Measured in {arguments.rounds} rounds, with {threads} threads on {machine.cpu()}."
-    report.replace_results(PAGE, "python -m benchmarks.compression", f"{heading}\n\n{tabulate(results)}\n\n{chart}")
+    print(f"{heading}\n\n{tabulate(results)}")
 
 
 if __name__ == "__main__":

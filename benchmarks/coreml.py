@@ -1,4 +1,4 @@
-"""Core ML packages' sizes and replayed accuracy, into docs/coreml.md: python -m benchmarks.coreml"""
+"""Core ML packages' sizes and replayed accuracy: python -m benchmarks.coreml"""
 
 import argparse
 import tempfile
@@ -6,7 +6,6 @@ from pathlib import Path
 
 import stillshape
 from benchmarks import quality, report
-from benchmarks.cache import CHECKOUT
 from stillshape.folder import folder_bytes
 
 PRECISIONS = {
@@ -35,8 +34,7 @@ def main() -> None:
                     f"{score['same_top_token']:.1%} of {score['tokens']}",
                 )
                 cells.append([model.split("/")[-1], precision, *figures])
-    results = report.table(["", "Precision", "Package", "KL", "Same top token"], cells, text_columns=2)
-    report.replace_results(CHECKOUT / "docs" / "coreml.md", "python -m benchmarks.coreml", results)
+    print(report.table(["", "Precision", "Package", "KL", "Same top token"], cells, text_columns=2))
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@ Each format is made with an importance matrix. The tables are of size, speed, KL
 """
 
 import argparse
-import sys
 import tempfile
 from pathlib import Path
 from statistics import median
@@ -45,7 +44,7 @@ def add_peer_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def peers_on(file: Path, kind: str, forks: list[llama_cpp.Build]) -> list[Contender]:
-    mainline = [] if kind in llama_cpp.FORK_ONLY_FORMATS else llama_cpp.on_file(file)
+    mainline = [] if kind in llama_cpp.FORK_ONLY_FORMATS else llama_cpp.every_build_on_file(file)
     return [*mainline, *(llama_cpp.build_on_file(fork, file) for fork in forks)]
 
 
@@ -72,29 +71,23 @@ def kl_cell(own: Contender, peer: Contender, source: Checkpoint, text: Path, thr
     return f"{kl:.4f} / {peer_quality(peer, source, text, threads)['kl']:.4f}"
 
 
-def first_open_cells(file: Path, baseline: Path, rounds: int) -> list[str]:
-    def first_open(python: Path) -> dict[str, float]:
-        with tempfile.TemporaryDirectory(dir=CACHE) as cache:
-            return in_fresh_process("first_open", python, Path(cache), model=str(file))
-
-    opens = [(first_open(Path(sys.executable)), first_open(baseline)) for _ in range(rounds)]
-    own, theirs = ([each["seconds"] for each in side] for side in zip(*opens, strict=True))
-    private = max(each["private_bytes"] for each, _ in opens)
-    return [f"{median(own):.1f} / {median(theirs):.1f} s = {ratio(theirs, own):.1f} x", f"{private / 1e6:.0f} MB"]
+def first_open_cells(file: Path) -> list[str]:
+    with tempfile.TemporaryDirectory(dir=CACHE) as cache:
+        opened = in_fresh_process("first_open", cache=Path(cache), model=str(file))
+    return [f"{opened['seconds']:.0f} s", f"{opened['private_bytes'] / 1e6:.0f} MB"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("formats", nargs="*", default=FORMATS)
     add_peer_arguments(parser)
-    parser.add_argument("--baseline", type=Path, help="a Python with another release, to time the first open beside")
-    parser.add_argument("--opens", type=int, default=3, help="rounds of that")
     arguments = parser.parse_args()
     source, threads, forks = checkpoint(arguments.model), usable_cores(), arguments.fork
     header = ["File", "MB", "MB a token", "Rounded again", *(["Prefill", "Decode"] if arguments.rounds else [])]
     header += [] if arguments.no_kl else ["KL", "Same ids"]
-    header += ["First open", "Private memory"] if arguments.baseline else []
-    print(f"{arguments.model}, with {threads} threads on {machine.cpu()}.\n\n{report.table(header, [])}")
+    header += ["First open", "Private memory"]
+    print(f"{arguments.model}, with {threads} threads on {machine.cpu()}, rounds: {arguments.rounds}.\n")
+    print(report.table(header, []))
     for kind in arguments.formats:
         file = llama_cpp.fitted_gguf(source, kind, arguments.calibration, forks[0] if forks else None)
         folder = Path(stillshape.inspect(file, slots=1)["path"])
@@ -111,8 +104,7 @@ def main() -> None:
         if not arguments.no_kl:
             cells.append(kl_cell(own, peers[0], source, arguments.text, threads))
             cells.append("yes" if same_ids(file, source, arguments.text) else "NO")
-        if arguments.baseline:
-            cells += first_open_cells(file, arguments.baseline.absolute(), arguments.opens)
+        cells += first_open_cells(file)
         print(f"| {' | '.join(cells)} |", flush=True)
 
 

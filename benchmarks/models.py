@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks import random_models
 from benchmarks.cache import CACHE, built
 
-HEADLINE_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LARGE_MODEL, DRAFT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 MIXTURE_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 _TOKENIZER_FILES = ["tokenizer.json", "vocab.json", "merges.txt"]

@@ -1,4 +1,4 @@
-"""A rewritten ONNX export on each engine, against optimum's own runtime on the original, into docs/engines.md.
+"""A rewritten ONNX export on each engine, against optimum's own runtime on the original.
 
 Usage: python -m benchmarks.portable [--model ID] [--engines onnxruntime,openvino,deepsparse]
 """
@@ -10,15 +10,14 @@ from statistics import median
 
 import stillshape
 from benchmarks import machine
-from benchmarks.cache import CACHE, CHECKOUT, built, environment, run
+from benchmarks.cache import CACHE, built, environment, run
 from benchmarks.contender import Contender
 from benchmarks.models import checkpoint
 from benchmarks.peers.optimum import REQUIREMENTS
-from benchmarks.report import replace_results, table
+from benchmarks.report import table
 from benchmarks.timing import Workload, fastest, race, ratio
 
 SEQUENCE_LENGTH = 128
-TARGETS = {"Stillshape onnxruntime float32": 1.0, "Stillshape onnxruntime int8": 2.0}  # decode, times optimum's
 
 
 class StaticWorkload(Workload):
@@ -64,9 +63,7 @@ def main() -> None:
     ]
     heading = f"{arguments.model} with {arguments.threads} threads on {machine.cpu()}, rounds: {arguments.rounds}."
     results = table(["", "Prefill, tokens/s", "Decode, tokens/s", "Decode, times optimum's"], cells)
-    replace_results(CHECKOUT / "docs" / "engines.md", "python -m benchmarks.portable", f"{heading}\n\n{results}")
-    if missed := [label for label, target in TARGETS.items() if leads.get(label, target) < target]:
-        sys.exit(f"Below target: {', '.join(missed)}")
+    print(f"{heading}\n\n{results}")
 
 
 if __name__ == "__main__":

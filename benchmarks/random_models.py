@@ -7,26 +7,10 @@ from typing import Any
 
 import numpy as np
 
-PHI2, LFM2, QWEN3_5, LARGE_MIXTURE = "random-phi-2", "random-lfm2-1.2b", "random-qwen3.5-0.8b", "random-qwen3-moe"
+LFM2, QWEN3_5, LARGE_MIXTURE = "random-lfm2-1.2b", "random-qwen3.5-0.8b", "random-qwen3-moe"
 QWEN3_LAYERS = "random-qwen3-4b-layers"
 
 CONFIGS: dict[str, dict[str, Any]] = {
-    PHI2: {
-        "architectures": ["PhiForCausalLM"],
-        "model_type": "phi",
-        "hidden_size": 2560,
-        "intermediate_size": 10240,
-        "num_hidden_layers": 32,
-        "num_attention_heads": 32,
-        "num_key_value_heads": 32,
-        "vocab_size": 51200,
-        "max_position_embeddings": 2048,
-        "partial_rotary_factor": 0.4,
-        "rope_theta": 10000.0,
-        "hidden_act": "gelu_new",
-        "layer_norm_eps": 1e-5,
-        "tie_word_embeddings": False,
-    },
     LFM2: {
         "architectures": ["Lfm2ForCausalLM"],
         "model_type": "lfm2",

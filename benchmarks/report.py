@@ -1,37 +1,13 @@
-"""Saved results as Markdown tables, written between two markers in docs/benchmarks.md."""
+"""Results as Markdown tables."""
 
-import json
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterable, Sequence
 from statistics import median
 
-from benchmarks.cache import CHECKOUT, BenchmarkError, say
-from benchmarks.timing import Result, lead, ratio
-
-PAGE = CHECKOUT / "docs" / "benchmarks.md"
-BEGIN = "<!-- Written by `{}`, down to the closing mark. -->"
-END = "<!-- End of the written part. -->"
+from benchmarks.timing import Result, Row, fastest, lead, ratio
 
 ByPrecision = dict[str, Result]
 
-TITLES = {
-    "headline": "One request",
-    "quality": "Size and quality",
-    "batch": "Eight requests at once",
-    "avx2": "AVX2 forced",
-    "kernels": "Each instruction set",
-    "rows": "A step of a few rows",
-    "length": "The cost of a long `sequence_length`",
-    "long": "Long context",
-    "phi2": "A model of Phi-2's size",
-    "mixture": "A mixture of experts: Granite 3.1 1B-A400M",
-    "lfm2": "Short convolutions: a model of LFM2-1.2B's size",
-    "qwen3.5": "The gated delta rule: a model of Qwen3.5-0.8B's size",
-    "speculation": "Prompt lookup",
-    "drafts": "A draft model",
-    "footprint": "Load time and memory",
-    "large": "Load time and memory of a large mixture",
-}
+SPEEDS = ("prefill", "decode")
 TASKS = {
     "rewrite": "Rewriting a given HumanEval function",
     "prose": "Prose with nothing to copy",
@@ -53,20 +29,51 @@ def _speed(values: list[float], digits: int) -> str:
     return f"{median(values):.{digits}f}{spread}"
 
 
-def _race(results: ByPrecision, kl: dict[str, float]) -> str:
+def _label(row: Row, result: Result) -> str:
+    return f"**{row['label']}**" if row is result["rows"][0] else row["label"]
+
+
+def best_of_each_runtime(rows: list[Row], speed: str) -> list[Row]:
+    runtimes = dict.fromkeys(row["runtime"] for row in rows)
+    return [fastest([row for row in rows if row["runtime"] == runtime], speed) for runtime in runtimes]
+
+
+def _speed_and_lead(row: Row, rows: list[Row], speed: str) -> str:
+    """Ours has its ratio to the fastest of the others, which may be another for each speed."""
+    cell = _speed(row[speed], int(speed == "decode"))
+    return f"{cell}, **{lead(rows, speed)[0]:.2f} x**" if row is rows[0] and len(rows) > 1 else cell
+
+
+def _headline(results: ByPrecision) -> str:
+    (result,), cells = results.values(), []
+    for name, race in result["races"].items():
+        rows = race["rows"]
+        for pair in zip(*(best_of_each_runtime(rows, speed) for speed in SPEEDS), strict=True):
+            is_ours, read = pair[0] is rows[0], pair[0]["bytes_per_token"] / 1e6
+            cells.append(
+                [
+                    f"{name} (rounds: {race['rounds']})" if is_ours else "",
+                    f"**{pair[0]['runtime']}**" if is_ours else pair[0]["runtime"],
+                    f"{read:,.0f} + {_megabytes(race['cache_bytes'])}",
+                    *(_speed_and_lead(row, rows, speed) for row, speed in zip(pair, SPEEDS, strict=True)),
+                ]
+            )
+    header = ["Prompt", "Runtime", "Weights + cache read for a token", "Prefill, tokens/s", "Decode, tokens/s"]
+    return table(header, cells, text_columns=2)
+
+
+def _race(results: ByPrecision) -> str:
     workload = next(iter(results.values()))["workload"]
     each = f" for each of {workload['requests']} requests; speeds are totals" if workload["requests"] > 1 else ""
     lines = [f"{workload['prompt_tokens']:,} prompt tokens, then {workload['new_tokens']} new tokens{each}."]
-    rows: list[list[str]] = []
+    cells: list[list[str]] = []
     for precision, result in results.items():
-        for row in result["rows"]:
-            label = f"**{row['label']}**" if row is result["rows"][0] else row["label"]
-            sizes = _megabytes(row["bytes"]), _megabytes(row["bytes_per_token"]) if "bytes_per_token" in row else ""
-            rows.append([label, *sizes, _speed(row["prefill"], 0), _speed(row["decode"], 1)])
-            if kl:
-                rows[-1].append(f"{kl[row['label']]:.4f}" if row["label"] in kl else "")
-        if workload["requests"] == 1 and workload["prompt_tokens"] <= 256:  # otherwise the cache is much of the traffic
-            share = ratio(result["rows"][0]["decode"], result["bandwidths"]) * result["weights_bytes_per_token"]
+        rows = result["rows"]
+        for row in rows:
+            sizes = _megabytes(row["bytes"]), _megabytes(row["bytes_per_token"])
+            cells.append([_label(row, result), *sizes, *(_speed_and_lead(row, rows, speed) for speed in SPEEDS)])
+        if workload["requests"] == 1:
+            share = ratio(rows[0]["decode"], result["bandwidths"]) * result["weights_bytes_per_token"]
             bandwidth = median(result["bandwidths"]) / 1e9
             lines.append(f"Our {precision} decode reads weights at {share:.0%} of the measured {bandwidth:.1f} GB/s.")
         if turns := result.get("turns"):
@@ -74,8 +81,8 @@ def _race(results: ByPrecision, kl: dict[str, float]) -> str:
             lines.append(
                 f"A turn of {turns['tokens']:,} tokens starts in {first:.1f} s, and the next in {second:.2f} s."
             )
-    header = ["", "Weights", "Read for a token", "Prefill, tokens/s", "Decode, tokens/s", *(["KL"] if kl else [])]
-    return "\n".join(lines) + "\n\n" + table(header, rows)
+    header = ["", "Weights", "Read for a token", "Prefill, tokens/s", "Decode, tokens/s"]
+    return "\n".join(lines) + "\n\n" + table(header, cells)
 
 
 def _quality(results: ByPrecision) -> str:
@@ -83,7 +90,7 @@ def _quality(results: ByPrecision) -> str:
     reference = first["rows"][0]["reference_perplexity"]
     rows = [
         [
-            f"**{row['label']}**" if row is result["rows"][0] else row["label"],
+            _label(row, result),
             _megabytes(row["bytes"]),
             f"{row['kl']:.4f}",
             f"{row['same_top_token']:.1%}",
@@ -155,74 +162,27 @@ def _footprint(results: ByPrecision) -> str:
     return table(["", "Weights", *running, "Export", "Export peak"], rows)
 
 
-def _leads(results: ByPrecision) -> str:
-    """Over the fastest of the others, which may be another for each speed."""
-    rows = []
-    for precision, result in results.items():
-        for speed in ("decode", "prefill") if len(result["rows"]) > 1 else ():
-            value, rival = lead(result["rows"], speed)
-            rows.append([f"{precision} {speed} against {rival['label']}", f"{value:.2f} x"])
-    return table(["Stillshape", "Measured"], rows) if rows else ""
+_TABLES: dict[str, Callable[[ByPrecision], str]] = {
+    "headline": _headline,
+    "quality": _quality,
+    "rows": _few_rows,
+    "speculation": _speculation,
+    "drafts": _drafts,
+    "footprint": _footprint,
+    "large": _footprint,
+}
 
 
-def section(scenario: str, results: ByPrecision, kl: dict[str, float] | None = None) -> str:
-    special = {
-        "quality": _quality,
-        "rows": _few_rows,
-        "speculation": _speculation,
-        "drafts": _drafts,
-        "footprint": _footprint,
-        "large": _footprint,
-    }
-    body = special[scenario](results) if scenario in special else _race(results, kl or {})
-    rounds = " and ".join(dict.fromkeys(str(result["rounds"]) for result in results.values()))
-    command = f"`make bench ARGS={scenario}`" + ("." if scenario == "quality" else f", rounds: {rounds}.")
-    parts = [f"### {TITLES[scenario]}", command, body, "" if scenario in special else _leads(results)]
-    return "\n\n".join(filter(None, parts)) + "\n"
-
-
-def load(folder: Path) -> dict[str, ByPrecision]:
-    saved: dict[str, ByPrecision] = {}
-    for scenario in TITLES:
-        for precision in ("int8", "int4"):
-            if (file := folder / f"{scenario}-{precision}.json").exists():
-                saved.setdefault(scenario, {})[precision] = json.loads(file.read_text())
-    return saved
-
-
-def write(folder: Path, page: Path = PAGE) -> None:
-    from benchmarks.chart import draw
-
-    saved = load(folder)
-    if "headline" not in saved:
-        raise BenchmarkError(f"{folder} has no headline result to report: run the headline step first")
-    machines = {(result["cpu"], result["threads"]) for results in saved.values() for result in results.values()}
-    if len(machines) > 1:
-        raise BenchmarkError(f"the results in {folder} mix CPUs or thread counts, {sorted(machines)}: run them again")
-    ((cpu, threads),) = machines
-    if "avx512" not in cpu and "avx_vnni" not in cpu:  # AVX2 is what the headline ran
-        saved.pop("avx2", None)
-    chart = page.with_suffix(".png")
-    draw(saved["headline"], chart)
-    versions = {row["runtime"]: row["version"] for result in saved["headline"].values() for row in result["rows"]}
-    kl = {row["label"]: row["kl"] for result in saved.get("quality", {}).values() for row in result["rows"]}
-    parts = [
-        f"Measured with {threads} threads on {cpu}.\n"
-        f"Versions: {'; '.join(f'{runtime} {version}' for runtime, version in versions.items())}.\n",
-        f"![Decode and prefill speed of each runtime, from the first table below]({chart.name})\n",
-        *(section(scenario, results, kl if scenario == "headline" else None) for scenario, results in saved.items()),
+def section(scenario: str, results: ByPrecision) -> str:
+    first = next(iter(results.values()))
+    rows = [
+        row
+        for result in results.values()
+        for race in result.get("races", {"": result}).values()
+        for row in race.get("rows", ())
     ]
-    if absent := [f"`{scenario}`" for scenario in TITLES if scenario not in (*saved, "avx2")]:
-        parts.append(f"Not in this run: {', '.join(absent)}.\n")
-    replace_results(page, "make bench ARGS=report", "\n".join(parts))
-
-
-def replace_results(page: Path, command: str, results: str) -> None:
-    """Rewrite the part of a page that belongs to this command."""
-    begin = BEGIN.format(command)
-    before, _, rest = page.read_text(encoding="utf-8").partition(begin)
-    _, found, after = rest.partition(END)
-    if not found:
-        raise BenchmarkError(f"{page} has lost the marks that the results go between:\n{begin}\n{END}")
-    page.write_text(f"{before}{begin}\n\n{results.strip()}\n\n{END}{after}", encoding="utf-8")
-    say(f"wrote {page}")
+    versions = dict.fromkeys(f"{row['runtime']} {row['version']}" for row in rows if row.get("version"))
+    rounds = "" if scenario in ("headline", "quality") else f", rounds: {first['rounds']}"
+    caption = f"With {first['threads']} threads on {first['cpu']}{rounds}."
+    caption += f"\nVersions: {'; '.join(versions)}." if len(versions) > 1 else ""
+    return f"{caption}\n\n{_TABLES.get(scenario, _race)(results)}\n"

@@ -1,4 +1,4 @@
-"""How evenly a step's work can be shared among many threads, into docs/benchmarks.md: python -m benchmarks.scaling
+"""How evenly a step's work can be shared among many threads: python -m benchmarks.scaling
 
 Nothing is timed. The kernels' own rules cut a layer into tasks. A stage ends with its busiest thread, so the critical
 path is the sum of those threads' work. Work is counted in multiplications.
@@ -93,4 +93,4 @@ def table() -> str:
 
 
 if __name__ == "__main__":
-    report.replace_results(report.PAGE, "python -m benchmarks.scaling", table())
+    print(table())

@@ -1,4 +1,4 @@
-"""The server against the library and against llama-server, into docs/serving.md: python -m benchmarks.serving"""
+"""The server against the library and against llama-server: python -m benchmarks.serving"""
 
 import argparse
 import contextlib
@@ -16,15 +16,14 @@ from typing import Any
 import numpy as np
 
 from benchmarks import machine, ours, report
-from benchmarks.cache import CHECKOUT, BenchmarkError, say
+from benchmarks.cache import BenchmarkError, say
 from benchmarks.contender import Worker
-from benchmarks.models import HEADLINE_MODEL, checkpoint
+from benchmarks.models import SMALL_MODEL, checkpoint
 from benchmarks.peers import llama_cpp
 from benchmarks.scenarios.races import STANDARD
 from benchmarks.timing import Workload, ratio
 from stillshape.resources import usable_cores
 
-PAGE = CHECKOUT / "docs" / "serving.md"
 CLIENTS, REQUESTS_EACH, LENGTH = 8, 2, 1280
 CROWD = Workload(prompt_tokens=128, new_tokens=64, requests=CLIENTS * REQUESTS_EACH)
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -100,7 +99,7 @@ def second_turn(url: str, seed: int) -> float:
 
 def measure(precision: str, threads: int, rounds: int) -> dict[str, str]:
     contender, (program, gguf) = (
-        ours.contender(checkpoint(HEADLINE_MODEL), precision),
+        ours.contender(checkpoint(SMALL_MODEL), precision),
         llama_cpp.server_paths(precision),
     )
     our_flags = "--threads", threads, "--slots", CLIENTS, "--sequence-length", LENGTH
@@ -141,7 +140,7 @@ def main() -> None:
     ]
     table = report.table(["Stillshape", "Measured"], rows)
     heading = f"Measured with {threads} threads on {machine.cpu()}, rounds: {rounds}."
-    report.replace_results(PAGE, "python -m benchmarks.serving", f"{heading}\n\n{table}")
+    print(f"{heading}\n\n{table}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What zeros buy in speed, into docs/compression.md: python -m benchmarks.sparsity
+"""What zeros buy in speed: python -m benchmarks.sparsity
 
 Two comparisons on random weights: a Llama against our own dense formats, and a stack of matrices against DeepSparse.
 """
@@ -11,7 +11,6 @@ from statistics import median
 import stillshape
 from benchmarks import machine, ours, report, sparse_stack
 from benchmarks.cache import CACHE, built
-from benchmarks.compression import PAGE
 from benchmarks.random_models import llama_config, write_weights
 from benchmarks.timing import Workload, race, ratio
 from stillshape.pipelines.engines.native import kernel_name
@@ -50,9 +49,7 @@ def main() -> None:
     rounds, threads = parser.parse_args().rounds, usable_cores()
     stack = sparse_stack.table(threads, rounds)  # first, since it fails at once without DeepSparse
     heading = f"Measured in {rounds} rounds, with {threads} threads and the {kernel_name()} kernels on {machine.cpu()}."
-    report.replace_results(
-        PAGE, "python -m benchmarks.sparsity", f"{heading}\n\n{llama_table(threads, rounds)}\n\n{stack}"
-    )
+    print(f"{heading}\n\n{llama_table(threads, rounds)}\n\n{stack}")
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from benchmarks.cache import CACHE, CHECKOUT, built
-from benchmarks.models import HEADLINE_MODEL, checkpoint
+from benchmarks.models import SMALL_MODEL, checkpoint
 
 WIKIPEDIA = CHECKOUT.parent / "shared" / "data" / "wikitext2-test.txt"
 CODE = Path(argparse.__file__)
@@ -38,10 +38,10 @@ def text_of(kind: str, wikipedia: Path = WIKIPEDIA) -> Path:
 
 
 def _write_chats(target: Path) -> None:
-    """The headline model's sampled answers in int8, in its chat format."""
+    """The small model's sampled answers in int8, in its chat format."""
     from stillshape import TextGenerationPipeline
 
-    with TextGenerationPipeline(checkpoint(HEADLINE_MODEL).path, sequence_length=512, deterministic=False) as pipe:
+    with TextGenerationPipeline(checkpoint(SMALL_MODEL).path, sequence_length=512, deterministic=False) as pipe:
         prompts = [pipe.tokenizer.encode_chat([{"role": "user", "content": question}]) for question in _QUESTIONS]
         chats = [
             pipe.tokenizer.decode([*prompt, *answer.token_ids])

@@ -1,4 +1,4 @@
-"""The bytes of weights that one token's step reads. With many cores, they decide decode speed."""
+"""The bytes that one token's step reads. With many cores, they decide decode speed."""
 
 from pathlib import Path
 
@@ -6,6 +6,7 @@ from stillshape import StillshapeError
 from stillshape.folder import is_model_folder, open_folder
 from stillshape.graph_tools.checkpoint.gguf_files.header import read_header
 from stillshape.graph_tools.fused.layout import FusedLayout
+from stillshape.pipelines.engines.cache_layout import plan_places
 
 
 def bytes_per_token(model: Path, weights: Path) -> int:
@@ -19,6 +20,12 @@ def bytes_per_token(model: Path, weights: Path) -> int:
         return _of_gguf(model) if model.suffix == ".gguf" else weights.stat().st_size
     except StillshapeError:
         return weights.stat().st_size
+
+
+def cache_bytes(folder: Path, tokens: int, precision: str = "int16") -> int:
+    """What a step reads of the cache after so many tokens, for a fused model with no windows."""
+    places = plan_places(FusedLayout.of(open_folder(folder)).architecture, tokens, 1, precision)
+    return tokens * sum(place.position_bytes for place in places)
 
 
 def _of_gguf(file: Path) -> int:

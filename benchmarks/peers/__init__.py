@@ -12,3 +12,4 @@ PEERS = {
     "ctranslate2": ctranslate2.candidates,
     "optimum": optimum.candidates,
 }
+NAMES = (*PEERS, "mistral.rs")  # which is raced on GGUF files alone

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from benchmarks.cache import CACHE, BenchmarkError, built, built_in_place, environment, run
 from benchmarks.contender import Contender
 from benchmarks.machine import vector_features
-from benchmarks.models import HEADLINE_MODEL, Checkpoint, checkpoint
+from benchmarks.models import SMALL_MODEL, Checkpoint, checkpoint
 from benchmarks.random_models import QWEN3_5
 
 VERSION = "0.3.38"
@@ -30,7 +30,6 @@ COMMON_FLAGS = [
 ISA_FLAGS = {
     "native": ["-DGGML_NATIVE=ON"],
     "no-amx": ["-DGGML_NATIVE=ON", *(f"-DCMAKE_{name}_FLAGS=-mno-amx-tile -mno-amx-int8" for name in ("C", "CXX"))],
-    "avx2": ["-DGGML_NATIVE=OFF", *(f"-DGGML_{name}=ON" for name in ("SSE42", "AVX", "AVX2", "BMI2", "FMA", "F16C"))],
 }
 
 
@@ -62,7 +61,7 @@ def build_on_file(build: Build, model: Path) -> Contender:
     return Contender(build.name, variant, Path(sys.executable), "run_batched_bench.py", model, model, settings)
 
 
-def server_paths(precision: str = "int8", model: str = HEADLINE_MODEL) -> tuple[Path, Path]:
+def server_paths(precision: str = "int8", model: str = SMALL_MODEL) -> tuple[Path, Path]:
     """`llama-server` and a GGUF file for it, built on first use."""
     return program("llama-server"), gguf(checkpoint(model), precision)
 
@@ -117,16 +116,21 @@ def _float_gguf(source: Checkpoint) -> Path:
     return built(_folder(source) / "F16.gguf", convert)
 
 
-def candidates(source: Checkpoint, precision: str, isa: str = "native") -> list[Contender]:
-    return on_file(gguf(source, precision), isa)
+def candidates(source: Checkpoint, precision: str) -> list[Contender]:
+    return every_build_on_file(gguf(source, precision))
+
+
+def every_build_on_file(model: Path) -> list[Contender]:
+    """AMX is not always its faster choice."""
+    return on_file(model) + (on_file(model, "no-amx") if "amx_int8" in vector_features() else [])
 
 
 def on_file(model: Path, isa: str = "native") -> list[Contender]:
-    libraries = _build("native" if vector_features() == [isa] else isa)  # with nothing beyond AVX2, one build serves
+    libraries = _build(isa)
     return [
         Contender(
             "llama.cpp",
-            model.stem + ("" if flash_attention else ", no flash attention"),
+            model.stem + (", no AMX" if isa == "no-amx" else "") + ("" if flash_attention else ", no flash attention"),
             _python(),
             "run_llama_cpp.py",
             model,

@@ -1,17 +1,17 @@
-"""KL from the float32 model, for every contender of the headline. Ours is scored afresh each time."""
+"""KL from the float32 model, for every contender of the `runtimes` step. Ours is scored afresh each time."""
 
 from dataclasses import asdict
 
 from benchmarks import quality
 from benchmarks.contender import Contender, Worker
-from benchmarks.models import HEADLINE_MODEL, checkpoint
+from benchmarks.models import SMALL_MODEL, checkpoint
 from benchmarks.peer_quality import peer_quality
 from benchmarks.scenarios.setting import Scenario, Setting, ours_and_best_peers
 from benchmarks.timing import Result
 
 
 def _measure(contenders: list[Contender], setting: Setting) -> Result:
-    source = checkpoint(HEADLINE_MODEL)
+    source = checkpoint(SMALL_MODEL)
     # Settings that share a weights file are scored once, under the first of them.
     contenders = [
         next(one for one in contenders if one.weights == file) for file in dict.fromkeys(c.weights for c in contenders)

@@ -14,17 +14,15 @@ import stillshape
 from benchmarks import random_models
 from benchmarks.cache import CACHE, BenchmarkError, child_environment
 from benchmarks.contender import WORKERS, Contender
-from benchmarks.models import HEADLINE_MODEL, checkpoint
+from benchmarks.models import SMALL_MODEL, checkpoint
 from benchmarks.scenarios.races import STANDARD
 from benchmarks.scenarios.setting import Scenario, Setting
 from benchmarks.timing import Result
 
 
-def in_fresh_process(
-    job: str, python: Path = Path(sys.executable), cache: Path | None = None, **arguments: Any
-) -> dict[str, float]:
+def in_fresh_process(job: str, cache: Path | None = None, **arguments: Any) -> dict[str, float]:
     """One of the jobs in workers/footprint.py."""
-    command = [python, WORKERS / "footprint.py", job, json.dumps(arguments | {"started": time.time()})]
+    command = [sys.executable, WORKERS / "footprint.py", job, json.dumps(arguments | {"started": time.time()})]
     environment = child_environment({"STILLSHAPE_CACHE": str(cache)} if cache else None)
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     if done.returncode:
@@ -53,5 +51,5 @@ def _of(model: str, summary: str, rounds: int) -> Scenario:
     return Scenario(summary, rounds, partial(_only_fetch, model), partial(_measure, model))
 
 
-FOOTPRINT = _of(HEADLINE_MODEL, "our load time and memory", 5)
+FOOTPRINT = _of(SMALL_MODEL, "our load time and memory", 5)
 LARGE = _of(random_models.LARGE_MIXTURE, "the same, for a mixture with 17 GB of random weights", 1)

@@ -6,11 +6,13 @@ from pathlib import Path
 
 from benchmarks import ours
 from benchmarks.contender import Contender
-from benchmarks.models import HEADLINE_MODEL, checkpoint
+from benchmarks.models import SMALL_MODEL, checkpoint
 from benchmarks.peers import PEERS
 from benchmarks.peers.llama_cpp import Build
 from benchmarks.timing import Result
 from benchmarks.tuning import best
+
+PRECISIONS = ("int8", "int4")
 
 
 @dataclass(frozen=True)
@@ -31,14 +33,15 @@ class Scenario:
     rounds: int  # the default
     contenders: Callable[[Setting], list[Contender]]  # installs and converts what is missing; ours comes first
     measure: Callable[[list[Contender], Setting], Result]
+    precisions: tuple[str, ...] = PRECISIONS  # it runs once for each
 
 
 def ours_alone(setting: Setting) -> list[Contender]:
-    return [ours.contender(checkpoint(HEADLINE_MODEL), setting.precision)]
+    return [ours.contender(checkpoint(SMALL_MODEL), setting.precision)]
 
 
 def ours_and_best_peers(setting: Setting) -> list[Contender]:
     contenders = ours_alone(setting)
-    for peer in setting.peers:
-        contenders += best(PEERS[peer](checkpoint(HEADLINE_MODEL), setting.precision), setting.threads)
+    for peer in (peer for peer in setting.peers if peer in PEERS):
+        contenders += best(PEERS[peer](checkpoint(SMALL_MODEL), setting.precision), setting.threads)
     return contenders

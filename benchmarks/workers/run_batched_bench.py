@@ -16,7 +16,7 @@ RESULT = re.compile(r"^\|(?: *\d+ \|){4} *([\d.]+) \| *[\w.]+ \| *([\d.]+) \|", 
 
 
 class BatchedBench:
-    version = "as given"
+    version = ""  # not known
 
     def __init__(self, model: str, threads: int, sequence_length: int, slots: int, command: list[str]) -> None:
         self.command = [

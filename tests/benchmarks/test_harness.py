@@ -109,7 +109,7 @@ def test_a_bad_argument_is_named(argv, capsys):
 
 def test_a_full_run_says_what_it_skips(tmp_path, capsys):
     steps = compare.parse(["--text", str(tmp_path / "absent")]).steps
-    assert (steps[0], steps[-1]) == ("headline", "report")
+    assert steps[0] == "headline"
     assert "quality" not in steps
     assert "skipping quality" in capsys.readouterr().err
 
@@ -139,7 +139,6 @@ def test_another_build_of_llama_cpp_is_raced_with_its_flags(tmp_path, monkeypatc
     assert (row["label"], row["prefill"], row["decode"]) == ("a fork Q4_0 -rtr", [200], [5])
     asked = Path(f"{program}.arguments").read_text().splitlines()[-1]
     assert asked == f"-rtr -m {model} -t 3 -tb 3 -c 256 -npp 8,100 -ntg 10 -npl 1"
-    assert "report" not in arguments.steps
     assert not Path("llama.log").exists()
 
 
