@@ -20,13 +20,12 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, nargs="+", default=[256, 4096], help="in a prompt")
     parser.add_argument("--rounds", type=int, default=3, help="0 only prepares the files")
     arguments, threads = parser.parse_args(), usable_cores()
-    isa = "no-amx" if "amx_int8" in machine.vector_features() else "native"  # with AMX, it dies on both files
     print(f"With {threads} threads on {machine.cpu()}.\n\n{report.table(['Model', 'Tokens', 'Prefill', 'Decode'], [])}")
     for name in arguments.models:
         file = random_gguf(name)
         contenders = [
             ours.of_folder(Path(stillshape.inspect(file, slots=1)["path"]), "Q4_0"),
-            *llama_cpp.on_file(file, isa),
+            *llama_cpp.every_build_on_file(file),
         ]
         for tokens in arguments.tokens if arguments.rounds else ():
             own, *peers = race(contenders, Workload(tokens, _NEW_TOKENS), threads, arguments.rounds)

@@ -107,7 +107,7 @@ def main() -> None:
             *(f"{result[f'{name}_{speed}']:.1f}" for speed in ("prefill", "decode")),
             f"{result[f'{name}_disk_bytes'] / 1e6:.0f} MB",
         ]
-        for name in ("first", "second")
+        for name in ("first", "second", "repeated")
     ]
     print(f"\n{report.table(['Answer', 'Prefill, tokens/s', 'Decode, tokens/s', 'Read from the disk'], rows)}")
 

@@ -2,6 +2,7 @@
 
 import argparse
 import shlex
+import sys
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -14,11 +15,22 @@ from benchmarks.timing import race, ratio
 from stillshape.resources import usable_cores
 from tests.windows import wine
 
+# Under Wine, Python can write only to a pipe. Linux's own Python settings are of no use to it.
+_UNDER_WINE = f"""#!/bin/bash
+unset PYTHONPATH
+exec wine {shlex.quote(str(wine.PYTHON / "python.exe"))} "$@" 2> >(cat >&2)
+"""
+# Linux may map the weights in pages of 2 MB. Wine maps them in pages of 4 kB.
+_WITH_SMALL_PAGES = f"""#!{sys.executable}
+import ctypes, os, sys
+PR_SET_THP_DISABLE = 41
+assert ctypes.CDLL(None).prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0) == 0
+os.execv(sys.executable, [sys.executable, *sys.argv[1:]])
+"""
 
-def write_launcher(path: Path) -> Path:
-    """Under Wine, Python can write only to a pipe. Linux's own Python settings are of no use to it."""
-    python = shlex.quote(str(wine.PYTHON / "python.exe"))
-    path.write_text(f'#!/bin/bash\nunset PYTHONPATH\nexec wine {python} "$@" 2> >(cat >&2)\n')
+
+def write_program(path: Path, text: str) -> Path:
+    path.write_text(text)
     path.chmod(0o755)
     return path
 
@@ -30,19 +42,22 @@ def main() -> None:
     wine.set_up()
     linux = ours.contender(checkpoint(DRAFT_MODEL), "int8")
     with tempfile.TemporaryDirectory() as folder:
-        python = write_launcher(Path(folder, "python"))
+        python = write_program(Path(folder, "wine"), _UNDER_WINE)
         windows = replace(linux, variant="under Wine", python=python, environment=wine.VARIABLES)
-        own, native = race([windows, linux], STANDARD, threads, rounds)
+        small = replace(
+            linux, variant="with small pages", python=write_program(Path(folder, "small"), _WITH_SMALL_PAGES)
+        )
+        own, *others = race([windows, linux, small], STANDARD, threads, rounds)
     cells = [
         [
             speed.capitalize(),
-            *(f"{median(row[speed]):.0f}" for row in (own, native)),
-            f"{ratio(own[speed], native[speed]):.2f} x",
+            f"{median(own[speed]):.0f}",
+            *(f"{median(row[speed]):.0f} ({ratio(own[speed], row[speed]):.2f} x)" for row in others),
         ]
         for speed in report.SPEEDS
     ]
     print(f"{DRAFT_MODEL} in int8, with {threads} threads on {machine.cpu()}, rounds: {rounds}.\n")
-    print(report.table(["Tokens a second", "Under Wine", "Linux", "Ratio"], cells))
+    print(report.table(["Tokens a second", "Under Wine", "Linux, and Wine over it", "The same with 4 kB pages"], cells))
 
 
 if __name__ == "__main__":

@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.cache import CACHE, BenchmarkError, built, built_in_place, environment, run
-from benchmarks.contender import Contender
+from benchmarks.cache import CACHE, BenchmarkError, built, built_in_place, environment, run, say
+from benchmarks.contender import Contender, Worker
 from benchmarks.machine import vector_features
 from benchmarks.models import SMALL_MODEL, Checkpoint, checkpoint
 from benchmarks.random_models import QWEN3_5
+from stillshape.resources import usable_cores
 
 VERSION = "0.3.38"
 HOME = CACHE / "llama.cpp"
@@ -121,8 +122,17 @@ def candidates(source: Checkpoint, precision: str) -> list[Contender]:
 
 
 def every_build_on_file(model: Path) -> list[Contender]:
-    """AMX is not always its faster choice."""
-    return on_file(model) + (on_file(model, "no-amx") if "amx_int8" in vector_features() else [])
+    """AMX is not always its faster choice, and with it llama.cpp crashes on some files."""
+    if "amx_int8" not in vector_features():
+        return on_file(model)
+    with_amx = on_file(model)
+    try:
+        with Worker(with_amx[0], usable_cores(), sequence_length=256) as worker:
+            worker.generate([[1000] * 64], 2)
+    except BenchmarkError:
+        say(f"llama.cpp with AMX fails on {model.name}, and is left out")
+        with_amx = []
+    return with_amx + on_file(model, "no-amx")
 
 
 def on_file(model: Path, isa: str = "native") -> list[Contender]:

@@ -53,7 +53,7 @@ def first_open(model: str, started: float) -> dict[str, float]:
 
 
 def decode_from_memory(model: str, new_tokens: int, started: float) -> dict[str, float]:
-    """The first open, and then two answers, with what each reads from the disk."""
+    """The first open, and then three answers, with what each reads from the disk. The last needs no new expert."""
 
     def bytes_read() -> int:
         return int(re.search(r"^read_bytes: (\d+)", Path("/proc/self/io").read_text(), re.MULTILINE)[1])
@@ -61,8 +61,8 @@ def decode_from_memory(model: str, new_tokens: int, started: float) -> dict[str,
     result = first_open(model, started)
     from stillshape import TextGenerationPipeline
 
-    pipe = TextGenerationPipeline(model_path=model, sequence_length=512)
-    for name, first_id in ("first", 1000), ("second", 2000):
+    pipe = TextGenerationPipeline(model_path=model, sequence_length=512, reuse_prefix=False)
+    for name, first_id in ("first", 1000), ("second", 2000), ("repeated", 2000):
         before, prompt = bytes_read(), list(range(first_id, first_id + 256))
         timings = pipe(sequences=[prompt], num_tokens_to_generate=new_tokens, speculate=False).generations[0].timings
         result |= {f"{name}_disk_bytes": bytes_read() - before, f"{name}_prefill": 256 / timings.prompt_seconds}
