@@ -48,6 +48,6 @@ def candidates(source: Checkpoint, calibration: list[str]) -> list[Contender]:
     if json.loads((source.path / "config.json").read_text())["model_type"] == "bert":
         found.append(contender("CTranslate2", "int8", "ctranslate2", built(home / "ctranslate2", to_ctranslate2)))
         own = {"runtime": "llama_cpp", "version": llama_cpp.VERSION}
-        with_flash_attention, *_ = llama_cpp.candidates(source, "int8")  # without, it is far slower
+        with_flash_attention, _ = llama_cpp.on_file(llama_cpp.gguf(source, "int8"))  # without, it is far slower
         found.append(replace(with_flash_attention, worker=_WORKER, settings=with_flash_attention.settings | own))
     return found
