@@ -1,9 +1,7 @@
 """A few layers of large mixtures, from one GGUF file, against llama.cpp: python -m benchmarks.families [MODEL ...]"""
 
 import argparse
-from pathlib import Path
 
-import stillshape
 from benchmarks import machine, ours, report
 from benchmarks.gguf_files import speed_cell
 from benchmarks.peers import llama_cpp
@@ -23,10 +21,7 @@ def main() -> None:
     print(f"With {threads} threads on {machine.cpu()}.\n\n{report.table(['Model', 'Tokens', 'Prefill', 'Decode'], [])}")
     for name in arguments.models:
         file = random_gguf(name)
-        contenders = [
-            ours.of_folder(Path(stillshape.inspect(file, slots=1)["path"]), "Q4_0"),
-            *llama_cpp.every_build_on_file(file),
-        ]
+        contenders = [ours.of_file(file, "Q4_0"), *llama_cpp.every_build_on_file(file)]
         for tokens in arguments.tokens if arguments.rounds else ():
             own, *peers = race(contenders, Workload(tokens, _NEW_TOKENS), threads, arguments.rounds)
             cells = (speed_cell(own, peers, speed) for speed in ("prefill", "decode"))

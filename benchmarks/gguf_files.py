@@ -90,13 +90,12 @@ def main() -> None:
     print(report.table(header, []))
     for kind in arguments.formats:
         file = llama_cpp.fitted_gguf(source, kind, arguments.calibration, forks[0] if forks else None)
-        folder = Path(stillshape.inspect(file, slots=1)["path"])
-        own, peers = ours.of_folder(folder, kind), peers_on(file, kind, forks)
+        own, peers = ours.of_file(file, kind), peers_on(file, kind, forks)
         sizes = [each.weights.stat().st_size / 1e6 for each in (own, peers[0])]
         cells = [kind, f"{sizes[0]:.0f} / {sizes[1]:.0f} = {sizes[0] / sizes[1]:.3f}"]
         cells.append(" / ".join(f"{bytes_per_token(each.model, each.weights) / 1e6:.0f}" for each in (own, peers[0])))
         cells.append(
-            "nothing" if all(each["kept"] for each in open_folder(folder).manifest.details["codes"]) else "some"
+            "nothing" if all(each["kept"] for each in open_folder(own.model).manifest.details["codes"]) else "some"
         )
         if arguments.rounds:
             first, *others = race([own, *peers], WORKLOAD, threads, arguments.rounds)

@@ -26,6 +26,11 @@ def baseline(python: Path, source: Checkpoint, precision: str) -> Contender:
     return replace(of_folder(folder, precision), runtime=BASELINE, python=python)
 
 
+def of_file(file: Path, variant: str) -> Contender:
+    """A GGUF file, converted as the pipeline would convert it."""
+    return of_folder(Path(stillshape.inspect(file, slots=1)["path"]), variant)
+
+
 def of_folder(folder: Path, variant: str) -> Contender:
     weights = max(folder.iterdir(), key=lambda file: file.stat().st_size)
     return Contender(RUNTIME, variant, Path(sys.executable), "run_stillshape.py", folder, weights)

@@ -6,9 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
-from pathlib import Path
 
-import stillshape
 from benchmarks import ours, traffic
 from benchmarks.contender import Contender
 from benchmarks.models import LARGE_MODEL, checkpoint
@@ -26,7 +24,7 @@ _SPIN = "import select\nwhile not select.select([0], [], [], 0)[0]: sum(range(10
 def _contenders(setting: Setting) -> list[Contender]:
     file = llama_cpp.gguf(checkpoint(LARGE_MODEL), setting.precision)
     return [
-        ours.of_folder(Path(stillshape.inspect(file, slots=1)["path"]), setting.precision),
+        ours.of_file(file, setting.precision),
         *(llama_cpp.every_build_on_file(file) if "llama.cpp" in setting.peers else []),
         *(llama_cpp.build_on_file(build, file) for build in setting.llama_cpp_builds),
         *(mistral_rs.on_file(file) if "mistral.rs" in setting.peers else []),
