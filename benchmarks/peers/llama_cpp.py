@@ -8,12 +8,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.cache import CACHE, BenchmarkError, built, built_in_place, environment, run, say
-from benchmarks.contender import Contender, Worker
+from benchmarks.cache import CACHE, BenchmarkError, built, built_in_place, environment, run
+from benchmarks.contender import Contender
 from benchmarks.machine import vector_features
 from benchmarks.models import SMALL_MODEL, Checkpoint, checkpoint
 from benchmarks.random_models import QWEN3_5
-from stillshape.resources import usable_cores
 
 VERSION = "0.3.38"
 HOME = CACHE / "llama.cpp"
@@ -32,6 +31,10 @@ ISA_FLAGS = {
     "native": ["-DGGML_NATIVE=ON"],
     "no-amx": ["-DGGML_NATIVE=ON", *(f"-DCMAKE_{name}_FLAGS=-mno-amx-tile -mno-amx-int8" for name in ("C", "CXX"))],
 }
+
+# GCC 12 takes this call to read 8 of its 64 bytes, and drops the stores to the rest. llama.cpp then crashes with AMX.
+_LOAD_TILES = "    _tile_loadconfig(&tc);"
+_LOAD_WHOLE_TILES = '    asm volatile("ldtilecfg %0" :: "m"(tc));'
 
 
 class Build(NamedTuple):
@@ -122,17 +125,8 @@ def candidates(source: Checkpoint, precision: str) -> list[Contender]:
 
 
 def every_build_on_file(model: Path) -> list[Contender]:
-    """AMX is not always its faster choice, and with it llama.cpp crashes on some files."""
-    if "amx_int8" not in vector_features():
-        return on_file(model)
-    with_amx = on_file(model)
-    try:
-        with Worker(with_amx[0], usable_cores(), sequence_length=256) as worker:
-            worker.generate([[1000] * 64], 2)
-    except BenchmarkError:
-        say(f"llama.cpp with AMX fails on {model.name}, and is left out")
-        with_amx = []
-    return with_amx + on_file(model, "no-amx")
+    """AMX is not always its faster choice."""
+    return on_file(model) + (on_file(model, "no-amx") if "amx_int8" in vector_features() else [])
 
 
 def on_file(model: Path, isa: str = "native") -> list[Contender]:
@@ -174,10 +168,12 @@ def _build(isa: str) -> Path:
     folder, flags = HOME / f"build-{isa}", COMMON_FLAGS + ISA_FLAGS[isa]
 
     def build() -> None:
+        amx = source_folder() / "ggml/src/ggml-cpu/amx/mmq.cpp"
+        amx.write_text(amx.read_text("utf-8").replace(_LOAD_TILES, _LOAD_WHOLE_TILES), "utf-8")
         run("cmake", "-S", source_folder(), "-B", folder, *flags)
         _compile(isa, "llama")
 
-    return built_in_place(folder, [VERSION, *flags], build) / "bin"
+    return built_in_place(folder, [VERSION, _LOAD_WHOLE_TILES, *flags], build) / "bin"
 
 
 def _compile(isa: str, target: str) -> None:
