@@ -25,7 +25,7 @@ def blaming(option: str) -> Iterator[None]:
 
 
 def install_hint(*extras: str) -> str:
-    return f'In a Stillshape checkout, run `pip install -e ".[{",".join(extras)}]"`'
+    return f'In this Python environment, run `pip install "stillshape[{",".join(extras)}]"`'
 
 
 def check_choice(what: str, value: object, choices: Collection[str]) -> str:

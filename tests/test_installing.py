@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tomllib
@@ -61,8 +62,25 @@ def oldest_requirements():
     return [re.sub(r">=([\d.]+).*", r"==\1", requirement) for requirement in declared]
 
 
-def test_from_a_git_url(install):
-    assert "Hello" in run(install(sys.executable, f"git+{CHECKOUT.as_uri()}"), *blocks("README.md", "python"))
+@pytest.mark.parametrize("source", ["stillshape-*.whl", "git+URL"])
+def test_the_readme_as_typed(install, wheel, tmp_path, source):
+    def typed(line):
+        line = line.replace("URL", CHECKOUT.as_uri())
+        done = subprocess.run(f". venv/bin/activate && {line}", shell=True, capture_output=True, text=True)
+        return output_of(done)
+
+    python = install(sys.executable, "pip")
+    shutil.copy(wheel, tmp_path)
+    ways, commands, serving, *_ = (block.splitlines() for block in blocks("README.md", "console"))
+    typed(next(line for line in ways if line.startswith(f"pip install {source}")))
+    assert "Hello" in run(python, *blocks("README.md", "python"))
+    generated, exported, inspected = map(typed, commands)
+    assert "Paris" in generated and "Wrote smol-int4" in exported and "int4" in inspected
+    assert "Paris" in typed("echo 'What is the capital of France?' | stillshape chat smol-int4")
+    add_extra, serve = serving
+    assert "Requirement already satisfied: stillshape" in typed(add_extra)
+    with as_command(tmp_path / "log", *serve.split()[2:], python=python) as api:
+        assert api.call(CHAT, {"messages": HELLO, "max_tokens": 3}).json["choices"][0]["message"]["content"]
 
 
 @pytest.mark.parametrize(("version", "oldest"), [("3.11", True), ("3.12", False), ("3.13", False)])

@@ -30,7 +30,7 @@ def test_the_readme(tmp_path):
     (program,) = blocks("README.md", "python")
     assert re.match(r"def hello_world\(\):\s+print\(.Hello", output_of(run_python("-c", program, cwd=tmp_path)))
     lines = [line for block in blocks("README.md", "console") for line in block.splitlines()]
-    commands = [shlex.split(line)[1:] for line in lines if line.startswith("stillshape")]
+    *commands, _serve = (shlex.split(line)[1:] for line in lines if line.startswith("stillshape"))
     generated, exported, inspected = (output_of(run_stillshape(*command, cwd=tmp_path)) for command in commands)
     assert "Paris" in generated and "Wrote smol-int4" in exported and "int4" in inspected
 
