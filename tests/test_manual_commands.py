@@ -5,6 +5,7 @@ import shlex
 import shutil
 
 import pytest
+import transformers
 
 from tests.graph_tools.checkpoint.test_lora import save_adapter
 from tests.server.harness import as_command
@@ -32,6 +33,10 @@ BLOCKS = {
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     chat_checkpoint(tmp_path / "MODEL")
+    # Wide, so that its scales leave room for few bits, and with small weights, so that pruning does not ruin it.
+    config = transformers.AutoConfig.from_pretrained("MODEL", hidden_size=384, intermediate_size=512, head_dim=64)
+    transformers.set_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained("MODEL")
     shutil.copytree(KEPT / "legacy-gpt2", "ONNX_FOLDER")
     (tmp_path / "prompts.jsonl").write_text(*blocks("docs/cli.md", "json"))
     for name in "rows.csv", "reviews.csv":

@@ -124,7 +124,8 @@ class _PortableForm:
             """[batch, heads, tokens, head size]"""
             rows = op("Slice", x, [edges[part]], [edges[part + 1]], [1])
             if attention.qk_norm == "all_heads":
-                rows = self.by_token(self.normed(norm, rows), -1, attention.head_size)
+                # As one wide head: DeepSparse's AVX-512 compiler fails on the norm of a slice that has two axes.
+                rows = self.by_token(self.normed(norm, self.by_token(rows, 1, -1)), -1, attention.head_size)
             else:
                 rows = self.normed(norm, self.by_token(rows, -1, attention.head_size))
             return self.rotate(rotary, op("Transpose", rows, perm=[0, 2, 1, 3]), attention.head_size)

@@ -12,12 +12,16 @@ from tests.support.tiny import (
     FUSED_ONLY,
     MODELS,
     assert_logits_close,
+    build_model,
     random_ids,
     reference_greedy,
     reference_logits,
+    save_checkpoint,
 )
 
 QUICK_ON_EVERY_ENGINE = ("gpt2", "qwen3")
+# DeepSparse's AVX-512 code crashes on these models' own heads, which are narrower than any real model's.
+WIDER_FOR_DEEPSPARSE = {"gemma4_text": {"head_dim": 32, "global_head_dim": 64}, "lfm3-attention": {"head_dim": 16}}
 
 
 def matrix():
@@ -32,6 +36,8 @@ def matrix():
 @pytest.mark.parametrize(("engine", "name"), list(matrix()))
 def test_every_architecture_matches_transformers(tiny, engine, name, tmp_path):
     folder, model = tiny(name)
+    if engine == "deepsparse" and name in WIDER_FOR_DEEPSPARSE:
+        folder = save_checkpoint(model := build_model(name, **WIDER_FOR_DEEPSPARSE[name]), tmp_path / "wider")
     if engine == "onnxruntime":  # the other engines export a checkpoint in this form by themselves
         folder = stillshape.export(folder, tmp_path / "out", form="portable")
     ids = random_ids(70)
