@@ -11,6 +11,7 @@ from typing import Any
 import jsonschema
 import numpy as np
 
+from benchmarks import machine, report
 from stillshape import TextGenerationPipeline
 from tests.chat.schemas import SCHEMAS
 
@@ -33,7 +34,7 @@ def clock(pipe: TextGenerationPipeline) -> float:
     return time.process_time() if pipe.num_threads == 1 else time.perf_counter()
 
 
-def forced_calls(pipe: TextGenerationPipeline, count: int) -> str:
+def forced_calls(pipe: TextGenerationPipeline, count: int) -> list[str]:
     valid = cut = 0
     for seed in range(count):
         schema = SCHEMAS[seed * len(SCHEMAS) // count]
@@ -45,10 +46,11 @@ def forced_calls(pipe: TextGenerationPipeline, count: int) -> str:
         (call,) = generation.message["tool_calls"]
         checker = jsonschema.Draft202012Validator(schema, format_checker=jsonschema.FormatChecker())
         valid += checker.is_valid(call["function"]["arguments"])
-    return f"{count} sampled calls over {len(SCHEMAS)} schemas: {valid} valid, {cut} cut, {count - valid - cut} invalid"
+    outcome = f"{valid} valid, {count - valid - cut} invalid, {cut} cut short by the token limit"
+    return [f"{count} sampled, forced calls over {len(SCHEMAS)} schemas", outcome]
 
 
-def constraint_cost(pipe: TextGenerationPipeline, rounds: int) -> str:
+def constraint_cost(pipe: TextGenerationPipeline, rounds: int) -> list[str]:
     """A forced call, and as many free tokens after the same prompt. Neither is drafted."""
     ratios, schemas = [], [NOTE | {"required": ["title", "body"]}, *SCHEMAS[-3:]]
     for index in range(rounds):
@@ -69,10 +71,10 @@ def constraint_cost(pipe: TextGenerationPipeline, rounds: int) -> str:
             assert len(list(streams[side])) == count - 1
             seconds[side] = clock(pipe) - began
         ratios.append(seconds[1] / seconds[0])
-    return f"decode speed in a call, over that of free text: {summary(ratios)}"
+    return ["Decode speed inside a call, over that of free text", summary(ratios)]
 
 
-def scoring_cost(pipe: TextGenerationPipeline, rounds: int) -> str:
+def scoring_cost(pipe: TextGenerationPipeline, rounds: int) -> list[str]:
     ratios, chance = [], np.random.default_rng(0)
     for index in range(rounds + 1):
         seconds = {}
@@ -83,12 +85,11 @@ def scoring_cost(pipe: TextGenerationPipeline, rounds: int) -> str:
             seconds[count] = clock(pipe) - began
         ratios.append(seconds[10] / seconds[1])
     # The first round also takes the slots' memory.
-    first, *later = ratios
-    return f"scoring 10 continuations of 3 tokens after 500, over 1: {summary(later)}, at first {first:.2f}"
+    return ["Time to score 10 continuations of 3 tokens after a prompt of 500, over that for one", summary(ratios[1:])]
 
 
 def summary(ratios: list[float]) -> str:
-    return f"{median(ratios):.3f} ({min(ratios):.2f} to {max(ratios):.2f} in {len(ratios)} rounds)"
+    return f"{median(ratios):.2f} x ({min(ratios):.2f} to {max(ratios):.2f} in {len(ratios)} rounds)"
 
 
 def main() -> None:
@@ -99,13 +100,10 @@ def main() -> None:
     parser.add_argument("--calls", type=int, default=200, help="0 leaves them out")
     given = parser.parse_args()
     with TextGenerationPipeline(given.model, num_threads=given.threads) as pipe:
-        for measure, count in (
-            (scoring_cost, given.rounds),
-            (constraint_cost, given.rounds),
-            (forced_calls, given.calls),
-        ):
-            if count:
-                print(measure(pipe, count), flush=True)
+        counts = {scoring_cost: given.rounds, constraint_cost: given.rounds, forced_calls: given.calls}
+        rows = [measure(pipe, count) for measure, count in counts.items() if count]
+        print(f"{given.model} in {pipe.precision}, with {pipe.num_threads} threads on {machine.cpu()}.\n")
+    print(report.table(["", "Measured"], rows))
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from statistics import median
 
 import numpy as np
 
+from benchmarks import machine, report
 from benchmarks.cache import CACHE, BenchmarkError, built, say
 from benchmarks.contender import Worker
 from benchmarks.models import Checkpoint, download
@@ -54,18 +55,15 @@ def race(name: str, threads: int, rounds: int) -> str:
                 reply = worker.ask({"calls": [texts], "batch": batches[worker]})
                 bulk[worker] += reply["seconds"]
                 cosines[worker] = (np.load(expected_file) * reply["vectors"]).sum(1).min()
-    lines = [
-        f"{name}: {len(texts)} texts, {tokens:,} tokens, {threads} threads, {rounds} rounds\n",
-        "| | Tokens a second | Ours over it | One query, ms | Ours over it | Worst cosine |",
-        "|---|--:|--:|--:|--:|--:|",
-    ]
+    rows = []
     for worker in workers:
         lead, query_lead = (median(np.divide(times[worker], times[workers[0]])) for times in (bulk, single))
         batch = f", batches of {batches[worker]}" if "checkpoint" in worker.contender.settings else ""
         speed, milliseconds = tokens / median(bulk[worker]), 1000 * median(single[worker])
-        cells = f"{speed:,.0f} | {lead:.2f} | {milliseconds:.2f} | {query_lead:.2f}"
-        lines.append(f"| {worker.contender.label}{batch} | {cells} | {cosines[worker]:.4f} |")
-    return "\n".join(lines)
+        cells = f"{speed:,.0f}", f"{lead:.2f} x", f"{milliseconds:.1f} ms", f"{query_lead:.2f} x"
+        rows.append([worker.contender.label + batch, *cells, f"{cosines[worker]:.4f}"])
+    header = [MODELS[name].partition("/")[2], "Tokens a second", "Lead", "One short query", "Lead", "Cosine"]
+    return f"{len(texts)} texts of {tokens:,} tokens in all, rounds: {rounds}.\n\n{report.table(header, rows)}"
 
 
 def _write_expected(model: Path, texts: list[str], target: Path) -> None:
@@ -85,7 +83,7 @@ def _best_batch(worker: Worker, texts: list[str]) -> int:
 
 def growth(counts: list[int]) -> str:
     """Short rows, so that what the table itself costs is not hidden behind the model."""
-    words, lines = WIKIPEDIA.read_text(encoding="utf-8").split(), []
+    words, cells = WIKIPEDIA.read_text(encoding="utf-8").split(), []
     for count in counts:
         with tempfile.TemporaryDirectory(dir=CACHE) as folder:
             with Path(folder, "rows.csv").open("w", encoding="utf-8", newline="") as file:
@@ -99,10 +97,8 @@ def growth(counts: list[int]) -> str:
             _, status, usage = os.wait4(process.pid, 0)
             if status:
                 raise BenchmarkError("stillshape embed failed")
-        lines.append(
-            f"{count:,} rows: {time.perf_counter() - began:.1f} s, at most {usage.ru_maxrss // 1024} MB resident"
-        )
-    return "\n".join(lines)
+        cells.append([f"{count:,}", f"{time.perf_counter() - began:.0f} s", f"{usage.ru_maxrss // 1024} MB"])
+    return report.table(["Rows of eight words, through `stillshape embed` with MiniLM", "Time", "Peak memory"], cells)
 
 
 def main() -> None:
@@ -112,8 +108,10 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     given = parser.parse_args()
     CACHE.mkdir(parents=True, exist_ok=True)
+    print(f"With {given.threads} threads on {machine.cpu()}.")
     for part in given.parts:
-        print(growth([10_000, 100_000]) if part == "growth" else race(part, given.threads, given.rounds), flush=True)
+        result = growth([10_000, 100_000]) if part == "growth" else race(part, given.threads, given.rounds)
+        print(f"\n{result}", flush=True)
 
 
 if __name__ == "__main__":

@@ -9,9 +9,11 @@ from statistics import median
 
 import numpy as np
 
+from benchmarks import machine, report
 from benchmarks.agents import MODEL, summary
 from benchmarks.cache import BenchmarkError
 from benchmarks.serving import serving, stream
+from stillshape.resources import usable_cores
 
 OTHERS = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 NEW_TOKENS, LONG_PROMPT = 96, 6000
@@ -29,7 +31,7 @@ def complete(url: str, model: str, prompt_tokens: int, new_tokens: int, seed: in
     return stream(url, "/v1/completions", new_tokens, model=model, prompt=prompt, temperature=1.5, top_k=40, seed=seed)
 
 
-def share_of_speed(rounds: int) -> str:
+def share_of_speed(rounds: int) -> list[str]:
     with server(MODEL) as alone, server(MODEL, *OTHERS) as shared:
         for model in MODEL, *OTHERS:
             complete(shared, model, 8, 4, 0)
@@ -43,10 +45,10 @@ def share_of_speed(rounds: int) -> str:
             if len(texts) > 1:
                 raise BenchmarkError("the two servers wrote different texts")
             ratios.append(seconds[alone] / seconds[shared])
-    return f"decode speed beside two idle models, over that alone: {summary(ratios)}"
+    return ["Decode speed beside two idle models, over that alone", summary(ratios)]
 
 
-def start_after_restart(rounds: int) -> str:
+def start_after_restart(rounds: int) -> list[str]:
     """The files are probably still in the system's own cache, as after any restart of the server alone."""
     colds, warms = [], []
     for _ in range(rounds):
@@ -59,8 +61,8 @@ def start_after_restart(rounds: int) -> str:
             raise BenchmarkError("the text changed with the restart")
         colds.append(cold)
         warms.append(warm)
-    ratios = [cold / warm for cold, warm in zip(colds, warms, strict=True)]
-    return f"first token of {LONG_PROMPT}, {median(colds):.1f} s cold over {median(warms):.2f} s: {summary(ratios)}"
+    what = f"First token of a {LONG_PROMPT:,}-token prompt: cold, then after a restart with `--cache-disk`"
+    return [what, f"{median(colds):.1f} s, then {median(warms):.2f} s"]
 
 
 def main() -> None:
@@ -68,9 +70,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument("--restarts", type=int, default=3)
     given = parser.parse_args()
-    for measure, count in (share_of_speed, given.rounds), (start_after_restart, given.restarts):
-        if count:
-            print(measure(count), flush=True)
+    counts = {share_of_speed: given.rounds, start_after_restart: given.restarts}
+    rows = [measure(count) for measure, count in counts.items() if count]
+    print(f"{MODEL}, with {usable_cores()} threads on {machine.cpu()}.\n\n{report.table(['', 'Measured'], rows)}")
 
 
 if __name__ == "__main__":

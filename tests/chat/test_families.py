@@ -309,7 +309,8 @@ def test_sampled_calls_validate(load, name):
 @pytest.mark.full
 @pytest.mark.parametrize("name", list(PUBLISHED)[:10])
 def test_many_sampled_calls_validate(load, name):
-    assert sample_calls(load(name)[0], range(100, 300)) >= 100
+    """Each call that ends is validated. A model that may think first spends the whole limit on that half the time."""
+    assert sample_calls(load(name)[0], range(100, 300)) >= 80
 
 
 @pytest.mark.parametrize("name", ["ATEM", "muse-glimmer"])
