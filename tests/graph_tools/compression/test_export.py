@@ -75,7 +75,7 @@ def test_memory_does_not_grow_with_the_layers(tmp_path, corpus, options, monkeyp
     monkeypatch.setattr("stillshape.graph_tools.weights.hashed_file._BATCH_BYTES", 1 << 16)
     (text := tmp_path / "short.txt").write_text(corpus.read_text()[:2000])
     peaks = []
-    for layers in 1, 2, 5:  # the first export is for the imports
+    for layers in 1, 2, 10:  # the first export is for the imports
         model = build_model("llama", hidden_size=384, intermediate_size=1024, num_hidden_layers=layers)
         folder = save_checkpoint(model, tmp_path / f"checkpoint-{len(peaks)}")
         tracemalloc.start()
@@ -84,8 +84,8 @@ def test_memory_does_not_grow_with_the_layers(tmp_path, corpus, options, monkeyp
             peaks.append(tracemalloc.get_traced_memory()[1])
         finally:
             tracemalloc.stop()
-    # Keeping the added layers' codes alone would take a byte a weight.
-    assert peaks[2] - peaks[1] < 3 * sum(weight.numel() for weight in model.model.layers[0].parameters()) / 2, peaks
+    # Keeping the added layers' codes alone would take a byte a weight. Threads move a peak by up to 4 MB.
+    assert peaks[2] - peaks[1] < 8 * sum(weight.numel() for weight in model.model.layers[0].parameters()) / 2, peaks
 
 
 @pytest.mark.parametrize("options", [{}, {"sparsity": "2:4"}], ids=str)
