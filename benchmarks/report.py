@@ -69,11 +69,12 @@ def _race(results: ByPrecision) -> str:
     cells: list[list[str]] = []
     for precision, result in results.items():
         rows = result["rows"]
-        for row in rows:
+        best = [row for speed in SPEEDS for row in best_of_each_runtime(rows, speed)]
+        for row in (row for row in rows if row in best or row["runtime"] == rows[0]["runtime"]):
             sizes = _megabytes(row["bytes"]), _megabytes(row["bytes_per_token"])
             cells.append([_label(row, result), *sizes, *(_speed_and_lead(row, rows, speed) for speed in SPEEDS)])
         if workload["requests"] == 1:
-            share = ratio(rows[0]["decode"], result["bandwidths"]) * result["weights_bytes_per_token"]
+            share = ratio(rows[0]["decode"], result["bandwidths"]) * rows[0]["bytes_per_token"]
             bandwidth = median(result["bandwidths"]) / 1e9
             lines.append(f"Our {precision} decode reads weights at {share:.0%} of the measured {bandwidth:.1f} GB/s.")
         if turns := result.get("turns"):

@@ -3,7 +3,6 @@
 from dataclasses import asdict, replace
 from functools import partial
 
-import stillshape
 from benchmarks import ours
 from benchmarks.contender import Contender
 from benchmarks.models import MIXTURE_MODEL, SMALL_MODEL, checkpoint
@@ -25,7 +24,6 @@ def measure(workload: Workload, contenders: list[Contender], setting: Setting) -
         "workload": asdict(workload),
         "rows": race(contenders, workload, setting.threads, setting.rounds, probe),
         "bandwidths": bandwidths,
-        "weights_bytes_per_token": stillshape.inspect(contenders[0].model)["weights_bytes_per_token"],
     }
 
 

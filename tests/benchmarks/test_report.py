@@ -32,7 +32,6 @@ MACHINE = {"cpu": "Some CPU", "threads": 2, "rounds": 3}
 RACE = MACHINE | {
     "workload": {"prompt_tokens": 256, "new_tokens": 64, "requests": 1},
     "bandwidths": [20e9, 40e9, 60e9],
-    "weights_bytes_per_token": 2e8,
     "cache_bytes": 5e7,
     "rows": ROWS,
 }
@@ -41,7 +40,13 @@ RACE = MACHINE | {
 def test_each_speed_is_held_against_its_own_fastest_peer_round_by_round():
     text = report.section("runtimes", {"int8": RACE})
     assert "| 330 (330 to 330), **1.10 x** | 160.0 (80.0 to 170.0), **1.60 x** |" in text
-    assert "reads weights at 80% of the measured 40.0 GB/s" in text and "Some CPU" in text
+    assert "reads weights at 76% of the measured 40.0 GB/s" in text and "Some CPU" in text
+
+
+def test_a_peers_setting_that_is_best_at_nothing_is_left_out():
+    others = [row("peer, poor", [9, 9, 9], [9, 9, 9]), row("Stillshape, slower", [9, 9, 9], [9, 9, 9])]
+    text = report.section("runtimes", {"int8": RACE | {"rows": ROWS + others}})
+    assert "poor" not in text and all(label in text for label in ("good at decode", "good at prefill", "slower"))
 
 
 def test_the_headline_shows_each_runtime_at_its_best(tmp_path):
