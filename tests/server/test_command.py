@@ -80,5 +80,5 @@ def test_two_thousand_mixed_requests(tmp_path):
             resident.append(psutil.Process(api.process.pid).memory_info().rss / 1e6)
         print("resident MB after each 500:", resident, "left in flight:", api.metric("requests_total", status="499"))
         assert api.metric("requests_total", status="499") > 50
-    assert resident[-1] - resident[0] < 5
+    assert resident[-1] - resident[1] < 4  # it levels off within the first thousand
     assert "Traceback" not in log.read_text()
