@@ -10,6 +10,7 @@ from benchmarks.timing import Workload, race
 from stillshape.resources import usable_cores
 
 _NEW_TOKENS = 48
+_FAILS_WITH_AMX = "glm-4.7-flash"  # llama.cpp then stops at an assertion of its scheduler, as it loads
 
 
 def main() -> None:
@@ -18,14 +19,15 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, nargs="+", default=[256, 4096], help="in a prompt")
     parser.add_argument("--rounds", type=int, default=3, help="0 only prepares the files")
     arguments, threads = parser.parse_args(), usable_cores()
-    print(f"With {threads} threads on {machine.cpu()}.\n\n{report.table(['Model', 'Tokens', 'Prefill', 'Decode'], [])}")
+    print(f"With {threads} threads on {machine.cpu()}, rounds: {arguments.rounds}.\n")
+    print(report.table(["Layers of", "Prompt tokens", "Prefill", "Decode"], []))
     for name in arguments.models:
         file = random_gguf(name)
-        contenders = [ours.of_file(file, "Q4_0"), *llama_cpp.every_build_on_file(file)]
+        contenders = [ours.of_file(file, "Q4_0"), *llama_cpp.every_build_on_file(file, name != _FAILS_WITH_AMX)]
         for tokens in arguments.tokens if arguments.rounds else ():
             own, *peers = race(contenders, Workload(tokens, _NEW_TOKENS), threads, arguments.rounds)
             cells = (speed_cell(own, peers, speed) for speed in ("prefill", "decode"))
-            print(f"| {name} | {tokens} | {' | '.join(cells)} |", flush=True)
+            print(f"| {name} | {tokens:,} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -124,9 +124,11 @@ def candidates(source: Checkpoint, precision: str) -> list[Contender]:
     return every_build_on_file(gguf(source, precision))
 
 
-def every_build_on_file(model: Path) -> list[Contender]:
+def every_build_on_file(model: Path, loads_with_amx: bool = True) -> list[Contender]:
     """AMX is not always its faster choice."""
-    return on_file(model) + (on_file(model, "no-amx") if "amx_int8" in vector_features() else [])
+    if "amx_int8" not in vector_features():
+        return on_file(model)
+    return (on_file(model) if loads_with_amx else []) + on_file(model, "no-amx")
 
 
 def on_file(model: Path, isa: str = "native") -> list[Contender]:
@@ -140,7 +142,7 @@ def on_file(model: Path, isa: str = "native") -> list[Contender]:
             model,
             model,
             {"flash_attention": flash_attention},
-            {"PYTHONPATH": str(_package()), "LLAMA_CPP_LIB_PATH": str(libraries)},
+            {"PYTHONPATH": str(_package()), "LLAMA_CPP_LIB_PATH": str(libraries), "GGML_NO_BACKTRACE": "1"},
         )
         for flash_attention in (True, False)
     ]
