@@ -50,7 +50,7 @@ def main() -> None:
     parser.add_argument("words", nargs="*", metavar="WORD", help="such as headline or gguf_files. Default: all")
     parser.add_argument("--fork", type=lambda text: Path(text).resolve(), metavar=_FORK, help="of ik_llama.cpp")
     arguments, every = parser.parse_args(), commands()
-    words = {command: set(re.split(r"[ .]", command)) for _, command in every}
+    words = {command: set(command.replace("benchmarks.", "").split()) for _, command in every}
     if unknown := set(arguments.words).difference(*words.values()):
         parser.error(f"no command has the word {min(unknown)!r}")
     chosen = [each for each in every if not arguments.words or words[each[1]] & set(arguments.words)]

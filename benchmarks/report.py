@@ -79,9 +79,8 @@ def _race(results: ByPrecision) -> str:
             lines.append(f"Our {precision} decode reads weights at {share:.0%} of the measured {bandwidth:.1f} GB/s.")
         if turns := result.get("turns"):
             first, second = turns["seconds"]
-            lines.append(
-                f"A turn of {turns['tokens']:,} tokens starts in {first:.1f} s, and the next in {second:.2f} s."
-            )
+            opening = f"In {precision}, a conversation of {turns['tokens']:,} tokens"
+            lines.append(f"{opening} waits {first:.1f} s for its first answer to start, and {second:.2f} s for its next.")
     header = ["", "Weights", "Read for a token", "Prefill, tokens/s", "Decode, tokens/s"]
     return "\n".join(lines) + "\n\n" + table(header, cells)
 
