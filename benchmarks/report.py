@@ -80,7 +80,9 @@ def _race(results: ByPrecision) -> str:
         if turns := result.get("turns"):
             first, second = turns["seconds"]
             opening = f"In {precision}, a conversation of {turns['tokens']:,} tokens"
-            lines.append(f"{opening} waits {first:.1f} s for its first answer to start, and {second:.2f} s for its next.")
+            lines.append(
+                f"{opening} waits {first:.1f} s for its first answer to start, and {second:.2f} s for its next."
+            )
     header = ["", "Weights", "Read for a token", "Prefill, tokens/s", "Decode, tokens/s"]
     return "\n".join(lines) + "\n\n" + table(header, cells)
 
