@@ -19,6 +19,7 @@ from benchmarks.contender import Worker
 from benchmarks.models import Checkpoint, download
 from benchmarks.peers import embedders
 from benchmarks.texts import WIKIPEDIA
+from benchmarks.timing import ratio
 from stillshape import EmbeddingPipeline
 
 MODELS = {"MiniLM": "sentence-transformers/all-MiniLM-L6-v2", "mpnet": "sentence-transformers/all-mpnet-base-v2"}
@@ -57,7 +58,7 @@ def race(name: str, threads: int, rounds: int) -> str:
                 cosines[worker] = (np.load(expected_file) * reply["vectors"]).sum(1).min()
     rows = []
     for worker in workers:
-        lead, query_lead = (median(np.divide(times[worker], times[workers[0]])) for times in (bulk, single))
+        lead, query_lead = (ratio(times[worker], times[workers[0]]) for times in (bulk, single))
         batch = f", batches of {batches[worker]}" if "checkpoint" in worker.contender.settings else ""
         speed, milliseconds = tokens / median(bulk[worker]), 1000 * median(single[worker])
         cells = f"{speed:,.0f}", f"{lead:.2f} x", f"{milliseconds:.1f} ms", f"{query_lead:.2f} x"
