@@ -309,8 +309,9 @@ def test_sampled_calls_validate(load, name):
 @pytest.mark.full
 @pytest.mark.parametrize("name", list(PUBLISHED)[:10])
 def test_many_sampled_calls_validate(load, name):
-    """Each call that ends is validated. A model that may think first spends the whole limit on that half the time."""
-    assert sample_calls(load(name)[0], range(100, 300)) >= 80
+    """Each call that ends is validated. With Ministral's reasoning template, half the samples think to the limit."""
+    least = 80 if name == "mistralai-Ministral-3-14B-Reasoning-2512" else 100
+    assert sample_calls(load(name)[0], range(100, 300)) >= least
 
 
 @pytest.mark.parametrize("name", ["ATEM", "muse-glimmer"])
