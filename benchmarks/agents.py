@@ -102,7 +102,7 @@ def main() -> None:
     with TextGenerationPipeline(given.model, num_threads=given.threads) as pipe:
         counts = {scoring_cost: given.rounds, constraint_cost: given.rounds, forced_calls: given.calls}
         rows = [measure(pipe, count) for measure, count in counts.items() if count]
-        print(f"{given.model} in {pipe.precision}, with {pipe.num_threads} threads on {machine.cpu()}.\n")
+        print(f"{given.model} in {pipe.precision}. {machine.conditions(pipe.num_threads)}\n")
     print(report.table(["", "Measured"], rows))
 
 

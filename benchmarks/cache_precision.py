@@ -74,7 +74,8 @@ def main() -> None:
         rows = [kl_row(each, arguments.text, arguments.windows) for each in arguments.models]
         print(report.table(["int4", "KL, int16 cache", "KL, int8 cache", "Added"], rows))
     else:
-        print(f"With {usable_cores()} threads on {machine.cpu()}.\n\n{speed_table(arguments.tokens, arguments.rounds)}")
+        print(f"{machine.conditions(usable_cores(), arguments.rounds)}\n")
+        print(speed_table(arguments.tokens, arguments.rounds))
 
 
 if __name__ == "__main__":

@@ -109,7 +109,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     given = parser.parse_args()
     CACHE.mkdir(parents=True, exist_ok=True)
-    print(f"With {given.threads} threads on {machine.cpu()}.")
+    print(machine.conditions(given.threads))
     for part in given.parts:
         result = growth([10_000, 100_000]) if part == "growth" else race(part, given.threads, given.rounds)
         print(f"\n{result}", flush=True)

@@ -19,7 +19,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, nargs="+", default=[256, 4096], help="in a prompt")
     parser.add_argument("--rounds", type=int, default=3, help="0 only prepares the files")
     arguments, threads = parser.parse_args(), usable_cores()
-    print(f"With {threads} threads on {machine.cpu()}, rounds: {arguments.rounds}.\n")
+    print(f"{machine.conditions(threads, arguments.rounds)}\n")
     print(report.table(["Layers of", "Prompt tokens", "Prefill", "Decode"], []))
     for name in arguments.models:
         file = random_gguf(name)

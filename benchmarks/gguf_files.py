@@ -86,7 +86,7 @@ def main() -> None:
     header = ["File", "MB", "MB a token", "Rounded again", *(["Prefill", "Decode"] if arguments.rounds else [])]
     header += [] if arguments.no_kl else ["KL", "Same ids"]
     header += ["First open", "Private memory"]
-    print(f"{arguments.model}, with {threads} threads on {machine.cpu()}, rounds: {arguments.rounds}.\n")
+    print(f"{arguments.model}. {machine.conditions(threads, arguments.rounds)}\n")
     print(report.table(header, []))
     for kind in arguments.formats:
         file = llama_cpp.fitted_gguf(source, kind, arguments.calibration, forks[0] if forks else None)

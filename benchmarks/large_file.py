@@ -96,7 +96,7 @@ def main() -> None:
             "Read for a token": bytes_per_token(weights.parent, weights),
             "Private memory": result["private_bytes"],
         }
-    print(f"With {usable_cores()} threads and {usable_memory() / 1e9:.0f} GB of memory, on {machine.cpu()}.")
+    print(f"{machine.conditions(usable_cores())} Memory: {usable_memory() / 1e9:.0f} GB.")
     print(
         f"The first open took {result['seconds']:.0f} s.",
         *(f"{name}: {size / 1e6:,.0f} MB." for name, size in sizes.items()),

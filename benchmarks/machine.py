@@ -22,3 +22,8 @@ def cpu() -> str:
     name = _cpuinfo("model name") or platform.processor() or platform.machine()
     family = [f"family {_cpuinfo('cpu family')} model {_cpuinfo('model')}"] if _cpuinfo("cpu family") else []
     return f"{name} ({', '.join(family + vector_features()) or platform.system()})"
+
+
+def conditions(threads: int, rounds: int | None = None) -> str:
+    """The line above a table."""
+    return f"With {threads} threads on {cpu()}{f', rounds: {rounds}' if rounds else ''}."

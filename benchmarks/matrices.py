@@ -45,7 +45,7 @@ def main() -> None:
     for name, size in sizes.items():
         bits, read = 8 * size / (OUTPUTS * INPUTS), size * median(speeds[name]) / 1e9
         rows.append([name, f"{bits:.2f}", f"{read:.1f}", f"{ratio(speeds[name], first):.2f} x"])
-    print(f"With {threads} threads on {machine.cpu()}.\n")
+    print(f"{machine.conditions(threads)}\n")
     print(report.table(["Encoding", "Bits a weight", "GB/s", "Speed"], rows))
 
 

@@ -61,7 +61,7 @@ def main() -> None:
         [row["label"], f"{median(row['prefill']):.0f}", f"{median(row['decode']):.1f}", f"{leads[row['label']]:.2f}"]
         for row in rows
     ]
-    heading = f"{arguments.model} with {arguments.threads} threads on {machine.cpu()}, rounds: {arguments.rounds}."
+    heading = f"{arguments.model}. {machine.conditions(arguments.threads, arguments.rounds)}"
     results = table(["", "Prefill, tokens/s", "Decode, tokens/s", "Decode, times optimum's"], cells)
     print(f"{heading}\n\n{results}")
 

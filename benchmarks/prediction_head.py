@@ -148,12 +148,13 @@ def main() -> None:
                 turns.append([model.speeds(text, arguments.tokens, speculate=each) for each in (False, True)])
             model.pipe.close()
             cells = [
-                f"{median(on):.1f} / {median(off):.1f} = {ratio(on, off):.3f} x"
+                f"{median(on):.1f} / {median(off):.1f} = {ratio(on, off):.2f} x"
                 for off, on in np.array(turns).transpose(2, 1, 0).tolist()
             ]
             rows.append([f"{chance:.0%}", *cells])
-    print(f"Simulated, with {usable_cores()} threads on {machine.cpu()}. Tokens a second, with the head and without.\n")
-    print(report.table(["Right", "Prefill", "Decode"], rows))
+    print(machine.conditions(usable_cores(), arguments.rounds))
+    print("Simulated tokens a second, with the head and without.\n")
+    print(report.table(["Guesses that are right", "Prefill", "Decode"], rows))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""How far a quantized model is from the float32 one: python -m benchmarks.quality MODEL --precision int8
+"""How far quantized models are from the float32 ones: python -m benchmarks.quality MODEL ... --precision int8
 
 The text's first 16 windows of 512 tokens are each run from an empty cache, and the second half of each is scored, as
 llama.cpp's perplexity tool does. The reference is transformers in float32; its log-probabilities are cached.
@@ -9,16 +9,17 @@ import hashlib
 import json
 import sys
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass
-from functools import cache
+from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from benchmarks import texts
+from benchmarks import report, texts
 from benchmarks.cache import CACHE, BenchmarkError, built
 from benchmarks.models import Checkpoint, checkpoint
+from stillshape import StillshapeError, TextGenerationPipeline
 
 DEFAULT_TEXT = texts.WIKIPEDIA
 DEFAULT_CALIBRATION = DEFAULT_TEXT.with_name("wikitext2-valid.txt")
@@ -89,7 +90,7 @@ def reference_logprobs(source: Checkpoint, window: list[int]) -> np.ndarray:
     return np.load(built(CACHE / "reference" / source.key / f"{digest}.npy", compute))
 
 
-@cache
+@lru_cache(maxsize=1)
 def _reference_model(source: Checkpoint) -> Any:
     import torch
     from transformers import AutoModelForCausalLM
@@ -97,39 +98,31 @@ def _reference_model(source: Checkpoint) -> Any:
     return AutoModelForCausalLM.from_pretrained(source.path, dtype=torch.float32).eval()
 
 
-def main() -> None:
-    from stillshape import StillshapeError, TextGenerationPipeline
+def _row(model: str, arguments: argparse.Namespace) -> list[str]:
+    source, text = checkpoint(arguments.reference or model), texts.text_of(arguments.kind, arguments.text)
+    with TextGenerationPipeline(
+        model, precision=arguments.precision, sequence_length=WINDOW_TOKENS, slots=1, num_threads=arguments.threads
+    ) as pipe:
+        scored = measure(pipe.logits, source, text, arguments.windows or texts.WINDOWS[arguments.kind])
+        figures = f"{scored.kl:.4f}", f"{scored.same_top_token:.1%} of {scored.tokens:,}"
+        return [model, pipe.precision, *figures, f"{scored.perplexity:.2f} / {scored.reference_perplexity:.2f}"]
 
+
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model", help="a hub id, a checkpoint, or a converted folder with --reference")
+    parser.add_argument("models", nargs="+", help="hub ids, checkpoints, or converted folders with --reference")
     parser.add_argument("--precision", help="default: the pipeline's")
-    parser.add_argument("--reference", help="the checkpoint to compare with (default: MODEL)")
+    parser.add_argument("--reference", help="the checkpoint to compare with (default: each model's own)")
     parser.add_argument("--text", type=Path, default=DEFAULT_TEXT)
     parser.add_argument("--kind", choices=texts.WINDOWS, default="Wikipedia", help="code and chat take no --text")
     parser.add_argument("--windows", type=int, choices=range(1, 257), metavar="N", help="default: 16, or 8 of a kind")
     parser.add_argument("--threads", type=int, help="default: the pipeline's")
-    parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
     try:
-        pipe = TextGenerationPipeline(
-            model_path=arguments.model,
-            precision=arguments.precision,
-            sequence_length=WINDOW_TOKENS,
-            slots=1,
-            num_threads=arguments.threads,
-        )
-        source = checkpoint(arguments.reference or arguments.model)
-        text = texts.text_of(arguments.kind, arguments.text)
-        quality = measure(pipe.logits, source, text, arguments.windows or texts.WINDOWS[arguments.kind])
+        rows = [_row(model, arguments) for model in arguments.models]
     except (BenchmarkError, StillshapeError) as error:
         sys.exit(f"error: {error}")
-    if arguments.json:
-        print(json.dumps({"model": arguments.model, "precision": pipe.precision, **asdict(quality)}))
-    else:
-        print(
-            f"{arguments.model} {pipe.precision}: KL {quality.kl:.5f}, same top token {quality.same_top_token:.1%}, "
-            f"perplexity {quality.perplexity:.2f} (float32 {quality.reference_perplexity:.2f}), {quality.tokens} tokens"
-        )
+    print(report.table(["Model", "Precision", "KL", "Same top token", "Perplexity / float32's"], rows, text_columns=2))
 
 
 if __name__ == "__main__":

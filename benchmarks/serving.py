@@ -138,9 +138,7 @@ def main() -> None:
         for precision in ("int8", "int4")
         for what, figure in measure(precision, threads, rounds).items()
     ]
-    table = report.table(["Stillshape", "Measured"], rows)
-    heading = f"Measured with {threads} threads on {machine.cpu()}, rounds: {rounds}."
-    print(f"{heading}\n\n{table}")
+    print(f"{machine.conditions(threads, rounds)}\n\n{report.table(['Stillshape', 'Measured'], rows)}")
 
 
 if __name__ == "__main__":

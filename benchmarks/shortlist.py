@@ -73,7 +73,7 @@ def main() -> None:
         short, whole, off = (totals[mode, "tokens"] / totals[mode, "seconds"] for mode in _MODES)
         share = totals["shortlist", "tokens read"] / totals["shortlist", "guesses"] / pipe._model.manifest.vocabulary
         rows.append([name, f"{off:.1f}", f"{whole:.1f}", f"{short:.1f}", f"{short / whole:.3f} x", f"{share:.0%}"])
-    print(f"{LARGE_MODEL} in {arguments.precision}, with {usable_cores()} threads on {machine.cpu()}.\n")
+    print(f"{LARGE_MODEL} in {arguments.precision}. {machine.conditions(usable_cores())}\n")
     print(report.table(["Text", "No draft", "Whole head", "Shortlist", "Gain", "Of the head"], rows))
 
 

@@ -55,7 +55,7 @@ def main() -> None:
         if not arguments.no_kl
     }
     header = ["", "MB a token", *(f"KL, {kind}" for kind in kinds), *(["Decode"] if arguments.rounds else [])]
-    print(f"{arguments.model}, with {threads} threads on {machine.cpu()}.\n\n{report.table(header, [])}")
+    print(f"{arguments.model}. {machine.conditions(threads, arguments.rounds)}\n\n{report.table(header, [])}")
     for kind in arguments.formats:
         file = llama_cpp.fitted_gguf(source, kind, arguments.calibration, fork)
         models = [own_model(source, file.stat().st_size, text) for text in (arguments.calibration, None)]

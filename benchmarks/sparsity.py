@@ -48,7 +48,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=21)
     rounds, threads = parser.parse_args().rounds, usable_cores()
     stack = sparse_stack.table(threads, rounds)  # first, since it fails at once without DeepSparse
-    heading = f"Measured in {rounds} rounds, with {threads} threads and the {kernel_name()} kernels on {machine.cpu()}."
+    heading = f"{machine.conditions(threads, rounds)} Kernels: {kernel_name()}."
     print(f"{heading}\n\n{llama_table(threads, rounds)}\n\n{stack}")
 
 

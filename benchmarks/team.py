@@ -72,7 +72,7 @@ def main() -> None:
     given = parser.parse_args()
     counts = {share_of_speed: given.rounds, start_after_restart: given.restarts}
     rows = [measure(count) for measure, count in counts.items() if count]
-    print(f"{MODEL}, with {usable_cores()} threads on {machine.cpu()}.\n\n{report.table(['', 'Measured'], rows)}")
+    print(f"{MODEL}. {machine.conditions(usable_cores())}\n\n{report.table(['', 'Measured'], rows)}")
 
 
 if __name__ == "__main__":

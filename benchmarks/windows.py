@@ -56,7 +56,7 @@ def main() -> None:
         ]
         for speed in report.SPEEDS
     ]
-    print(f"{DRAFT_MODEL} in int8, with {threads} threads on {machine.cpu()}, rounds: {rounds}.\n")
+    print(f"{DRAFT_MODEL} in int8. {machine.conditions(threads, rounds)}\n")
     print(report.table(["Tokens a second", "Under Wine", "Linux, and Wine over it", "The same with 4 kB pages"], cells))
 
 
