@@ -17,37 +17,42 @@ typedef struct {
 
 typedef enum { ONLY_TILE, FIRST_TILE, LATER_TILE } Turn;
 
+INLINE void direct_step(const Block *block, Unpacked *unpacked, const Turn turn, const InputBlock *restrict x,
+                        Floats weighed[][PANEL_VECTORS], float *restrict sums, const int R, const int step, const Layout layout) {
+  const bool narrow = code_bits(layout) < 8, copied = narrow && turn == LATER_TILE;
+  Ints dots[FEW_ROWS][PANEL_VECTORS];
+  UNROLL for (int r = 0; r < R; r++)
+    UNROLL for (int v = 0; v < PANEL_VECTORS; v++) dots[r][v] = dot_start(input_at(x, r, layout)->extras[step].correction, layout);
+  UNROLL for (int group = first_group(step, layout); group < first_group(step + 1, layout); group += 2) {
+    Words values[PANEL_VECTORS][2];
+    UNROLL for (int v = 0; v < PANEL_VECTORS; v++)
+      UNROLL for (int i = 0; i < 2; i++) {
+        values[v][i] = copied ? unpacked->values[group + i][v] : group_values(block, v * LANES, group + i, layout);
+        if (narrow && turn == FIRST_TILE) unpacked->values[group + i][v] = values[v][i];
+      }
+    UNROLL for (int r = 0; r < R; r++)
+      UNROLL for (int v = 0; v < PANEL_VECTORS; v++)
+        dots[r][v] = dot_step(dots[r][v], values[v][0], values[v][1], input_at(x, r, layout)->codes + 4 * group, layout);
+  }
+  UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
+    if (turn == FIRST_TILE && !step) unpacked->factors[v] = block_factors(block, v * LANES, layout);
+    const Factors factors = turn == ONLY_TILE ? block_factors(block, v * LANES, layout) : unpacked->factors[v];
+    UNROLL for (int r = 0; r < R; r++) {
+      weighed[r][v] = weigh_dots(weighed[r][v], dots[r][v], &factors, step, layout);
+      if (step + 1 == steps_in_block(layout))
+        add_block(sums + r * TILE_WIDTH + v * LANES, weighed[r][v], &factors, input_factors(input_at(x, r, layout), layout), layout);
+    }
+  }
+}
+
 /* Adds the products of R rows and a block to sums[R, TILE_WIDTH]. */
 INLINE void direct_tile(const Block *block, Unpacked *unpacked, const Turn turn, const InputBlock *restrict x,
                         float *restrict sums, const int R, const Layout layout) {
   __asm__ volatile("" : : "r"(unpacked) : "memory"); /* or the compiler loads for several tiles at once, and must spill */
-  const bool narrow = code_bits(layout) < 8, copied = narrow && turn == LATER_TILE;
   Floats weighed[FEW_ROWS][PANEL_VECTORS] = {0};
-  UNROLL for (int step = 0; step < steps_in_block(layout); step++) {
-    Ints dots[FEW_ROWS][PANEL_VECTORS];
-    UNROLL for (int r = 0; r < R; r++)
-      UNROLL for (int v = 0; v < PANEL_VECTORS; v++) dots[r][v] = dot_start(input_at(x, r, layout)->extras[step].correction, layout);
-    UNROLL for (int group = first_group(step, layout); group < first_group(step + 1, layout); group += 2) {
-      Words values[PANEL_VECTORS][2];
-      UNROLL for (int v = 0; v < PANEL_VECTORS; v++)
-        UNROLL for (int i = 0; i < 2; i++) {
-          values[v][i] = copied ? unpacked->values[group + i][v] : group_values(block, v * LANES, group + i, layout);
-          if (narrow && turn == FIRST_TILE) unpacked->values[group + i][v] = values[v][i];
-        }
-      UNROLL for (int r = 0; r < R; r++)
-        UNROLL for (int v = 0; v < PANEL_VECTORS; v++)
-          dots[r][v] = dot_step(dots[r][v], values[v][0], values[v][1], input_at(x, r, layout)->codes + 4 * group, layout);
-    }
-    UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
-      if (turn == FIRST_TILE && !step) unpacked->factors[v] = block_factors(block, v * LANES, layout);
-      const Factors factors = turn == ONLY_TILE ? block_factors(block, v * LANES, layout) : unpacked->factors[v];
-      UNROLL for (int r = 0; r < R; r++) {
-        weighed[r][v] = weigh_dots(weighed[r][v], dots[r][v], &factors, step, layout);
-        if (step + 1 == steps_in_block(layout))
-          add_block(sums + r * TILE_WIDTH + v * LANES, weighed[r][v], &factors, input_factors(input_at(x, r, layout), layout), layout);
-      }
-    }
-  }
+  /* Not a loop, which Clang 16 would not unroll. */
+  direct_step(block, unpacked, turn, x, weighed, sums, R, 0, layout);
+  if (steps_in_block(layout) == 2) direct_step(block, unpacked, turn, x, weighed, sums, R, 1, layout);
 }
 
 INLINE void multiply_in_tiles(const Block *block, const InputBlock *x, size_t rows, float *sums, const Layout layout) {

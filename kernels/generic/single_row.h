@@ -3,27 +3,31 @@
 
 #include "generic/picked_rows.h"
 
+INLINE void dense_step(const Block *blocks, const InputBlock *x, Floats *weighed, float *restrict sums, const int V,
+                       const int step, const Layout layout) {
+  Ints dots[ROW_PANELS * PANEL_VECTORS];
+  UNROLL for (int v = 0; v < V; v++) dots[v] = dot_start(x->extras[step].correction, layout);
+  UNROLL for (int group = first_group(step, layout); group < first_group(step + 1, layout); group += 2)
+    UNROLL for (int v = 0; v < V; v++) {
+      const Block *block = blocks + v / PANEL_VECTORS;
+      const int output = v % PANEL_VECTORS * LANES;
+      const Words first = group_values(block, output, group, layout), second = group_values(block, output, group + 1, layout);
+      dots[v] = dot_step(dots[v], first, second, x->codes + 4 * group, layout);
+    }
+  const InputFactors input = input_factors(x, layout);
+  UNROLL for (int v = 0; v < V; v++) {
+    const Factors factors = block_factors(blocks + v / PANEL_VECTORS, v % PANEL_VECTORS * LANES, layout);
+    weighed[v] = weigh_dots(weighed[v], dots[v], &factors, step, layout);
+    if (step + 1 == steps_in_block(layout)) add_block(sums + v * LANES, weighed[v], &factors, input, layout);
+  }
+}
+
 /* One block of P panels, whose products go side by side. */
 INLINE void dense_blocks(const Block *blocks, const InputBlock *x, float *restrict sums, const int P, const Layout layout) {
-  const int V = P * PANEL_VECTORS;
   Floats weighed[ROW_PANELS * PANEL_VECTORS] = {0};
-  UNROLL for (int step = 0; step < steps_in_block(layout); step++) {
-    Ints dots[ROW_PANELS * PANEL_VECTORS];
-    UNROLL for (int v = 0; v < V; v++) dots[v] = dot_start(x->extras[step].correction, layout);
-    UNROLL for (int group = first_group(step, layout); group < first_group(step + 1, layout); group += 2)
-      UNROLL for (int v = 0; v < V; v++) {
-        const Block *block = blocks + v / PANEL_VECTORS;
-        const int output = v % PANEL_VECTORS * LANES;
-        const Words first = group_values(block, output, group, layout), second = group_values(block, output, group + 1, layout);
-        dots[v] = dot_step(dots[v], first, second, x->codes + 4 * group, layout);
-      }
-    const InputFactors input = input_factors(x, layout);
-    UNROLL for (int v = 0; v < V; v++) {
-      const Factors factors = block_factors(blocks + v / PANEL_VECTORS, v % PANEL_VECTORS * LANES, layout);
-      weighed[v] = weigh_dots(weighed[v], dots[v], &factors, step, layout);
-      if (step + 1 == steps_in_block(layout)) add_block(sums + v * LANES, weighed[v], &factors, input, layout);
-    }
-  }
+  /* Not a loop, which Clang 16 would not unroll. */
+  dense_step(blocks, x, weighed, sums, P * PANEL_VECTORS, 0, layout);
+  if (steps_in_block(layout) == 2) dense_step(blocks, x, weighed, sums, P * PANEL_VECTORS, 1, layout);
 }
 
 INLINE void dense_streams(const Strip *strip, float *restrict sums, const bool alone, const Layout layout) {

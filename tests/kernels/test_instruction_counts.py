@@ -11,6 +11,7 @@ from stillshape.graph_tools.weights.pack import pack
 from stillshape.graph_tools.weights.quantize import quantize
 from stillshape.pipelines.engines import native
 from tests.kernels import building
+from tests.support.encodings import random_codes
 from tests.support.operators import linear, packed
 
 pytestmark = [pytest.mark.full, pytest.mark.skipif("avx2" not in native.usable_kernels(), reason="needs AVX2")]
@@ -29,6 +30,8 @@ def count(tmp_path_factory):
     def instructions(compiler, encoding, rows):
         if encoding.startswith("sparse"):
             weights = packed(quantize(matrix, ENCODINGS[encoding.removeprefix("sparse_")]), sparse=True)[0]
+        elif encoding.endswith("_k"):  # GGUF's codes are only ever kept
+            weights = packed(random_codes(encoding, OUTPUTS, INPUTS))[0]
         else:
             weights = pack(matrix, ENCODINGS[encoding])
         options = ["--tool=callgrind", "--toggle-collect=multiply", f"--callgrind-out-file={folder / 'counts'}"]
@@ -40,7 +43,9 @@ def count(tmp_path_factory):
 
 
 @pytest.mark.parametrize("rows", [1, 24])
-@pytest.mark.parametrize("encoding", ["float16", "int8", "int6", "int4", "table3", "sparse_int8", "sparse_int4"])
+@pytest.mark.parametrize(
+    "encoding", ["float16", "int8", "int6", "int4", "table3", "q6_k", "q3_k", "q2_k", "sparse_int8", "sparse_int4"]
+)
 def test_neither_compiler_does_much_more_than_the_other(count, encoding, rows):
     assert 1 / 1.3 < count("clang", encoding, rows) / count("gcc", encoding, rows) < 1.3
 
