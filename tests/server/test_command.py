@@ -73,7 +73,9 @@ def test_a_missing_extra_is_named(module, flags, extra):
 def test_two_thousand_mixed_requests(tmp_path):
     folder, log, resident = chat_checkpoint(tmp_path / "model"), tmp_path / "log", []
     alone = TextGenerationPipeline(folder, num_threads=1, slots=1, speculate=False, reuse_prefix=False)
-    with as_command(log, folder, "--slots", "8") as api, alone:
+    # By default, what glibc keeps of freed memory wanders by several MB with the threads' timing.
+    steady_heap = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_THRESHOLD_": "65536"}
+    with as_command(log, folder, "--slots", "8", environment=steady_heap) as api, alone:
         for seed in range(4):
             counts = run_load(api, alone, 500, clients=32, seed=seed, with_tools=True)
             assert counts == {"finished": 400, "left": 50, "malformed": 50}

@@ -118,10 +118,10 @@ def langchain_messages(streams):
     return _langchain(ChatAnthropic(model=MODEL, base_url=URL, api_key="unused", temperature=0), streams)
 
 
-def _pydantic_ai(model, streams):
+def _pydantic_ai(model, streams, **settings):
     from pydantic_ai import Agent
 
-    agent = Agent(model, tools=[get_weather], model_settings={"temperature": 0})
+    agent = Agent(model, tools=[get_weather], model_settings={"temperature": 0, **settings})
 
     async def run():
         if not streams:
@@ -150,7 +150,9 @@ def pydantic_ai_messages(streams):
     from pydantic_ai.models.anthropic import AnthropicModel
     from pydantic_ai.providers.anthropic import AnthropicProvider
 
-    return _pydantic_ai(AnthropicModel(MODEL, provider=AnthropicProvider(base_url=URL, api_key="unused")), streams)
+    model = AnthropicModel(MODEL, provider=AnthropicProvider(base_url=URL, api_key="unused"))
+    # For later versions of the API it sends no temperature, and the answer would be sampled.
+    return _pydantic_ai(model, streams, extra_headers={"anthropic-version": "2023-06-01"})
 
 
 def _agents_sdk(model_class, streams):
