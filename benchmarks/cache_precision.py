@@ -59,7 +59,7 @@ def kl_row(name: str, text: Path, windows: int) -> list[str]:
     for precision in PRECISIONS:
         with _open(source.path, precision, quality.WINDOW_TOKENS) as pipe:
             losses.append(quality.measure(pipe.logits, source, text, windows).kl)
-    return [name.rpartition("/")[2], *(f"{kl:.4f}" for kl in losses), f"{losses[1] / losses[0] - 1:.0%}"]
+    return [name.rpartition("/")[2], *(f"{kl:.4f}" for kl in losses), f"{losses[1] / losses[0] - 1:z.0%}"]
 
 
 def main() -> None:
