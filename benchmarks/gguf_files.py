@@ -1,6 +1,7 @@
 """One GGUF file in Stillshape and in its peers: python -m benchmarks.gguf_files [FORMAT ...]
 
-Each format is made with an importance matrix. The tables are of size, speed, KL from float32 and the first open.
+The table is of size, speed, KL from float32 and the first open.
+Files are made with an importance matrix, unless KL is left out.
 """
 
 import argparse
@@ -88,8 +89,12 @@ def main() -> None:
     header += ["First open", "Private memory"]
     print(f"{arguments.model}. {machine.conditions(threads, arguments.rounds)}\n")
     print(report.table(header, []))
+    fork = forks[0] if forks else None
     for kind in arguments.formats:
-        file = llama_cpp.fitted_gguf(source, kind, arguments.calibration, forks[0] if forks else None)
+        if arguments.no_kl:
+            file = llama_cpp.gguf(source, kind, fork)
+        else:
+            file = llama_cpp.fitted_gguf(source, kind, arguments.calibration, fork)
         own, peers = ours.of_file(file, kind), peers_on(file, kind, forks)
         sizes = [each.weights.stat().st_size / 1e6 for each in (own, peers[0])]
         cells = [kind, f"{sizes[0]:.0f} / {sizes[1]:.0f} = {sizes[0] / sizes[1]:.3f}"]

@@ -78,20 +78,18 @@ def program(name: str) -> Path:
     return path
 
 
-def gguf(source: Checkpoint, precision: str) -> Path:
-    """`precision` is ours, or one of llama.cpp's own formats."""
+def gguf(source: Checkpoint, precision: str, fork: Build | None = None) -> Path:
+    """`precision` is ours, one of llama.cpp's own formats, or one of the `fork`'s."""
     kind = FORMATS.get(precision, precision)
 
     def quantize(target: Path) -> None:
-        run(program("llama-quantize"), _float_gguf(source), target, kind)
+        run(_quantizer(kind, fork), _float_gguf(source), target, kind)
 
     return built(_folder(source) / f"{kind}.gguf", quantize)
 
 
 def fitted_gguf(source: Checkpoint, kind: str, text: Path, fork: Build | None) -> Path:
     """Quantized with an importance matrix from the text. ik_llama.cpp writes its own formats, if it is the `fork`."""
-    if kind in FORK_FORMATS and fork is None:
-        raise BenchmarkError(f"only ik_llama.cpp writes {kind}: give a build of it with --fork")
 
     def measure(target: Path) -> None:
         tool = fork.program.with_name("llama-imatrix") if fork else program("llama-imatrix")  # the fork's is faster
@@ -100,11 +98,19 @@ def fitted_gguf(source: Checkpoint, kind: str, text: Path, fork: Build | None) -
         )
 
     def quantize(target: Path) -> None:
-        tool = fork.program.with_name("llama-quantize") if fork and kind in FORK_FORMATS else program("llama-quantize")
+        tool = _quantizer(kind, fork)
         importance = built(_folder(source) / f"{text.stem}.imatrix", measure)
         run(tool, "--imatrix", importance, _float_gguf(source), target, kind)
 
     return built(_folder(source) / f"{kind}-{text.stem}.gguf", quantize)
+
+
+def _quantizer(kind: str, fork: Build | None) -> Path:
+    if kind not in FORK_FORMATS:
+        return program("llama-quantize")
+    if fork is None:
+        raise BenchmarkError(f"only ik_llama.cpp writes {kind}: give a build of it with --fork")
+    return fork.program.with_name("llama-quantize")
 
 
 def _folder(source: Checkpoint) -> Path:
