@@ -68,4 +68,4 @@ def _install_wine():
 
 
 def _call(*command):
-    subprocess.run(command, check=True, env=os.environ | VARIABLES)
+    subprocess.run(command, check=True, env=os.environ | VARIABLES, stdout=sys.stderr)  # a benchmark's is its table
